@@ -1,0 +1,62 @@
+"""Argument checks: each returns the clean value, or raises an error that names the argument."""
+
+import math
+import numbers
+import reprlib
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from oarlock._dtypes import is_real
+
+
+def _scalar(value: Any) -> Any:
+    """Unwrap a NumPy scalar or a one-element array or Tensor; leave anything else as it is."""
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        if array.size == 1 and (is_real(array.dtype) or array.dtype == np.bool_):
+            return array.item()
+    return value
+
+
+def real(
+    name: str,
+    value: Any,
+    *,
+    at_least: float = -math.inf,
+    above: float = -math.inf,
+    below: float = math.inf,
+    at_most: float = math.inf,
+) -> float:
+    """Return ``value`` as a finite float within the given bounds."""
+    if type(value) is not float:
+        number = _scalar(value)
+        if isinstance(number, bool) or not isinstance(number, numbers.Real | Decimal):
+            raise TypeError(f"{name} must be a number, not {reprlib.repr(value)}")
+        value = float(number)
+    if not (above < value < below and at_least <= value <= at_most):
+        bounds = {"at least": at_least, "above": above, "below": below, "at most": at_most}
+        wanted = [f"{word} {bound:g}" for word, bound in bounds.items() if math.isfinite(bound)]
+        raise ValueError(f"{name} must be {' and '.join(['finite', *wanted])}, not {value}")
+    return float(value)
+
+
+def integer(name: str, value: Any, *, at_least: int | None = None) -> int:
+    """Return ``value`` as an int; a float counts if it is whole, as ``1e6`` is."""
+    number = _scalar(value)
+    if isinstance(number, float) and number.is_integer():
+        number = int(number)
+    if isinstance(number, bool) or not isinstance(number, int):
+        raise TypeError(f"{name} must be an integer, not {reprlib.repr(value)}")
+    if at_least is not None and number < at_least:
+        raise ValueError(f"{name} must be at least {at_least}, not {number}")
+    return int(number)
+
+
+def flag(name: str, value: Any) -> bool:
+    """Return ``value`` as a bool, refusing the likes of ``"False"``, which would count as true."""
+    number = _scalar(value)
+    if not isinstance(number, int) or number not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {reprlib.repr(value)}")
+    return bool(number)

@@ -1,0 +1,31 @@
+"""The element types that Oarlock computes in."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+float64: DType = np.dtype(np.float64)
+float32: DType = np.dtype(np.float32)
+float16: DType = np.dtype(np.float16)
+bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+int64: DType = np.dtype(np.int64)
+int32: DType = np.dtype(np.int32)
+
+#: Each float type, and the type in which its arithmetic is done.
+COMPUTE: dict[DType, DType] = {
+    float64: float64,
+    float32: float32,
+    float16: float32,
+    bfloat16: float32,
+}
+FLOAT_NAMES = "float64, float32, float16 or bfloat16"
+
+
+def is_real(dtype: DType) -> bool:
+    """Say whether the type holds integers or real floats (NumPy gives bfloat16 no kind)."""
+    return dtype.kind in "iuf" or dtype == bfloat16

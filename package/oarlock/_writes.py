@@ -1,0 +1,56 @@
+"""When each block of memory was last written in place, so that backward can refuse stale inputs.
+
+Time is a counter that every in-place write advances. A stamp belongs to the array that owns the
+memory, so a write through one view, Tensor or bare array is seen through all the others.
+"""
+
+import itertools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+
+class Stamp:
+    """The time of the latest write to one block of memory."""
+
+    __slots__ = ("time",)
+
+    def __init__(self) -> None:
+        self.time = 0
+
+
+_clock = itertools.count(1)
+_stamps: dict[int, Stamp] = {}
+
+#: The latest write to any memory. Read ``latest.time`` when saving an array for later.
+latest = Stamp()
+
+
+def _owner(array: Any) -> Any:
+    while hasattr(array.base, "strides") and hasattr(array.base, "base"):
+        array = array.base
+    return array
+
+
+def stamp_of(array: Any) -> Stamp:
+    """Return the stamp of the memory that ``array`` views."""
+    owner = _owner(array)
+    key = id(owner)
+    if key not in _stamps:
+        weakref.finalize(owner, _stamps.pop, key, None)
+    return _stamps.setdefault(key, Stamp())
+
+
+def record(stamps: Iterable[Stamp]) -> None:
+    """Note that the memory behind each stamp is being written."""
+    latest.time = time = next(_clock)
+    for stamp in stamps:
+        stamp.time = time
+
+
+def written_since(array: Any, time: int) -> bool:
+    """Say whether the memory of ``array`` was written after ``latest.time`` read ``time``."""
+    if latest.time == time:
+        return False
+    stamp = _stamps.get(id(_owner(array)))
+    return stamp is not None and stamp.time > time
