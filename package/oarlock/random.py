@@ -1,1 +1,224 @@
-__all__: list[str] = []
+"""Seeds, and the streams of random numbers that follow from them."""
+
+import reprlib
+import secrets
+import threading
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from oarlock import _checks
+from oarlock._backend import streams
+
+__all__ = ["Generator", "seed"]
+
+# Derived seeds fit a signed 64-bit integer, which every file format can hold.
+_SEED_BITS = 63
+
+
+def _derive(purpose: bytes, seed: int, number: int) -> int:
+    word = streams.words(purpose + streams.name(seed, number), 1)[0]
+    return int(word) >> (64 - _SEED_BITS)
+
+
+class Generator:
+    """A stream of random numbers that is independent of the global seed.
+
+    Each call of :func:`~oarlock.randperm` takes one draw from the stream. A sampler takes one when
+    it is built, and derives all its epochs from that.
+
+    Parameters
+    ----------
+    seed : int, optional
+        Where the stream starts. By default it comes from the operating system's entropy.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> generator = ol.Generator(7)
+    >>> list(ol.io.RandomSampler(range(6), generator=generator))
+    []
+    >>> list(ol.io.RandomSampler(range(6), generator=generator))  # the stream has moved on
+    []
+    >>> list(ol.io.RandomSampler(range(6), generator=ol.Generator(7)))
+    []
+    """
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._seed = secrets.randbits(_SEED_BITS) if seed is None else _checks.integer("seed", seed)
+        self._position = 0
+
+    def __repr__(self) -> str:
+        return f"<Generator seed={self._seed} position={self._position}>"
+
+    def state_dict(self) -> dict[str, int]:
+        """Return the seed and the number of draws taken so far.
+
+        Returns
+        -------
+        dict
+            A snapshot of plain numbers, which :func:`~oarlock.save` can write.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> generator = ol.Generator(7)
+        >>> sampler = ol.io.RandomSampler(range(6), generator=generator)
+        >>> generator.state_dict()
+        {'seed': 7, 'position': 1}
+        """
+        return {"seed": self._seed, "position": self._position}
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue the stream from a saved state.
+
+        Parameters
+        ----------
+        state_dict : dict
+            What ``state_dict()`` returned.
+
+        Raises
+        ------
+        ValueError
+            If the state is not a generator's.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> generator = ol.Generator()
+        >>> generator.set_state_dict({"seed": 7, "position": 1})
+        >>> list(ol.io.RandomSampler(range(6), generator=generator))
+        []
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict must be a dict, not {reprlib.repr(state_dict)}")
+        if set(state_dict) != {"seed", "position"}:
+            raise ValueError(
+                f"state_dict must have the keys 'seed' and 'position', not {list(state_dict)}; "
+                "pass what Generator.state_dict() returned"
+            )
+        start = _checks.integer("state_dict['seed']", state_dict["seed"])
+        position = _checks.integer("state_dict['position']", state_dict["position"], at_least=0)
+        self._seed, self._position = start, position
+
+    def _draw(self) -> int:
+        """Return the next seed. The first is the generator's own: ``Generator(7)`` acts as 7."""
+        with _lock:
+            position = self._position
+            self._position += 1
+        return _derive(b"draw ", self._seed, position) if position else self._seed
+
+
+GeneratorLike: TypeAlias = Generator | np.random.Generator | int
+
+
+class _Seeding:
+    """One call of `seed`, and how many samplers have been given a stream under it."""
+
+    def __init__(self, value: int) -> None:
+        self.value = value
+        self.samplers = 0
+
+
+_lock = threading.Lock()
+_default = Generator()
+_seeding: _Seeding | None = None
+
+
+def seed(seed: int) -> Generator:
+    """Set the global seed, which every random function and sampler follows by default.
+
+    It also restarts, at epoch 0, the samplers that were built without a ``generator``.
+    :class:`~oarlock.io.DistributedBatchSampler` ignores it. The seeds of NumPy and of Python's
+    ``random`` module are left alone.
+
+    Parameters
+    ----------
+    seed : int
+        Any integer. Neighbouring seeds give unrelated streams.
+
+    Returns
+    -------
+    Generator
+        The global generator, whose state can be saved and restored.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> sampler = ol.io.RandomSampler(range(6))
+    >>> _ = ol.seed(0)
+    >>> list(sampler), list(sampler)
+    []
+    >>> _ = ol.seed(0)
+    >>> list(sampler)
+    []
+    """
+    global _seeding
+    value = _checks.integer("seed", seed)
+    _default.set_state_dict({"seed": value, "position": 0})
+    _seeding = _Seeding(value)
+    return _default
+
+
+def draw_seed(generator: GeneratorLike | None) -> int:
+    """Return the seed that a ``generator=`` argument stands for, advancing it if it has state."""
+    if generator is None:
+        return _default._draw()
+    if isinstance(generator, Generator):
+        return generator._draw()
+    if isinstance(generator, np.random.Generator):
+        return int(generator.integers(1 << _SEED_BITS))
+    try:
+        return _checks.integer("generator", generator)
+    except TypeError:
+        wanted = "generator must be an oarlock.Generator, a numpy.random.Generator or an int seed"
+        if hasattr(generator, "__next__"):
+            raise TypeError(
+                f"{wanted}, not an iterator of indices; to batch indices of your own, "
+                "pass them as BatchSampler(sampler=...)"
+            ) from None
+        kind = type(generator)
+        raise TypeError(
+            f"{wanted}, not {reprlib.repr(generator)} ({kind.__module__}.{kind.__name__})"
+        ) from None
+
+
+def draws(generator: GeneratorLike | None = None) -> np.random.Generator:
+    """Return a NumPy generator for one random operation, by default under the global seed."""
+    return np.random.default_rng(_derive(b"numpy ", draw_seed(generator), 0))
+
+
+class SamplerStream:
+    """A sampler's own stream under the global seed.
+
+    Streams are numbered as samplers are built, so using one sampler never moves another. A sampler
+    that has run keeps its number, so seeding again repeats it. One that has not takes a new number
+    after `seed`, so that its order does not depend on what the process did before that call.
+    """
+
+    def __init__(self) -> None:
+        self._seeding = _seeding
+        self._number = 0
+        self._has_run = False
+
+    def first_seed(self) -> int:
+        """Return the seed to start from under the latest call of `seed`."""
+        seeding = self._seeding = _seeding
+        if seeding is None:
+            return secrets.randbits(_SEED_BITS)
+        if not self._has_run:
+            with _lock:
+                self._number = seeding.samplers
+                seeding.samplers += 1
+        return _derive(b"sampler ", seeding.value, self._number)
+
+    def restart(self) -> int | None:
+        """Note a use of the stream; return a new seed if `seed` was called since the last one."""
+        new = None if self._seeding is _seeding else self.first_seed()
+        self._has_run = _seeding is not None
+        return new
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Calls of `seed` that came before a copy was loaded must not restart it.
+        vars(self).update(state, _seeding=_seeding)
