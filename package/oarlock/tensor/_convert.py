@@ -1,0 +1,106 @@
+"""From what users bring (numbers, lists, arrays, other frameworks' tensors) to arrays."""
+
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from oarlock._backend import devices
+from oarlock._dtypes import COMPUTE, FLOAT_NAMES, DType, float32, float64, is_real
+from oarlock.ir import Type, Value
+
+
+def as_dtype(dtype: Any, *, floating: bool = False) -> DType:
+    """Return the dtype that a name or a type stands for."""
+    try:
+        result: DType = np.dtype(dtype)
+        known = dtype is not None and (result in COMPUTE or (result.kind in "biu" and not floating))
+    except TypeError:
+        known = False
+    if not known:
+        others = "" if floating else ", an integer type or bool"
+        raise TypeError(f"dtype must be {FLOAT_NAMES}{others}, not {dtype!r}")
+    return result
+
+
+def contents(value: Value) -> Any:
+    """Return the array of a Tensor, which a symbolic one does not have."""
+    if type(value._data) is Type:
+        raise RuntimeError(
+            "this Tensor belongs to a static Program and has no contents; "
+            "put it in the fetch_list of Executor.run"
+        )
+    return value._data
+
+
+def _unwrap(data: Any, seen: set[DType]) -> Any:
+    """Replace the tensors in nested lists by host arrays, and note the types of the leaves."""
+    if isinstance(data, list | tuple):
+        kinds = set(map(type, data))
+        return data if kinds <= {float, int, bool} else [_unwrap(item, seen) for item in data]
+    if isinstance(data, Value | np.generic) or devices.is_array(data):
+        data = devices.move(as_array("data", data), "cpu")
+        seen.add(data.dtype)
+    return data
+
+
+def as_array(name: str, data: Any, float_type: DType = float32) -> Any:
+    """Return ``data`` as an array, sharing its memory if it has any.
+
+    Python's floats, which state no width, become ``float_type``.
+    """
+    if isinstance(data, Value):
+        return contents(data)
+    if devices.is_array(data):
+        array = devices.adopt(data)
+    elif hasattr(data, "__array__"):
+        array = np.asarray(data)
+    else:
+        seen: set[DType] = set()
+        try:
+            array = np.array(_unwrap(data, seen))
+        except ValueError as error:
+            raise ValueError(f"{name} must be rectangular, not {reprlib.repr(data)}") from error
+        if array.dtype == float64 and float64 not in seen:
+            array = convert(array, float_type)
+    if array.dtype in COMPUTE:
+        return array
+    if not (is_real(array.dtype) or array.dtype == np.bool_) or array.itemsize > 8:
+        raise TypeError(
+            f"{name} must hold real numbers ({FLOAT_NAMES}, integers or bools), "
+            f"not {reprlib.repr(data)}"
+        )
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def convert(array: Any, dtype: DType, *, copy: bool = False) -> Any:
+    """Return ``array`` in another type; a float that is too large for it becomes infinite."""
+    if array.dtype == dtype and not copy:
+        return array
+    with np.errstate(over="ignore"), devices.using(devices.place_of(array)):
+        return array.astype(dtype)
+
+
+def widen(array: Any) -> Any:
+    """Return a 16-bit float array as float32, and any other as it is."""
+    return array.astype(float32) if array.itemsize == 2 and array.dtype in COMPUTE else array
+
+
+def as_indices(name: str, data: Any) -> Any:
+    """Return ``data`` as an int64 array; floats count if they are whole."""
+    array = as_array(name, data, float64)
+    if array.dtype.kind in "iu":
+        return array.astype(np.int64, copy=False)
+    with np.errstate(invalid="ignore"):
+        indices = array.astype(np.int64)
+    if array.dtype.kind == "b" or not (indices == widen(array)).all():
+        raise TypeError(f"{name} must hold integers, not {reprlib.repr(data)}")
+    return indices
+
+
+def check_range(name: str, indices: Any, count: int) -> None:
+    """Refuse int64 indices outside ``range(count)``."""
+    # Read as unsigned, a negative index is too large, so one pass checks both ends.
+    if indices.size and int(indices.view(np.uint64).max()) >= count:
+        wrong = int(indices.min()) if indices.min() < 0 else int(indices.max())
+        raise ValueError(f"{name} must be from 0 to {count - 1}, but one is {wrong}")

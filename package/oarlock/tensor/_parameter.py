@@ -1,0 +1,168 @@
+"""Trainable tensors, and the settings that a layer gives to the ones it makes."""
+
+from typing import Any
+
+import numpy as np
+
+from oarlock import _checks
+from oarlock._backend import devices
+from oarlock._dtypes import COMPUTE, FLOAT_NAMES
+from oarlock.regularizer import Regularizer
+from oarlock.tensor._convert import as_array
+from oarlock.tensor._tensor import Settings, Tensor
+
+
+def _settings(need_clip: Any, regularizer: Any, learning_rate: Any) -> Settings:
+    if regularizer is not None and not isinstance(regularizer, Regularizer):
+        raise TypeError(f"regularizer must be an L1Decay, an L2Decay or None, not {regularizer!r}")
+    rate = _checks.real("learning_rate", learning_rate, at_least=0)
+    return _checks.flag("need_clip", need_clip), regularizer, rate
+
+
+def _name(name: Any) -> str | None:
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be a str or None, not {name!r}")
+    return name
+
+
+class Parameter(Tensor):
+    """A trainable tensor that shares the memory of an array you already have.
+
+    Parameters
+    ----------
+    data : array_like
+        A writable float array of any layout, from NumPy, CuPy or DLPack. A list becomes float32.
+    name : str, optional
+        The name by which checkpoints and callbacks know the parameter.
+    learning_rate : float, default 1.0
+        A factor on the optimizer's rate for this parameter.
+    regularizer : L1Decay or L2Decay, optional
+        A penalty that replaces the optimizer's ``weight_decay`` for this parameter.
+    trainable : bool, default True
+        False freezes the parameter.
+    need_clip : bool, default True
+        False exempts the parameter from gradient clipping.
+    place : str, optional
+        The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``. By default, where the data already is.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import oarlock as ol
+    >>> array = np.array([1.0, 2.0])
+    >>> w = ol.Parameter(array, name="w")
+    >>> w.set_value([5.0, 6.0])
+    >>> array
+    array([5., 6.])
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        data: Any,
+        name: str | None = None,
+        *,
+        learning_rate: float = 1.0,
+        regularizer: Regularizer | None = None,
+        trainable: bool = True,
+        need_clip: bool = True,
+        place: str | None = None,
+    ) -> None:
+        shared = devices.is_array(data) and not isinstance(data, Tensor)
+        array = devices.adopt(data) if shared else as_array("data", data)
+        if isinstance(data, list | tuple | int) and array.dtype.kind == "i":
+            array = array.astype(np.float32)
+        if array.dtype not in COMPUTE:
+            raise TypeError(
+                f"data must be {FLOAT_NAMES}, not {array.dtype}; convert it with astype"
+            )
+        if place is not None:
+            array = devices.move(array, place)
+        if isinstance(array, np.ndarray) and not array.flags.writeable:
+            raise ValueError("data is read-only, so it cannot be trained in place; pass a copy")
+        self._become_leaf(array, "parameter")
+        self.name = _name(name)
+        self._settings = _settings(need_clip, regularizer, learning_rate)
+        self.trainable = trainable
+
+    @property
+    def trainable(self) -> bool:
+        """The opposite of ``stop_gradient``."""
+        return not self.stop_gradient
+
+    @trainable.setter
+    def trainable(self, trainable: bool) -> None:
+        self.stop_gradient = not _checks.flag("trainable", trainable)
+
+    @property
+    def need_clip(self) -> bool:
+        """False exempts the parameter from gradient clipping."""
+        return self._settings[0]
+
+    @need_clip.setter
+    def need_clip(self, need_clip: bool) -> None:
+        self._settings = _settings(need_clip, self.regularizer, self.learning_rate)
+
+    @property
+    def regularizer(self) -> Regularizer | None:
+        """A penalty that replaces the optimizer's ``weight_decay`` for this parameter."""
+        regularizer: Regularizer | None = self._settings[1]
+        return regularizer
+
+    @regularizer.setter
+    def regularizer(self, regularizer: Regularizer | None) -> None:
+        self._settings = _settings(self.need_clip, regularizer, self.learning_rate)
+
+    @property
+    def learning_rate(self) -> float:
+        """A factor on the optimizer's rate for this parameter."""
+        return self._settings[2]
+
+    @learning_rate.setter
+    def learning_rate(self, learning_rate: float) -> None:
+        self._settings = _settings(self.need_clip, self.regularizer, learning_rate)
+
+
+class ParamAttr:
+    """How a layer should make one of its parameters.
+
+    Parameters
+    ----------
+    name : str, optional
+        The name by which checkpoints and callbacks know the parameter.
+    initializer : Assign, optional
+        The first values. By default the layer chooses them.
+    learning_rate : float, default 1.0
+        A factor on the optimizer's rate for this parameter.
+    regularizer : L1Decay or L2Decay, optional
+        A penalty that replaces the optimizer's ``weight_decay`` for this parameter.
+    trainable : bool, default True
+        False freezes the parameter.
+    need_clip : bool, default True
+        False exempts the parameter from gradient clipping.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> attr = ol.ParamAttr(initializer=ol.nn.initializer.Assign([1.0, 2.0]), learning_rate=0.5)
+    >>> bias = ol.nn.Linear(3, 2, bias_attr=attr).bias
+    >>> bias.tolist(), bias.learning_rate
+    ([1.0, 2.0], 0.5)
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        initializer: Any = None,
+        learning_rate: float = 1.0,
+        regularizer: Regularizer | None = None,
+        trainable: bool = True,
+        *,
+        need_clip: bool = True,
+    ) -> None:
+        self.name = _name(name)
+        self.initializer = initializer
+        settings = _settings(need_clip, regularizer, learning_rate)
+        self.need_clip, self.regularizer, self.learning_rate = settings
+        self.trainable = _checks.flag("trainable", trainable)

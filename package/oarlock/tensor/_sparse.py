@@ -1,0 +1,67 @@
+"""The gradient of a table of which few rows were used."""
+
+from typing import Any
+
+from oarlock import _checks
+from oarlock._backend import devices
+from oarlock._dtypes import COMPUTE, float32
+from oarlock.tensor._convert import as_array, as_indices, check_range, convert, widen
+
+
+class SparseRows:
+    """A gradient that is zero outside a few rows.
+
+    Parameters
+    ----------
+    rows : array_like of int
+        The index of each row. Rows that repeat are summed.
+    values : array_like
+        The contents of those rows, with shape ``(len(rows), ...)``. An array is not copied.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> gradient = ol.SparseRows([2, 0, 2], [[1.0, 1.0], [5.0, 6.0], [2.0, 3.0]])
+    >>> gradient.to_dense(3).tolist()
+    [[5.0, 6.0], [0.0, 0.0], [3.0, 4.0]]
+    """
+
+    __slots__ = ("rows", "values")
+
+    def __init__(self, rows: Any, values: Any) -> None:
+        rows, values = as_indices("rows", rows), as_array("values", values)
+        if rows.ndim != 1 or values.shape[:1] != rows.shape:
+            raise ValueError(
+                "rows must be 1-D and values must have one row for each, but their shapes are "
+                f"{list(rows.shape)} and {list(values.shape)}"
+            )
+        if rows.size and rows.min() < 0:
+            raise ValueError(f"rows must not be negative, but one is {int(rows.min())}")
+        self.rows: Any = devices.move(rows, devices.place_of(values))
+        self.values: Any = values if values.dtype in COMPUTE else convert(values, float32)
+
+    def to_dense(self, height: int) -> Any:
+        """Return the same gradient as an ordinary array.
+
+        Parameters
+        ----------
+        height : int
+            The number of rows in the whole table.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.SparseRows([1, 1], [2.0, 3.0]).to_dense(4).tolist()
+        [0.0, 5.0, 0.0, 0.0]
+        """
+        height = _checks.integer("height", height, at_least=0)
+        place, xp = devices.place_of(self.values), devices.namespace(self.values)
+        with devices.using(place):
+            check_range("rows", self.rows, height)
+            values = widen(self.values)
+            dense = xp.zeros((height, *values.shape[1:]), values.dtype)
+            xp.add.at(dense, self.rows, values)
+            return devices.mark(convert(dense, self.values.dtype), place)
+
+    def __repr__(self) -> str:
+        return f"SparseRows(rows={self.rows!r}, values={self.values!r})"

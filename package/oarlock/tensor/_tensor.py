@@ -1,0 +1,311 @@
+"""The Tensor class. Its arithmetic is attached by ``oarlock.ops``, which builds on it."""
+
+import math
+import operator
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
+
+import numpy as np
+
+from oarlock import _writes
+from oarlock._backend import devices
+from oarlock._dtypes import COMPUTE, Array, float32, float64
+from oarlock.ir import UNKNOWN, Operation, Type, Value
+from oarlock.tensor._convert import as_array, as_dtype, contents, convert, widen
+from oarlock.tensor._sparse import SparseRows
+
+Settings: TypeAlias = tuple[bool, Any, float]
+Method: TypeAlias = Callable[..., "Tensor"]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+#: need_clip, regularizer and learning_rate, as optimizers read them.
+DEFAULT_SETTINGS: Settings = (True, None, 1.0)
+
+
+class Tensor(Value):
+    """An array that remembers how it was computed, so that gradients can flow back.
+
+    It supports ``+ - * / ** @``, comparisons and NumPy's indexing. On the CPU,
+    ``numpy.asarray(tensor)`` shares its memory.
+
+    Parameters
+    ----------
+    data : array_like
+        The values, which are copied.
+    dtype : str or dtype, optional
+        The type of the elements. By default an array keeps its type and Python floats become
+        float32.
+    place : str, optional
+        The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``. By default, where the data already is.
+    stop_gradient : bool, default True
+        False makes backward passes compute this tensor's gradient.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> x = ol.Tensor([1.0, 2.0], stop_gradient=False)
+    >>> (x * x).sum().backward()
+    >>> x.grad
+    Tensor([2., 4.], dtype=float32, place=cpu, stop_gradient=True)
+    """
+
+    __slots__ = ("_backward_done", "_grad", "_settings", "name")
+    __array_priority__ = 100  # so that array + tensor is a Tensor
+
+    name: str | None
+    _grad: Any
+    _backward_done: bool
+    _settings: Settings
+
+    __add__: ClassVar[Method]
+    __sub__: ClassVar[Method]
+    __rsub__: ClassVar[Method]
+    __mul__: ClassVar[Method]
+    __truediv__: ClassVar[Method]
+    __pow__: ClassVar[Method]
+    __neg__: ClassVar[Method]
+    __getitem__: ClassVar[Method]
+
+    def __init__(
+        self, data: Any, dtype: Any = None, place: str | None = None, stop_gradient: bool = True
+    ) -> None:
+        dtype = None if dtype is None else as_dtype(dtype)
+        array = as_array("data", data, float32 if dtype is None else float64)
+        array = convert(array, array.dtype if dtype is None else dtype, copy=True)
+        self._become_leaf(array if place is None else devices.move(array, place), "constant")
+        self.stop_gradient = stop_gradient
+
+    def _become_leaf(self, data: Any, kind: str) -> Self:
+        """Hold ``data``, with no copy, as the stopped result of an operation with no operands."""
+        self._op = op = Operation.__new__(Operation)
+        self._data, self._index, self._grad, self.name = data, 0, None, None
+        self._backward_done, self._settings = False, DEFAULT_SETTINGS
+        self._stop_flags = op._stop_flags = [True]
+        op._name, op._primitive, op._operands, op._attributes = kind, None, (), {}
+        op._types, op._results = ((data.shape, data.dtype),), (weakref.ref(self),)
+        return self
+
+    @property
+    def size(self) -> int:
+        """The number of elements, or -1 where a program does not know it yet."""
+        return UNKNOWN if UNKNOWN in self._data.shape else math.prod(self._data.shape)
+
+    @property
+    def place(self) -> str:
+        """The device that holds the values: ``"cpu"`` or ``"gpu:N"``."""
+        return devices.place_of(contents(self))
+
+    @property
+    def grad(self) -> "Tensor | SparseRows | None":
+        """The accumulated gradient, or None. An array assigned to it is not copied."""
+        gradient = self._grad
+        return gradient if gradient is None or type(gradient) is SparseRows else wrap(gradient)
+
+    @grad.setter
+    def grad(self, gradient: Any) -> None:
+        data = self._data
+        if gradient is None or (
+            type(gradient) is type(data) is np.ndarray
+            and gradient.shape == data.shape
+            and gradient.dtype is data.dtype
+        ):
+            self._grad = gradient
+            return
+        if isinstance(gradient, SparseRows):
+            values = gradient.values
+            fits = data.ndim > 0 and values.shape[1:] == data.shape[1:]
+        else:
+            values = as_array("grad", gradient, float64)
+            if not (devices.is_array(gradient) and values.dtype in COMPUTE):
+                values = devices.move(convert(values, COMPUTE.get(data.dtype, float64)), self.place)
+            gradient, fits = values, values.shape == data.shape
+        if not fits:
+            raise ValueError(
+                f"grad has shape {list(values.shape)}, which does not fit a tensor of shape "
+                f"{self.shape}; reshape it"
+            )
+        if devices.place_of(values) != self.place:
+            raise ValueError(
+                f"grad is on {devices.place_of(values)} but the tensor is on {self.place}; "
+                "move it with .cpu() or .cuda()"
+            )
+        self._grad = gradient
+
+    def clear_grad(self, set_to_zero: bool = False) -> None:
+        """Forget the accumulated gradient.
+
+        Parameters
+        ----------
+        set_to_zero : bool, default False
+            Leave a gradient of zeros in place of None.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> w = ol.Parameter([1.0, 2.0])
+        >>> w.sum().backward()
+        >>> w.clear_grad()
+        >>> print(w.grad)
+        None
+        """
+        if set_to_zero and self._grad is not None:
+            self._grad = devices.empty(self._data.shape, self.dtype, self.place)
+            self._grad.fill(0)
+        else:
+            self._grad = None
+
+    clear_gradient = clear_grad
+
+    def numpy(self) -> Array:
+        """Return a copy of the values as a NumPy array.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.to_tensor([1.0, 2.0]).numpy()
+        array([1., 2.], dtype=float32)
+        """
+        return self.__array__(copy=True)
+
+    def tolist(self) -> Any:
+        """Return the values as nested lists of Python numbers.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.arange(4).reshape([2, 2]).tolist()
+        [[0, 1], [2, 3]]
+        """
+        return self.__array__().tolist()
+
+    def item(self) -> Any:
+        """Return the only element as a Python number.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.to_tensor([1.5, 2.0]).sum().item()
+        3.5
+        """
+        if contents(self).size != 1:
+            raise ValueError(
+                f"a tensor of shape {self.shape} is not one number; reduce it or use tolist()"
+            )
+        return self.__array__().item()
+
+    def detach(self) -> "Tensor":
+        """Return a tensor that shares these values and passes no gradient back.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> w = ol.Parameter([3.0])
+        >>> (w * w.detach()).backward()
+        >>> w.grad.tolist()
+        [3.0]
+        """
+        return wrap(self._data)
+
+    def set_value(self, value: Any) -> None:
+        """Overwrite the values in place.
+
+        Parameters
+        ----------
+        value : array_like
+            The new values, of the same shape.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> w = ol.Parameter([0.0, 0.0])
+        >>> w.set_value([1, 2])
+        >>> w.tolist()
+        [1.0, 2.0]
+        """
+        self._write(..., self._fit("value", value))
+
+    def _fit(self, name: str, value: Any) -> Any:
+        """Return ``value`` as an array that can replace this tensor's values."""
+        array = as_array(name, value, float64)
+        if array.shape != contents(self).shape:
+            raise ValueError(f"{name} must have shape {self.shape}, not {list(array.shape)}")
+        return array
+
+    def _write(self, index: Any, array: Any) -> None:
+        with devices.using(self.place):
+            self._data[index] = devices.move(convert(array, self.dtype), self.place)
+        _writes.record([_writes.stamp_of(self._data)])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        array = contents(self)
+        if type(array) is not np.ndarray:
+            if copy is False:
+                raise ValueError(f"a tensor on {self.place} cannot share memory with NumPy")
+            array, copy = devices.move(array, "cpu"), None
+        return np.array(array, dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return contents(self).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return contents(self).__dlpack_device__()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        return operator.index(self.__array__())
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __len__(self) -> int:
+        if not self.ndim or self._data.shape[0] == UNKNOWN:
+            raise TypeError(f"a tensor of shape {self.shape} has no length")
+        return int(self._data.shape[0])
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy or a pickle is a new leaf: it takes the values and settings, but not the graph.
+        state = (self.stop_gradient, self.name, self._settings)
+        return _restore, (type(self), contents(self), *state)
+
+    def __repr__(self) -> str:
+        prefix = f"{type(self).__name__}("
+        if type(self._data) is Type:
+            values, place = f"shape={self.shape}", ""
+        else:
+            values = np.array2string(widen(self.__array__()), separator=", ", prefix=prefix)
+            place = f"place={self.place}, "
+        return f"{prefix}{values}, dtype={self.dtype}, {place}stop_gradient={self.stop_gradient})"
+
+
+def wrap(array: Any) -> Tensor:
+    """Return a stopped Tensor that shares the memory of ``array``."""
+    return Tensor.__new__(Tensor)._become_leaf(array, "constant")
+
+
+def _restore(kind: type[Tensor], array: Any, stop: bool, name: str, settings: Settings) -> Tensor:
+    tensor = kind.__new__(kind)._become_leaf(array, "constant" if kind is Tensor else "parameter")
+    tensor.stop_gradient, tensor.name, tensor._settings = stop, name, settings
+    return tensor
+
+
+def method(*names: str) -> Callable[[Function], Function]:
+    """Make a function, whose first argument is a tensor, a method of Tensor under ``names``."""
+
+    def attach(function: Function) -> Function:
+        for name in names:
+            setattr(Tensor, name, function)
+        return function
+
+    return attach
