@@ -1,0 +1,225 @@
+"""What all schedulers share: the epoch counter, the current rate and their state."""
+
+import copy
+import math
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from oarlock import _checks
+from oarlock.optimizer.lr import _arguments
+
+
+def _plain(value: Any) -> Any:
+    """Copy ``value``, turning arrays, Tensors and NumPy scalars into lists and Python numbers."""
+    if hasattr(value, "__array__"):
+        return np.asarray(value).tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return copy.deepcopy(value)
+
+
+class LRScheduler:
+    r"""The base class of schedulers, which give a learning rate for each epoch.
+
+    Pass a scheduler to an optimizer as its ``learning_rate`` and call :meth:`step` after each
+    epoch, or after each batch to count in batches. The optimizer never advances it. Calling the
+    scheduler returns the current rate.
+
+    To write your own, override :meth:`get_lr` and set your attributes before you call this
+    constructor, which computes the first rate.
+
+    Parameters
+    ----------
+    learning_rate : float, default 0.1
+        The base learning rate :math:`\eta`.
+    last_epoch : int, default -1
+        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+    verbose : bool, default False
+        Whether to print the rate at each step.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> class Harmonic(ol.optimizer.lr.LRScheduler):
+    ...     def get_lr(self):
+    ...         return self.base_lr / (self.last_epoch + 1)
+    >>> scheduler = Harmonic(0.6)
+    >>> for epoch in range(3):
+    ...     print(epoch, round(scheduler(), 4))
+    ...     scheduler.step()
+    0 0.6
+    1 0.3
+    2 0.2
+    """
+
+    base_lr: float
+    last_lr: float
+    last_epoch: float
+
+    def __init__(
+        self, learning_rate: float = 0.1, last_epoch: int = -1, verbose: bool = False
+    ) -> None:
+        self.base_lr = self.last_lr = _arguments.rate("learning_rate", learning_rate)
+        self.last_epoch = _checks.integer("last_epoch", last_epoch, at_least=-1)
+        self.verbose = _checks.flag("verbose", verbose)
+        self._start()
+
+    def _start(self) -> None:
+        self.step()
+
+    def __call__(self) -> float:
+        return self.last_lr
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} at epoch {self.last_epoch}, rate {self.last_lr:g}>"
+
+    def step(self, epoch: float | None = None) -> None:
+        """Move to the next epoch, or to a given one, and compute its rate.
+
+        Parameters
+        ----------
+        epoch : float, optional
+            The epoch to move to, which may be a fraction. By default, the next one.
+
+        Raises
+        ------
+        ValueError
+            If the epoch or its rate is negative or not finite. The scheduler stays where it was.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> scheduler = ol.optimizer.lr.ExponentialDecay(1.0, gamma=0.5)
+        >>> scheduler.step()
+        >>> scheduler()
+        0.5
+        >>> scheduler.step(3)
+        >>> scheduler.last_epoch, scheduler()
+        (3, 0.125)
+        """
+        previous = self.last_epoch
+        self.last_epoch = previous + 1 if epoch is None else _arguments.epoch("epoch", epoch)
+        try:
+            rate = self.get_lr()
+            if type(rate) is not float or not 0.0 <= rate < math.inf:
+                name = f"the rate of {type(self).__name__} at epoch {self.last_epoch}"
+                rate = _arguments.rate(name, rate)
+        except BaseException:
+            self.last_epoch = previous
+            raise
+        self.last_lr = rate
+        if self.verbose:
+            self._report()
+
+    def _report(self) -> None:
+        print(f"Epoch {self.last_epoch}: {type(self).__name__} gives the rate {self.last_lr:g}")
+
+    def get_lr(self) -> float:
+        """Compute the rate of the current epoch.
+
+        An override reads the epoch from ``last_epoch``, the base rate from ``base_lr`` and the
+        rate so far from ``last_lr``.
+
+        Returns
+        -------
+        float
+            The learning rate.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.optimizer.lr.ExponentialDecay(1.0, gamma=0.5, last_epoch=1).get_lr()
+        0.25
+        """
+        raise NotImplementedError(f"{type(self).__name__} must override get_lr()")
+
+    def state_keys(self) -> None:
+        """Set ``keys`` to the names of the attributes that :meth:`state_dict` saves.
+
+        Override it if your scheduler has state beyond the epoch and the rate.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> class Budgeted(ol.optimizer.lr.LRScheduler):
+        ...     spent = 0.0
+        ...     def get_lr(self):
+        ...         self.spent += self.base_lr
+        ...         return self.base_lr if self.spent <= 1 else 0.0
+        ...     def state_keys(self):
+        ...         self.keys = ["last_epoch", "last_lr", "spent"]
+        >>> Budgeted(0.5).state_dict()
+        {'last_epoch': 0, 'last_lr': 0.5, 'spent': 0.5}
+        """
+        self.keys = ["last_epoch", "last_lr"]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a snapshot of the scheduler's progress, without its constructor's arguments.
+
+        Returns
+        -------
+        dict
+            Plain Python values, which later steps do not change.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> scheduler = ol.optimizer.lr.ExponentialDecay(1.0, gamma=0.5)
+        >>> scheduler.step()
+        >>> scheduler.state_dict()
+        {'last_epoch': 1, 'last_lr': 0.5}
+        """
+        self.state_keys()
+        return {key: _plain(getattr(self, key)) for key in self.keys}
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue from a snapshot of a scheduler that was built with the same arguments.
+
+        Parameters
+        ----------
+        state_dict : dict
+            What :meth:`state_dict` returned.
+
+        Raises
+        ------
+        ValueError
+            If a key is missing or unknown, or a value is out of range. Nothing is changed.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> scheduler = ol.optimizer.lr.ExponentialDecay(1.0, gamma=0.5)
+        >>> scheduler.set_state_dict({"last_epoch": 2, "last_lr": 0.25})
+        >>> scheduler.step()
+        >>> scheduler()
+        0.125
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict must be a dict, not {reprlib.repr(state_dict)}")
+        # A subclass may add keys by overriding state_dict(), and restore them after this call.
+        expected = self.state_dict().keys()
+        if state_dict.keys() != expected:
+            raise ValueError(
+                f"state_dict has the keys {reprlib.repr(list(state_dict))}, but this "
+                f"{type(self).__name__} needs {list(expected)}: build the scheduler as it was "
+                "when the state was saved"
+            )
+        self._restore(state_dict)
+
+    def _restore(self, state_dict: Mapping[str, Any]) -> None:
+        for key, value in self._checked_state(state_dict).items():
+            setattr(self, key, value)
+
+    def _checked_state(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the attributes to set, having changed nothing."""
+        self.state_keys()
+        state = {key: copy.deepcopy(state_dict[key]) for key in self.keys}
+        for key, check in ("last_epoch", _arguments.epoch), ("last_lr", _arguments.rate):
+            if key in state:
+                state[key] = check(f"state_dict[{key!r}]", state[key])
+        return state

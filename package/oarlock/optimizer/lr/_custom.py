@@ -1,0 +1,107 @@
+"""Schedulers that take their shape from the user's function."""
+
+from collections.abc import Callable
+
+from oarlock import _checks
+from oarlock.optimizer.lr import _arguments
+from oarlock.optimizer.lr._base import LRScheduler
+
+
+class LambdaDecay(LRScheduler):
+    r"""Scale the base rate by your own function of the epoch.
+
+    .. math:: \eta_t = \eta f(t)
+
+    Parameters
+    ----------
+    learning_rate : float
+        The base learning rate :math:`\eta`.
+    lr_lambda : callable
+        The function :math:`f` from an epoch to a factor. It is not saved with the state.
+    last_epoch : int, default -1
+        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+    verbose : bool, default False
+        Whether to print the rate at each step.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> scheduler = ol.optimizer.lr.LambdaDecay(0.6, lambda epoch: 1 / (epoch + 1))
+    >>> for epoch in range(3):
+    ...     print(epoch, round(scheduler(), 4))
+    ...     scheduler.step()
+    0 0.6
+    1 0.3
+    2 0.2
+    """
+
+    def __init__(
+        self,
+        learning_rate: float,
+        lr_lambda: Callable[[int], float],
+        last_epoch: int = -1,
+        verbose: bool = False,
+    ) -> None:
+        self.lr_lambda = _arguments.function("lr_lambda", lr_lambda)
+        super().__init__(learning_rate, last_epoch, verbose)
+
+    def get_lr(self) -> float:
+        return self.base_lr * _factor(self.lr_lambda, self.last_epoch)
+
+
+class MultiplicativeDecay(LRScheduler):
+    r"""Multiply the rate at every epoch by your own function of that epoch.
+
+    .. math:: \eta_t = \eta \prod_{i=1}^{t} f(i)
+
+    Parameters
+    ----------
+    learning_rate : float
+        The base learning rate :math:`\eta`.
+    lr_lambda : callable
+        The function :math:`f` from an epoch to a factor. It is not saved with the state.
+    last_epoch : int, default -1
+        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+    verbose : bool, default False
+        Whether to print the rate at each step.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> scheduler = ol.optimizer.lr.MultiplicativeDecay(0.6, lambda epoch: 1 / (epoch + 1))
+    >>> for epoch in range(4):
+    ...     print(epoch, round(scheduler(), 4))
+    ...     scheduler.step()
+    0 0.6
+    1 0.3
+    2 0.1
+    3 0.025
+    """
+
+    def __init__(
+        self,
+        learning_rate: float,
+        lr_lambda: Callable[[int], float],
+        last_epoch: int = -1,
+        verbose: bool = False,
+    ) -> None:
+        self.lr_lambda = _arguments.function("lr_lambda", lr_lambda)
+        # The product up to some epoch, so that a step costs one call and not one per past epoch.
+        self._known = (0, 1.0)
+        super().__init__(learning_rate, last_epoch, verbose)
+
+    def get_lr(self) -> float:
+        epoch, product = self._known if self._known[0] <= self.last_epoch else (0, 1.0)
+        while epoch + 1 <= self.last_epoch:
+            epoch += 1
+            product *= _factor(self.lr_lambda, epoch)
+        self._known = (epoch, product)
+        return self.base_lr * product
+
+
+def _factor(lr_lambda: Callable[..., float], epoch: float) -> float:
+    """Call the user's function and widen its result, lest a float32 narrow the rate."""
+    factor = lr_lambda(epoch)
+    if type(factor) is float and factor >= 0:
+        return factor
+    return _checks.real(f"lr_lambda({epoch})", factor, at_least=0)

@@ -1,0 +1,352 @@
+"""Schedulers whose rate rises and falls."""
+
+import itertools
+import math
+from collections.abc import Callable
+
+from oarlock import _checks
+from oarlock.optimizer.lr import _arguments
+from oarlock.optimizer.lr._base import LRScheduler
+
+
+def _cosine(start: float, end: float, done: float) -> float:
+    """Go from ``start`` to ``end`` along half a cosine wave as ``done`` goes from 0 to 1."""
+    # Weighing both ends makes each of them exact, and keeps the rate from dipping below zero.
+    weight = 0.5 + 0.5 * math.cos(math.pi * done)
+    return start * weight + end * (1.0 - weight)
+
+
+def _line(start: float, end: float, done: float) -> float:
+    return start * (1.0 - done) + end * done
+
+
+class CosineAnnealingDecay(LRScheduler):
+    r"""Lower the rate along half a cosine wave.
+
+    .. math::
+
+        \eta_t = \eta_{\min} + \frac{\eta - \eta_{\min}}{2}
+            \left(1 + \cos\left(\frac{\pi t}{T}\right)\right)
+
+    After ``T_max`` epochs the wave goes on, so the rate rises again.
+
+    Parameters
+    ----------
+    learning_rate : float
+        The base learning rate :math:`\eta`.
+    T_max : int
+        The number of epochs :math:`T` until the lowest rate.
+    eta_min : float, default 0
+        The lowest rate :math:`\eta_{\min}`.
+    last_epoch : int, default -1
+        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+    verbose : bool, default False
+        Whether to print the rate at each step.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> scheduler = ol.optimizer.lr.CosineAnnealingDecay(0.1, T_max=4)
+    >>> for epoch in range(5):
+    ...     print(epoch, round(scheduler(), 4))
+    ...     scheduler.step()
+    0 0.1
+    1 0.0854
+    2 0.05
+    3 0.0146
+    4 0.0
+
+    References
+    ----------
+    Loshchilov and Hutter, "SGDR: Stochastic Gradient Descent with Warm Restarts", 2017.
+    """
+
+    def __init__(
+        self,
+        learning_rate: float,
+        T_max: int,
+        eta_min: float = 0,
+        last_epoch: int = -1,
+        verbose: bool = False,
+    ) -> None:
+        self.T_max = _checks.integer("T_max", T_max, at_least=1)
+        self.eta_min = _arguments.rate("eta_min", eta_min)
+        super().__init__(learning_rate, last_epoch, verbose)
+
+    def get_lr(self) -> float:
+        return _cosine(self.base_lr, self.eta_min, self.last_epoch / self.T_max)
+
+
+class CosineAnnealingWarmRestarts(LRScheduler):
+    r"""Lower the rate along half a cosine wave, then restart it from the top, again and again.
+
+    .. math::
+
+        \begin{aligned}
+        n &= \begin{cases}
+            \lfloor t / T \rfloor & m = 1 \\
+            \lfloor \log(1 + (m - 1) t / T) / \log(m) \rfloor & m > 1
+        \end{cases} \\
+        s &= \begin{cases}
+            n T & m = 1 \\
+            T \frac{m^n - 1}{m - 1} & m > 1
+        \end{cases} \\
+        \eta_t &= \eta_{\min} + \frac{\eta - \eta_{\min}}{2}
+            \left(1 + \cos\left(\frac{\pi (t - s)}{T m^n}\right)\right)
+        \end{aligned}
+
+    Here :math:`n` counts the restarts so far, and :math:`s` is the epoch of the latest.
+
+    Parameters
+    ----------
+    learning_rate : float
+        The base learning rate :math:`\eta`.
+    T_0 : int
+        The number of epochs :math:`T` until the first restart.
+    T_mult : int, default 1
+        The factor :math:`m` by which each cycle is longer than the one before.
+    eta_min : float, default 0
+        The lowest rate :math:`\eta_{\min}`.
+    last_epoch : int, default -1
+        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+    verbose : bool, default False
+        Whether to print the rate at each step.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> scheduler = ol.optimizer.lr.CosineAnnealingWarmRestarts(0.1, T_0=2, T_mult=2)
+    >>> for epoch in range(7):
+    ...     print(epoch, round(scheduler(), 4))
+    ...     scheduler.step()
+    0 0.1
+    1 0.05
+    2 0.1
+    3 0.0854
+    4 0.05
+    5 0.0146
+    6 0.1
+
+    References
+    ----------
+    Loshchilov and Hutter, "SGDR: Stochastic Gradient Descent with Warm Restarts", 2017.
+    """
+
+    def __init__(
+        self,
+        learning_rate: float,
+        T_0: int,
+        T_mult: int = 1,
+        eta_min: float = 0,
+        last_epoch: int = -1,
+        verbose: bool = False,
+    ) -> None:
+        self.T_0 = _checks.integer("T_0", T_0, at_least=1)
+        self.T_mult = _checks.integer("T_mult", T_mult, at_least=1)
+        self.eta_min = _arguments.rate("eta_min", eta_min)
+        super().__init__(learning_rate, last_epoch, verbose)
+
+    def get_lr(self) -> float:
+        position, length = self.last_epoch, self.T_0
+        if self.T_mult == 1:
+            position %= length
+        # Counting is exact, where a logarithm can round to the wrong side of a restart.
+        while position >= length:
+            position -= length
+            length *= self.T_mult
+        return _cosine(self.base_lr, self.eta_min, position / length)
+
+
+class OneCycleLR(LRScheduler):
+    r"""Raise the rate to a peak, then lower it to a final value, which is kept.
+
+    With the default two phases and cosine curves, the rate is:
+
+    .. math::
+
+        \begin{aligned}
+        P &= r T - 1 \\
+        \eta_t &= \begin{cases}
+            \eta + \frac{\eta / d - \eta}{2}
+                \left(1 + \cos\left(\frac{\pi t}{P}\right)\right) & t < P \\
+            \eta_{\min} + \frac{\eta - \eta_{\min}}{2}
+                \left(1 + \cos\left(\frac{\pi (\min(t, T - 1) - P)}{T - 1 - P}\right)\right)
+                & t \ge P
+        \end{cases}
+        \end{aligned}
+
+    Parameters
+    ----------
+    max_learning_rate : float
+        The peak rate :math:`\eta`.
+    total_steps : int
+        The number of epochs :math:`T` in the cycle. The last of them has the final rate.
+    divide_factor : float, default 25.0
+        The ratio :math:`d` of the peak rate to the first.
+    end_learning_rate : float, default 0.0001
+        The final rate :math:`\eta_{\min}`.
+    phase_pct : float, default 0.3
+        The share :math:`r` of the cycle in which the rate rises.
+    anneal_strategy : str, default 'cos'
+        The curve of each phase, ``"cos"`` or ``"linear"``.
+    three_phase : bool, default False
+        Whether the rate first returns to its starting value as fast as it rose, and only then
+        falls to the final one. ``phase_pct`` must then be below 0.5.
+    last_epoch : int, default -1
+        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+    verbose : bool, default False
+        Whether to print the rate at each step.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> scheduler = ol.optimizer.lr.OneCycleLR(1.0, total_steps=6, phase_pct=0.5)
+    >>> for epoch in range(7):
+    ...     print(epoch, round(scheduler(), 4))
+    ...     scheduler.step()
+    0 0.04
+    1 0.52
+    2 1.0
+    3 0.75
+    4 0.2501
+    5 0.0001
+    6 0.0001
+
+    References
+    ----------
+    Smith and Topin, "Super-Convergence: Very Fast Training of Neural Networks Using Large
+    Learning Rates", 2017.
+    """
+
+    def __init__(
+        self,
+        max_learning_rate: float,
+        total_steps: int,
+        divide_factor: float = 25.0,
+        end_learning_rate: float = 0.0001,
+        phase_pct: float = 0.3,
+        anneal_strategy: str = "cos",
+        three_phase: bool = False,
+        last_epoch: int = -1,
+        verbose: bool = False,
+    ) -> None:
+        peak = _arguments.rate("max_learning_rate", max_learning_rate)
+        self.total_steps = _checks.integer("total_steps", total_steps, at_least=1)
+        first = peak / _checks.real("divide_factor", divide_factor, above=0)
+        self._final = _arguments.rate("end_learning_rate", end_learning_rate)
+        share = _checks.real("phase_pct", phase_pct, at_least=0, at_most=1)
+        strategy = _arguments.choice("anneal_strategy", anneal_strategy, "cos", "linear")
+        self._curve = _cosine if strategy == "cos" else _line
+        rise = share * self.total_steps - 1
+        corners = [(0.0, first), (rise, peak), (self.total_steps - 1, self._final)]
+        if _checks.flag("three_phase", three_phase):
+            if share >= 0.5:
+                raise ValueError(f"phase_pct must be below 0.5 with three_phase, not {share}")
+            corners.insert(2, (2 * rise, first))
+        # A short cycle may leave no room for a phase.
+        self._phases = [(*a, *b) for a, b in itertools.pairwise(corners) if b[0] > a[0]]
+        super().__init__(first, last_epoch, verbose)
+
+    def get_lr(self) -> float:
+        epoch = self.last_epoch
+        for start, start_rate, end, end_rate in self._phases:
+            if epoch <= end:
+                return self._curve(start_rate, end_rate, (epoch - start) / (end - start))
+        return self._final
+
+
+class CyclicLR(LRScheduler):
+    r"""Move the rate up and down between two bounds along straight lines.
+
+    .. math::
+
+        \begin{aligned}
+        s &= t \bmod (U + D) \\
+        \eta_t &= \eta + h (\eta_{\max} - \eta) \min\left(\frac{s}{U}, \frac{U + D - s}{D}\right)
+        \end{aligned}
+
+    The height :math:`h` is set by ``mode`` or ``scale_fn``, and is 1 by default.
+
+    Parameters
+    ----------
+    base_learning_rate : float
+        The base learning rate :math:`\eta`.
+    max_learning_rate : float
+        The peak rate :math:`\eta_{\max}`.
+    step_size_up : int
+        The number of epochs :math:`U` in which the rate rises.
+    step_size_down : int, optional
+        The number of epochs :math:`D` in which the rate falls. By default, ``step_size_up``.
+    mode : str, default 'triangular'
+        ``"triangular"`` keeps the height, ``"triangular2"`` halves it after each cycle, and
+        ``"exp_range"`` multiplies it by ``exp_gamma`` after each epoch.
+    exp_gamma : float, default 1.0
+        The factor for ``"exp_range"``, at most 1.
+    scale_fn : callable, optional
+        Your own function for the height, used in place of ``mode``.
+    scale_mode : str, default 'cycle'
+        What ``scale_fn`` receives: ``"cycle"`` for the cycle, counted from 1, or
+        ``"iterations"`` for the epoch.
+    last_epoch : int, default -1
+        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+    verbose : bool, default False
+        Whether to print the rate at each step.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> scheduler = ol.optimizer.lr.CyclicLR(0.1, 0.5, step_size_up=2, mode="triangular2")
+    >>> for epoch in range(7):
+    ...     print(epoch, round(scheduler(), 4))
+    ...     scheduler.step()
+    0 0.1
+    1 0.3
+    2 0.5
+    3 0.3
+    4 0.1
+    5 0.2
+    6 0.3
+
+    References
+    ----------
+    Smith, "Cyclical Learning Rates for Training Neural Networks", 2017.
+    """
+
+    def __init__(
+        self,
+        base_learning_rate: float,
+        max_learning_rate: float,
+        step_size_up: int,
+        step_size_down: int | None = None,
+        mode: str = "triangular",
+        exp_gamma: float = 1.0,
+        scale_fn: Callable[[float], float] | None = None,
+        scale_mode: str = "cycle",
+        last_epoch: int = -1,
+        verbose: bool = False,
+    ) -> None:
+        base = _arguments.rate("base_learning_rate", base_learning_rate)
+        self.max_lr = _arguments.rate("max_learning_rate", max_learning_rate)
+        self.step_size_up = _checks.integer("step_size_up", step_size_up, at_least=1)
+        down = step_size_up if step_size_down is None else step_size_down
+        self.step_size_down = _checks.integer("step_size_down", down, at_least=1)
+        self.gamma = _checks.real("exp_gamma", exp_gamma, above=0, at_most=1)
+        self.scale_fn = None if scale_fn is None else _arguments.function("scale_fn", scale_fn)
+        self.scale_mode = _arguments.choice("scale_mode", scale_mode, "cycle", "iterations")
+        if scale_fn is None:
+            mode = _arguments.choice("mode", mode, "triangular", "triangular2", "exp_range")
+        self.mode = mode
+        super().__init__(base, last_epoch, verbose)
+
+    def get_lr(self) -> float:
+        epoch, up, down = self.last_epoch, self.step_size_up, self.step_size_down
+        cycles, position = divmod(epoch, up + down)
+        height = position / up if position <= up else (up + down - position) / down
+        if self.scale_fn is not None:
+            scale = self.scale_fn(cycles + 1 if self.scale_mode == "cycle" else epoch)
+            height *= _checks.real("the result of scale_fn", scale)
+        elif self.mode == "triangular2":
+            height *= math.pow(0.5, cycles)
+        elif self.mode == "exp_range":
+            height *= math.pow(self.gamma, epoch)
+        return _line(self.base_lr, self.max_lr, height)

@@ -1,0 +1,157 @@
+"""The scheduler that follows a metric and not the epoch."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from oarlock import _checks
+from oarlock.optimizer.lr import _arguments
+from oarlock.optimizer.lr._base import LRScheduler
+
+
+def _metric(name: str, value: Any) -> float:
+    """Return ``value`` as a float; unlike a setting, a metric may be infinite or NaN."""
+    if isinstance(value, float):
+        return float(value)
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        if array.size != 1:
+            raise ValueError(f"{name} must be one number, not shape {array.shape}: take the mean")
+        value = array.item()
+    return value if isinstance(value, float) else _checks.real(name, value)
+
+
+class ReduceOnPlateau(LRScheduler):
+    r"""Cut the rate when a metric has stopped improving.
+
+    An epoch is bad if its metric does not beat the best so far by the threshold, or is NaN.
+    After more than ``patience`` bad epochs in a row, the rate :math:`\eta` becomes
+    :math:`\max(\gamma \eta, \eta_{\min})`.
+
+    Parameters
+    ----------
+    learning_rate : float
+        The base learning rate :math:`\eta`.
+    mode : str, default 'min'
+        ``"min"`` if a lower metric is better, or ``"max"`` if a higher one is.
+    factor : float, default 0.1
+        The factor :math:`\gamma` of each drop, below 1.
+    patience : int, default 10
+        The number of bad epochs in a row that pass without a cut.
+    threshold : float, default 0.0001
+        The margin by which a metric must beat the best.
+    threshold_mode : str, default 'rel'
+        ``"rel"`` if the margin is a share of the best metric's magnitude, or ``"abs"`` if it is
+        in the metric's own units.
+    cooldown : int, default 0
+        The number of epochs after a cut whose metrics are ignored.
+    min_lr : float, default 0
+        The lowest rate :math:`\eta_{\min}`.
+    epsilon : float, default 1e-08
+        A cut that would change the rate by no more than this is not made.
+    verbose : bool, default False
+        Whether to print the rate at each cut.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> scheduler = ol.optimizer.lr.ReduceOnPlateau(0.1, factor=0.5, patience=1)
+    >>> for loss in [3.0, 2.0, 2.0, 2.1, 1.0]:
+    ...     scheduler.step(loss)
+    ...     print(loss, scheduler())
+    3.0 0.1
+    2.0 0.1
+    2.0 0.1
+    2.1 0.05
+    1.0 0.05
+    """
+
+    def __init__(
+        self,
+        learning_rate: float,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float = 0,
+        epsilon: float = 1e-8,
+        verbose: bool = False,
+    ) -> None:
+        self.mode = _arguments.choice("mode", mode, "min", "max")
+        self.factor = _checks.real("factor", factor, at_least=0, below=1)
+        self.patience = _checks.integer("patience", patience, at_least=0)
+        self.threshold = _checks.real("threshold", threshold, at_least=0)
+        self.threshold_mode = _arguments.choice("threshold_mode", threshold_mode, "rel", "abs")
+        self.cooldown = _checks.integer("cooldown", cooldown, at_least=0)
+        self.min_lr = _arguments.rate("min_lr", min_lr)
+        self.epsilon = _checks.real("epsilon", epsilon, at_least=0)
+        self.best = math.inf if self.mode == "min" else -math.inf
+        self.num_bad_epochs = 0
+        self.cooldown_counter = 0
+        super().__init__(learning_rate, verbose=verbose)
+
+    def _start(self) -> None:
+        self.last_epoch = 0
+
+    def step(self, metrics: Any, epoch: float | None = None) -> None:  # type: ignore[override]
+        """Record one epoch's metric, and cut the rate if patience has run out.
+
+        Parameters
+        ----------
+        metrics : float or Tensor
+            The metric, such as the validation loss: one number.
+        epoch : float, optional
+            The number to give this epoch, which does not affect the rate. By default, the next one.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> scheduler = ol.optimizer.lr.ReduceOnPlateau(1.0, mode="max", patience=0)
+        >>> scheduler.step(0.9)
+        >>> scheduler.step(0.8)
+        >>> scheduler()
+        0.1
+        """
+        metric = metrics if type(metrics) is float else _metric("metrics", metrics)
+        self.last_epoch = self.last_epoch + 1 if epoch is None else _arguments.epoch("epoch", epoch)
+        if self.cooldown_counter:
+            self.cooldown_counter -= 1
+        elif self._beats_best(metric):
+            self.best, self.num_bad_epochs = metric, 0
+        elif self.num_bad_epochs < self.patience:
+            self.num_bad_epochs += 1
+        else:
+            self._cut()
+
+    def _beats_best(self, metric: float) -> bool:
+        margin = self.threshold
+        if self.threshold_mode == "rel" and math.isfinite(self.best):
+            margin *= abs(self.best)
+        return metric < self.best - margin if self.mode == "min" else metric > self.best + margin
+
+    def _cut(self) -> None:
+        self.num_bad_epochs, self.cooldown_counter = 0, self.cooldown
+        rate = max(self.last_lr * self.factor, self.min_lr)
+        if self.last_lr - rate > self.epsilon:
+            self.last_lr = rate
+            if self.verbose:
+                self._report()
+
+    def get_lr(self) -> float:
+        return self.last_lr
+
+    def state_keys(self) -> None:
+        self.keys = ["last_epoch", "last_lr", "best", "num_bad_epochs", "cooldown_counter"]
+
+    def _checked_state(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        state = super()._checked_state(state_dict)
+        state["best"] = _metric("state_dict['best']", state["best"])
+        if math.isnan(state["best"]):
+            raise ValueError("state_dict['best'] must not be NaN, which no metric could beat")
+        for key in "num_bad_epochs", "cooldown_counter":
+            state[key] = _checks.integer(f"state_dict[{key!r}]", state[key], at_least=0)
+        return state
