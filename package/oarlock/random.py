@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import streams
+from oarlock._backend import devices, streams
 
 __all__ = ["Generator", "seed"]
 
@@ -187,6 +187,19 @@ def draw_seed(generator: GeneratorLike | None) -> int:
 def draws(generator: GeneratorLike | None = None) -> np.random.Generator:
     """Return a NumPy generator for one random operation, by default under the global seed."""
     return np.random.default_rng(_derive(b"numpy ", draw_seed(generator), 0))
+
+
+def permutation(n: int, generator: GeneratorLike | None = None, place: str = "cpu") -> Any:
+    """Return ``range(n)`` shuffled, as an int64 array; the order is the same on every place."""
+    n, place = _checks.integer("n", n, at_least=0), devices.resolve(place)
+    stream = streams.name(draw_seed(generator), 0)
+    if place == "cpu":
+        return streams.order(stream, n)(0, n)
+    if n <= streams.SMALL:
+        return devices.move(streams.order(stream, n)(0, n), place)
+    from oarlock._backend import shuffle
+
+    return shuffle.on_gpu(stream, n, place)
 
 
 class SamplerStream:

@@ -1,6 +1,9 @@
-"""Random bits that depend on a name alone, on every machine and in every release."""
+"""Random bits and orders that depend on a name alone, on every machine and in every release."""
 
 import hashlib
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
@@ -8,9 +11,14 @@ from oarlock._dtypes import Array
 
 #: Jobs up to this size take all their bits from `words` and run in NumPy, with nothing to compile.
 #: Orders are promised across releases, so the number can never change.
-SMALL = 4096
+SMALL = 2048
+
+#: Gives the entries ``start`` to ``stop`` of a sequence as int64, without making those before.
+Reader: TypeAlias = Callable[[int, int], Array]
 
 _WORD = np.dtype("<u8")
+_POSITIONS = np.arange(SMALL, dtype=np.int64)
+_POSITION_BITS, _RANDOM_BITS = np.array(SMALL - 1, np.int64), np.array(-SMALL, np.int64)
 
 
 def name(seed: int, number: int) -> bytes:
@@ -21,3 +29,41 @@ def name(seed: int, number: int) -> bytes:
 def words(stream: bytes, count: int) -> Array:
     """Return the first ``count`` 64-bit words of a stream, read-only."""
     return np.frombuffer(hashlib.shake_128(stream).digest(8 * count), _WORD)
+
+
+def slices(entries: Array) -> Reader:
+    """Return a reader of entries that are already made."""
+    return lambda start, stop: entries[start:stop]
+
+
+def bits(stream: bytes, count: int) -> Reader:
+    """Return a reader of ``count`` independent 64-bit words (as uint64)."""
+    if count <= SMALL:
+        return slices(words(stream, count))
+
+    def read(start: int, stop: int) -> Array:
+        # NumPy promises the raw output of PCG64, unlike that of its Generator's methods.
+        return np.random.PCG64(words(stream, 4)).advance(start).random_raw(stop - start)
+
+    return read
+
+
+def integers(stream: bytes, count: int, below: int) -> Reader:
+    """Return a reader of ``count`` independent integers from ``range(below)``."""
+    read = bits(stream, count)
+    return lambda start, stop: (read(start, stop) % np.uint64(below)).view(np.int64)
+
+
+def order(stream: bytes, n: int) -> Reader:
+    """Return a reader of a random permutation of ``range(n)``."""
+    if n > SMALL:
+        from oarlock._backend import shuffle
+
+        return partial(shuffle.read, shuffle.network(stream, n))
+    # A Feistel network is biased on few items; sorting by random keys is not. Each key carries its
+    # position in its low bits, so none tie and every sorting algorithm gives the same order.
+    keys = words(stream, n).view("<i8") & _RANDOM_BITS
+    keys |= _POSITIONS[:n]
+    keys.sort()
+    keys &= _POSITION_BITS
+    return slices(keys)

@@ -1,0 +1,131 @@
+"""Permutations with no table: a keyed bijection maps each position to its item.
+
+A position is split into a row and a column of a near-square grid whose width is a power of two.
+Eight Feistel rounds shift each in turn by a hash of the other. The grid exceeds ``n`` by less than
+a row, and the few results beyond ``n`` are sent through again (cycle walking).
+
+Orders are promised across releases, so none of this arithmetic can change.
+"""
+
+import functools
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from oarlock._backend import devices, memory, pool, streams
+from oarlock._backend.compiler import kernel, scalar
+from oarlock._dtypes import Array, int64
+
+#: n, the bits in a column number, the number of rows, and four keys of two rounds each.
+Network: TypeAlias = tuple[int, int, int, int, int, int, int]
+
+_BLOCK = 1024  # positions between checks for results beyond n
+_CHUNK = 1 << 18  # positions in one task of the pool
+_GPU_THREADS, _GPU_POSITIONS = 256, 8  # threads in a block, and positions for each
+
+
+def network(stream: bytes, n: int) -> Network:
+    """Return the network that permutes ``range(n)`` for a stream."""
+    if n > 1 << 62:
+        raise ValueError(f"at most 2**62 items can be shuffled, not {n}")
+    column_bits = (n - 1).bit_length() // 2
+    key1, key2, key3, key4 = (streams.words(stream, 4) >> np.uint64(1)).tolist()
+    return n, column_bits, ((n - 1) >> column_bits) + 1, key1, key2, key3, key4
+
+
+# Every result is cut to 32 bits at once: LLVM then keeps the whole network in 32-bit lanes.
+@scalar
+def _hash(value: Any, key: Any) -> Any:
+    mixed = np.uint32(np.uint64(value ^ key) * np.uint64(0x7FEB352D))
+    mixed = np.uint32(mixed ^ np.uint32(mixed >> np.uint32(15)))
+    return np.uint32(np.uint64(mixed) * np.uint64(0x846CA68B))
+
+
+@scalar
+def _two_rounds(row: Any, column: Any, column_bits: Any, rows: Any, key: Any) -> Any:
+    shift = np.uint32(_hash(row, np.uint32(key & 0xFFFFFFFF)) >> np.uint32((32 - column_bits) & 31))
+    column = np.uint32(np.uint32(column + shift) & np.uint32((1 << column_bits) - 1))
+    scaled = np.uint64(_hash(column, np.uint32(key >> 32))) * np.uint64(np.uint32(rows))
+    row = np.uint32(row + np.uint32(scaled >> np.uint64(32)))
+    return np.uint32(row - np.uint32(rows)) if row >= np.uint32(rows) else row, column
+
+
+@scalar
+def _through(position: Any, network: Network) -> Any:
+    _, column_bits, rows, key1, key2, key3, key4 = network
+    row = np.uint32(position >> column_bits)
+    column = np.uint32(position & ((1 << column_bits) - 1))
+    row, column = _two_rounds(row, column, column_bits, rows, key1)
+    row, column = _two_rounds(row, column, column_bits, rows, key2)
+    row, column = _two_rounds(row, column, column_bits, rows, key3)
+    row, column = _two_rounds(row, column, column_bits, rows, key4)
+    return (np.int64(row) << column_bits) | np.int64(column)
+
+
+@scalar
+def _walk(item: Any, network: Network) -> Any:
+    while item >= network[0]:
+        item = _through(item, network)
+    return item
+
+
+@kernel
+def _fill(out: Array, start: int, network: Network) -> None:
+    for first in range(0, len(out), _BLOCK):
+        block = out[first : first + _BLOCK]
+        largest = 0
+        for i in range(len(block)):  # no walking here, so that it vectorises
+            block[i] = item = _through(start + first + i, network)
+            largest = max(largest, item)
+        if largest >= network[0]:
+            for i in range(len(block)):
+                if block[i] >= network[0]:
+                    block[i] = _walk(block[i], network)
+
+
+def read(network: Network, start: int, stop: int) -> Array:
+    """Return the items at positions ``start`` to ``stop``."""
+    out = np.empty(stop - start, int64)
+    if len(out) <= _CHUNK:
+        _fill(out, start, network)
+        return out
+
+    def fill_chunk(chunk: int) -> None:
+        first = chunk * _CHUNK
+        _fill(out[first : first + _CHUNK], start + first, network)
+
+    pool.for_each(-(-len(out) // _CHUNK), fill_chunk)
+    return out
+
+
+@scalar
+def fill_as_thread(address: int, thread: int, threads: int, network: Network) -> None:
+    """Write one GPU thread's share of a permutation; neighbouring threads write neighbours."""
+    for position in range(thread, network[0], threads):
+        memory.store(address, position, _walk(_through(position, network), network))
+
+
+@functools.cache
+def gpu_kernel() -> Any:
+    """Return the CUDA kernel, whose arguments are an address and a network's seven numbers."""
+    cuda = devices.cuda()
+
+    def randperm(
+        address: int, n: int, column_bits: int, rows: int, k1: int, k2: int, k3: int, k4: int
+    ) -> None:
+        thread = np.int64(cuda.blockIdx.x) * cuda.blockDim.x + cuda.threadIdx.x
+        threads = np.int64(cuda.gridDim.x) * cuda.blockDim.x
+        fill_as_thread(address, thread, threads, (n, column_bits, rows, k1, k2, k3, k4))
+
+    return cuda.jit(randperm)
+
+
+def on_gpu(stream: bytes, n: int, place: str) -> Any:
+    """Return the whole permutation, made on a GPU."""
+    out = devices.empty(n, int64, place)
+    blocks, threads = -(-n // (_GPU_THREADS * _GPU_POSITIONS)), _GPU_THREADS
+    if devices.simulated():  # each of its threads is a Python thread
+        blocks, threads = 2, 4
+    with devices.using(place):
+        devices.launch(gpu_kernel(), blocks, threads, devices.address(out), *network(stream, n))
+    return out
