@@ -1,0 +1,71 @@
+# Each target sets up the virtual environment that it needs, under .venvs/.
+
+PYTHON ?= python3
+PORT ?= 8000
+ARGS ?=
+
+PEERS := torch==2.13.0 paddlepaddle==3.3.1 optax==0.2.9
+CUDA := "cuda-toolkit==13.0.*" "nvidia-nvjitlink==13.0.*"
+
+packages.docs := -e ".[docs]"
+packages.test := -e ".[docs,test]"
+packages.browser := -e ".[docs,test]" playwright axe-playwright-python
+packages.peers := -e ".[mpi,test]" $(PEERS) mpich
+packages.ptx := -e ".[test]" "numba-cuda[cu13]>=0.30.4,<0.31" $(CUDA)
+packages.gpu := -e ".[cuda,test]"
+
+# $(call in,NAME) puts an environment's programs first on the path of one command.
+in = PATH="$(CURDIR)/.venvs/$(1)/bin:$$PATH"
+
+.PHONY: help docs serve translations doctest lint test bench test-gpu bench-gpu test-ptx \
+	test-peers test-browser
+.PRECIOUS: .venvs/%/ready
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+
+.venvs/%/ready: pyproject.toml Makefile
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(packages.$*)
+	touch $@
+
+docs: .venvs/docs/ready ## Build the English and Chinese site in docs/_build/html
+	$(call in,docs) python -m docs.build
+
+serve: docs ## Build the site and serve it on localhost
+	$(call in,docs) python -m http.server $(PORT) --bind 127.0.0.1 --directory docs/_build/html
+
+translations: .venvs/docs/ready ## Update the Chinese catalog and list what is left to translate
+	$(call in,docs) python -m docs.translate $(or $(ARGS),update)
+
+doctest: .venvs/test/ready ## Run every example and formula, and check the translations
+	$(call in,test) pytest doctests -m "not peer" $(ARGS)
+
+lint: .venvs/test/ready ## Check style, types and import layers
+	$(call in,test) ruff check
+	$(call in,test) ruff format --check
+	$(call in,test) mypy
+	$(call in,test) lint-imports --no-logo
+
+test: lint ## Lint, then run the tests and the doctests
+	$(call in,test) pytest $(addprefix --ignore=package/tests/,gpu peers ptx)
+	$(MAKE) --no-print-directory doctest
+
+test-peers: .venvs/peers/ready ## Run the tests and examples that need PyTorch, Paddle or MPI
+	$(call in,peers) pytest package/tests/peers
+	$(call in,peers) pytest doctests/test_examples.py -m peer
+
+test-ptx: .venvs/ptx/ready ## Compile the CUDA kernels, which needs no card
+	$(call in,ptx) pytest package/tests/ptx
+
+test-gpu: .venvs/gpu/ready ## Run the GPU tests on a card
+	$(call in,gpu) python package/tests/gpu_suite.py $(ARGS)
+
+test-browser: .venvs/browser/ready ## Crawl both languages in the Chromium on the path
+	$(call in,browser) pytest doctests/browser $(ARGS)
+
+bench: .venvs/peers/ready ## Time Oarlock against its peers on the CPU
+	cd package && $(call in,peers) python -m benchmarks $(ARGS)
+
+bench-gpu: .venvs/gpu/ready ## Time Oarlock on a card
+	$(call in,gpu) python package/benchmarks/gpu.py $(ARGS)

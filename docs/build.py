@@ -1,0 +1,40 @@
+"""Build the site. Any warning is an error."""
+
+import argparse
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+DOCS = Path(__file__).parent
+LANGUAGES = ("en", "zh_CN")
+
+
+def _sphinx(folder: Path, output: str, *options: str) -> Path:
+    # Sphinx does not know that pages depend on the extensions, so every build starts clean.
+    shutil.rmtree(folder / output, ignore_errors=True)
+    doctrees = folder / "doctrees" / output
+    command = ["-m", "sphinx", "-EWq", "-d", doctrees, *options, DOCS, folder / output]
+    subprocess.run([sys.executable, *command], check=True)
+    return folder / output
+
+
+def site(folder: Path, languages: tuple[str, ...] = LANGUAGES) -> Path:
+    """Write ``folder/html``, with a root page that leads to each language."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda x: _sphinx(folder, f"html/{x}", "-D", f"language={x}"), languages))
+    shutil.copy(DOCS.parent / "locales/index.html", folder / "html")
+    return folder / "html"
+
+
+def template(folder: Path) -> Path:
+    """Write ``folder/gettext/docs.pot``, which lists every message to translate."""
+    return _sphinx(folder, "gettext", "-b", "gettext") / "docs.pot"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("language", nargs="?", choices=LANGUAGES, help="by default, both")
+    language = parser.parse_args().language
+    print(site(DOCS / "_build", (language,) if language else LANGUAGES) / "index.html")

@@ -1,0 +1,1 @@
+"""The gates that keep the reference true: examples, signatures, formulas and translations."""

@@ -1,0 +1,85 @@
+"""Discover the public API from ``__all__``, for the site's pages and for the gates alike."""
+
+import functools
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+import oarlock
+from oarlock import _docstrings
+
+ROOT = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Name:
+    """A public class, function, method or property, under the path that its page uses."""
+
+    path: str
+    value: object
+    owner: "Name | None" = None
+
+    @property
+    def short(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    @property
+    def parent(self) -> str:
+        return self.path.rpartition(".")[0]
+
+    @property
+    def docstring(self) -> str:
+        # A class does not inherit its base's description, but an overriding method does.
+        if inspect.isclass(self.value):
+            return inspect.cleandoc(self.value.__doc__ or "")
+        return inspect.getdoc(self.value) or ""
+
+
+def _modules(package: ModuleType) -> Iterator[ModuleType]:
+    yield package
+    for found in pkgutil.iter_modules(getattr(package, "__path__", ())):
+        if not found.name.startswith("_"):
+            yield from _modules(importlib.import_module(f"{package.__name__}.{found.name}"))
+
+
+@functools.cache
+def exports() -> dict[str, object]:
+    """Every path by which an ``__all__`` offers a class or a function."""
+    return {
+        f"{module.__name__}.{name}": getattr(module, name)
+        for module in _modules(oarlock)
+        for name in getattr(module, "__all__", ())
+        if callable(getattr(module, name))
+    }
+
+
+@functools.cache
+def names() -> list[Name]:
+    """Each public class and function once: by its shortest path, then by where it is defined."""
+
+    def distance(name: Name) -> tuple[int, bool]:
+        return name.path.count("."), not name.value.__module__.startswith(name.parent)
+
+    candidates = [Name(path, value) for path, value in exports().items()]
+    chosen = {id(name.value): name for name in sorted(candidates, key=distance)[::-1]}
+    return [name for name in candidates if chosen[id(name.value)] is name]
+
+
+def members(name: Name) -> list[Name]:
+    """A class's public methods and properties, its own first, then the inherited ones."""
+    found = _docstrings.members(name.value)
+    return [Name(f"{name.path}.{each}", getattr(name.value, each), name) for each in found]
+
+
+@functools.cache
+def documented() -> list[Name]:
+    """Every name and member, a shared docstring counted once, on the class nearest its source."""
+    found = {}
+    for name in sorted(names(), key=lambda name: len(getattr(name.value, "__mro__", ()))):
+        for member in members(name):
+            found.setdefault((member.short, member.docstring or member.path), member)
+    return [*names(), *found.values()]
