@@ -67,3 +67,20 @@ def order(stream: bytes, n: int) -> Reader:
     keys.sort()
     keys &= _POSITION_BITS
     return slices(keys)
+
+
+def weighted_order(stream: bytes, count: int, log_weights: Array) -> Array:
+    """Return the first ``count`` draws without replacement, as positions in ``log_weights``.
+
+    Each item waits an exponential time, at a rate equal to its weight; they come in the order in
+    which they finish. Logarithms keep the times apart over the whole range of float64.
+    """
+    n = len(log_weights)
+    # Odd multiples of 2**-53 are never 0 or 1.
+    times = (bits(stream, n)(0, n) >> np.uint64(11) | np.uint64(1)).view(np.int64) * 2.0**-53
+    np.log(np.negative(np.log(times, out=times), out=times), out=times)
+    times -= log_weights
+    if 2 * count > n:
+        return times.argsort()[:count]
+    first = np.flatnonzero(times <= np.partition(times, count - 1)[count - 1])
+    return first[times[first].argsort()[:count]]

@@ -1,0 +1,254 @@
+"""The base classes, and the epochs and state that the built-in samplers share."""
+
+import itertools
+import operator
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from oarlock import _checks, random
+from oarlock._backend import streams
+
+#: Indices are made this many at a time: enough to hide Python's cost, and few enough to stay in
+#: the cache. It has no effect on the order.
+BLOCK = 16384
+
+
+class Dataset:
+    """Base class of datasets that are read by index.
+
+    A subclass defines ``__getitem__`` and ``__len__``. Samplers use only the length, so they also
+    take lists, arrays and other libraries' datasets.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> class Squares(ol.io.Dataset):
+    ...     def __getitem__(self, index):
+    ...         return index**2
+    ...     def __len__(self):
+    ...         return 5
+    >>> dataset = Squares()
+    >>> [[dataset[i] for i in batch] for batch in ol.io.BatchSampler(dataset, batch_size=2)]
+    [[0, 1], [4, 9], [16]]
+    """
+
+    def __getitem__(self, index: int) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define __getitem__")
+
+    def __len__(self) -> int:
+        raise NotImplementedError(f"{type(self).__name__} must define __len__")
+
+
+class Sampler:
+    """Base class of samplers, which give the indices of a dataset in some order.
+
+    A subclass defines ``__iter__``, and ``__len__`` if its length is known.
+
+    Parameters
+    ----------
+    data_source : Dataset, optional
+        The dataset, or anything else with a length.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> class LongestFirst(ol.io.Sampler):
+    ...     def __iter__(self):
+    ...         texts = self.data_source
+    ...         return iter(sorted(range(len(texts)), key=lambda i: -len(texts[i])))
+    >>> sampler = LongestFirst(["oar", "rudder", "keel"])
+    >>> list(ol.io.BatchSampler(sampler=sampler, batch_size=2))
+    [[1, 2], [0]]
+    """
+
+    def __init__(self, data_source: Any = None) -> None:
+        self.data_source = data_source
+
+    def __iter__(self) -> Iterator[int]:
+        raise NotImplementedError(f"{type(self).__name__} must define __iter__")
+
+
+class Pass:
+    """One pass over an epoch: where it started, and how far it has come."""
+
+    def __init__(self, epoch: int, start: int, size: int, read: streams.Reader) -> None:
+        self.epoch, self.start, self.size, self.read = epoch, start, size, read
+        self.ended = False
+        # The position is `stop`, less what `unread` still holds: nothing is counted per index.
+        self.stop = start
+        self.unread: Iterator[int] = iter(())
+
+    @property
+    def position(self) -> int:
+        """The number of the epoch's indices that have been given out."""
+        return self.stop - operator.length_hint(self.unread)
+
+
+class Seekable(Sampler):
+    """A sampler whose every index is a function of the seed, the epoch and the position."""
+
+    #: Whether a pass that is left early still uses up its epoch.
+    _spends_epoch_at_start = True
+
+    def __init__(self, data_source: Any, generator: random.GeneratorLike | None) -> None:
+        super().__init__(data_source)
+        self._stream = random.SamplerStream() if generator is None else None
+        self._seed = self._stream.first_seed() if self._stream else random.draw_seed(generator)
+        self._next = (0, 0)  # the epoch and position at which the next pass starts
+        self._pass: Pass | None = None  # the latest
+
+    def __len__(self) -> int:
+        return len(self.data_source)
+
+    def _reader(self, stream: bytes, size: int) -> streams.Reader:
+        """Return the reader of the epoch that has this stream."""
+        raise NotImplementedError
+
+    def _follow_global_seed(self) -> None:
+        if self._stream is not None and (seed := self._stream.restart()) is not None:
+            self._seed, self._next, self._pass = seed, (0, 0), None
+
+    def _begin(self) -> Pass:
+        self._follow_global_seed()
+        (epoch, start), size = self._next, len(self)
+        read = self._reader(streams.name(self._seed, epoch), size)
+        self._pass = run = Pass(epoch, start, size, read)
+        self._next = (epoch + self._spends_epoch_at_start, 0)
+        return run
+
+    def _end(self, run: Pass) -> None:
+        run.ended = True
+        if run is self._pass:
+            self._next = (run.epoch + 1, 0)
+
+    def _blocks(self) -> Iterator[Iterator[int]]:
+        run = self._begin()
+        for start in range(run.start, run.size, BLOCK):
+            stop = min(start + BLOCK, run.size)
+            run.unread, run.stop = iter(run.read(start, stop).tolist()), stop
+            yield run.unread
+        self._end(run)
+
+    def __iter__(self) -> Iterator[int]:
+        # The pass begins with its first index, since loaders make iterators that they never use.
+        return itertools.chain.from_iterable(self._blocks())
+
+    def _where(self) -> tuple[int, int]:
+        if self._pass is not None and not self._pass.ended:
+            return self._pass.epoch, self._pass.position
+        self._follow_global_seed()
+        return self._next
+
+    def _state(self, consumed: int | None, step: int) -> dict[str, int]:
+        """Return the state; ``consumed`` counts steps of ``step`` indices."""
+        epoch, position = self._where()
+        if consumed is not None:
+            consumed, run = _checks.integer("consumed", consumed, at_least=0), self._pass
+            given = 0 if run is None else -(-(run.position - run.start) // step)
+            if consumed > given:
+                raise ValueError(
+                    f"consumed must be at most {given}, which is all that the latest pass has "
+                    f"given, not {consumed}; count from the start of that pass"
+                )
+            if run is not None:
+                epoch, position = run.epoch, min(run.start + consumed * step, run.position)
+        return {"seed": self._seed, "epoch": epoch, "position": position}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy continues where this sampler stands, as it would from `state_dict`.
+        where = self._where()
+        return vars(self) | {"_next": where, "_pass": None}
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass.
+
+        A position just loaded by ``set_state_dict`` is kept if it lies in that epoch.
+
+        Parameters
+        ----------
+        epoch : int
+            The epoch, counted from 0.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> sampler = ol.io.RandomSampler(range(6), generator=0)
+        >>> list(sampler), list(sampler)
+        []
+        >>> sampler.set_epoch(1)
+        >>> list(sampler)
+        []
+        """
+        epoch = _checks.integer("epoch", epoch, at_least=0)
+        self._follow_global_seed()
+        if epoch != self._next[0]:
+            self._next = (epoch, 0)
+        self._pass = None
+
+    def state_dict(self, *, consumed: int | None = None) -> dict[str, int]:
+        """Return the seed, the epoch and the position within it.
+
+        Parameters
+        ----------
+        consumed : int, optional
+            How many indices of the latest pass you have used, if a loader reads ahead of you.
+            By default, all that the sampler has given.
+
+        Returns
+        -------
+        dict
+            A snapshot of plain numbers, which :func:`~oarlock.save` can write.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> sampler = ol.io.RandomSampler(range(6), generator=0)
+        >>> indices = iter(sampler)
+        >>> next(indices), next(indices)
+        []
+        >>> sampler.state_dict()
+        {'seed': 0, 'epoch': 0, 'position': 2}
+        """
+        return self._state(consumed, 1)
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass continue from a saved state, without replaying what came before.
+
+        Parameters
+        ----------
+        state_dict : dict
+            What ``state_dict()`` returned.
+
+        Raises
+        ------
+        ValueError
+            If the state is not a sampler's, or its position is beyond the end of an epoch.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> list(ol.io.RandomSampler(range(6), generator=0))
+        []
+        >>> sampler = ol.io.RandomSampler(range(6))
+        >>> sampler.set_state_dict({"seed": 0, "epoch": 0, "position": 2})
+        >>> list(sampler)
+        []
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict must be a dict, not {reprlib.repr(state_dict)}")
+        if set(state_dict) != {"seed", "epoch", "position"}:
+            raise ValueError(
+                "state_dict must have the keys 'seed', 'epoch' and 'position', "
+                f"not {list(state_dict)}; pass what a sampler's state_dict() returned"
+            )
+        seed = _checks.integer("state_dict['seed']", state_dict["seed"])
+        epoch = _checks.integer("state_dict['epoch']", state_dict["epoch"], at_least=0)
+        position = _checks.integer("state_dict['position']", state_dict["position"], at_least=0)
+        if position > len(self):
+            raise ValueError(
+                f"state_dict['position'] is {position}, but an epoch has {len(self)} indices; "
+                "the state is of a sampler over other data"
+            )
+        self._follow_global_seed()  # so that an earlier call of `seed` does not undo this
+        self._seed, self._next, self._pass = seed, (epoch, position), None

@@ -1,0 +1,293 @@
+"""Batches of indices."""
+
+import contextlib
+import itertools
+import operator
+import reprlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+
+from oarlock import _checks
+from oarlock._backend import streams
+from oarlock._dtypes import Array, int64
+from oarlock.io import _inputs
+from oarlock.io._base import BLOCK, Sampler, Seekable
+from oarlock.io._samplers import RandomSampler, SequenceSampler, positions
+from oarlock.random import GeneratorLike
+
+
+class _Listed(Seekable):
+    """Indices in the caller's order. Each pass reads them anew, to see a shuffle in place."""
+
+    def __init__(self, indices: Collection[Any]) -> None:
+        super().__init__(indices, generator=0)
+        self._indices()
+
+    def _indices(self) -> _inputs.Indices:
+        return _inputs.as_indices("sampler", self.data_source)
+
+    def __len__(self) -> int:
+        return len(self._indices())
+
+    def _reader(self, stream: bytes, size: int) -> streams.Reader:
+        indices = self._indices()
+        return lambda start, stop: _inputs.take(indices, positions(start, stop))
+
+
+class BatchSampler(Sampler):
+    """Group indices into batches.
+
+    Iteration gives lists of ints, as data loaders expect. ``arrays()`` gives the same batches as
+    arrays, which is faster for ``data[batch]``.
+
+    Parameters
+    ----------
+    dataset : Dataset, optional
+        The dataset, or anything else with a length. Give this or ``sampler``.
+    sampler : Sampler or iterable of int, optional
+        The source of the indices.
+    shuffle : bool, default False
+        Whether to read ``dataset`` in a new random order in each epoch.
+    batch_size : int, default 1
+        The number of indices in a batch.
+    drop_last : bool, default False
+        Whether to leave out a last batch that is not full.
+    generator : Generator, numpy.random.Generator or int, optional
+        The source of the seed. By default the sampler has a stream of its own under
+        :func:`~oarlock.seed`.
+
+    Raises
+    ------
+    ValueError
+        Unless exactly one of ``dataset`` and ``sampler`` is given, or if ``shuffle`` or
+        ``generator`` would have no effect.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> list(ol.io.BatchSampler(range(5), batch_size=2))
+    [[0, 1], [2, 3], [4]]
+    >>> subset = ol.io.SubsetRandomSampler([2, 3, 5, 7, 11], generator=0)
+    >>> list(ol.io.BatchSampler(sampler=subset, batch_size=2, drop_last=True))
+    []
+    """
+
+    #: The number of ranks that take a batch at each step.
+    nranks = 1
+
+    def __init__(
+        self,
+        dataset: Any = None,
+        sampler: Iterable[Any] | None = None,
+        shuffle: bool = False,
+        batch_size: int = 1,
+        drop_last: bool = False,
+        *,
+        generator: GeneratorLike | None = None,
+    ) -> None:
+        self.shuffle = _checks.flag("shuffle", shuffle)
+        self.batch_size = _checks.integer("batch_size", batch_size, at_least=1)
+        self.drop_last = _checks.flag("drop_last", drop_last)
+        if (dataset is None) == (sampler is None):
+            raise ValueError("give exactly one of dataset and sampler")
+        if sampler is not None and (self.shuffle or generator is not None):
+            raise ValueError(
+                "shuffle and generator apply only to a dataset; a sampler has its own order"
+            )
+        if generator is not None and not self.shuffle:
+            raise ValueError("generator has no effect without shuffle=True")
+        self.sampler: Any
+        if sampler is None:
+            if isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__"):
+                raise TypeError(
+                    f"dataset must be read by index, and {type(dataset).__name__} cannot be; "
+                    "if it is a sampler, pass it as sampler=..."
+                )
+            _inputs.check_sized("dataset", dataset)
+            if self.shuffle:
+                self.sampler = RandomSampler(dataset, generator=generator)
+            else:
+                self.sampler = SequenceSampler(dataset)
+        elif isinstance(sampler, Sequence | Set | Mapping) or hasattr(sampler, "__array__"):
+            self.sampler = _Listed(sampler)  # type: ignore[arg-type]
+        elif isinstance(sampler, Iterable):
+            self.sampler = sampler
+        else:
+            raise TypeError(f"sampler must be iterable, not {reprlib.repr(sampler)}")
+        super().__init__(dataset)
+
+    def __len__(self) -> int:
+        full, rest = divmod(len(self.sampler), self.batch_size)
+        return full + self._keeps(rest)
+
+    def _keeps(self, size: int) -> bool:
+        """Say whether a batch of this size is given out."""
+        return size == self.batch_size or (size > 0 and not self.drop_last)
+
+    def _can_seek(self) -> bool:
+        # A subclass with an `__iter__` of its own has an order of its own.
+        return type(self.sampler).__iter__ is Seekable.__iter__
+
+    def _read_batches(self) -> Iterator[Array]:
+        """Read a seekable sampler a block at a time."""
+        run = self.sampler._begin()
+        batch_size, step = self.batch_size, self.batch_size * self.nranks
+        end = run.size - (run.size - run.start) % step  # of the full steps
+        block = max(BLOCK // step, 1) * step
+        for start in range(run.start, end, block):
+            indices = run.read(start, min(start + block, end))
+            for batch in self._own(indices.reshape(-1, self.nranks, batch_size)):
+                run.stop += step
+                yield batch
+        if run.start <= end < run.size:
+            batch = self._last_batch(run.read, end, run.size, run.epoch)
+            if self._keeps(len(batch)):
+                run.stop = run.size
+                yield batch
+        self.sampler._end(run)
+
+    def _own(self, steps: Array) -> Array:
+        """Return this rank's batches, of those for all ranks."""
+        return steps[:, 0]
+
+    def _last_batch(self, read: streams.Reader, start: int, size: int, epoch: int) -> Array:
+        """Return this rank's part of a last step that is not full."""
+        return read(start, size)
+
+    def _collect_batches(self) -> Iterator[list[Any]]:
+        """Read any other sampler an index at a time."""
+        indices = iter(self.sampler)
+        batch = list(itertools.islice(indices, self.batch_size))
+        if not batch and indices is self.sampler:
+            raise ValueError(
+                "sampler is an iterator that has been used up; for more than one pass, "
+                "give a list or a Sampler"
+            )
+        while self._keeps(len(batch)):
+            with contextlib.suppress(TypeError):  # a user's sampler may give keys of any kind
+                batch = list(map(operator.index, batch))
+            yield batch
+            batch = list(itertools.islice(indices, self.batch_size))
+
+    def __iter__(self) -> Iterator[list[int]]:  # type: ignore[override]
+        if self._can_seek():
+            return map(np.ndarray.tolist, self._read_batches())
+        return self._collect_batches()
+
+    def arrays(self) -> Iterator[Array]:
+        """Make a pass that gives each batch as an int64 array.
+
+        Returns
+        -------
+        iterator of numpy.ndarray
+            The batches that iteration would give.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import oarlock as ol
+        >>> data = np.array([10, 11, 12, 13, 14])
+        >>> [data[batch] for batch in ol.io.BatchSampler(data, batch_size=2).arrays()]
+        [array([10, 11]), array([12, 13]), array([14])]
+        """
+        if type(self).__iter__ is BatchSampler.__iter__ and self._can_seek():
+            return self._read_batches()
+        return (np.fromiter(map(operator.index, batch), int64) for batch in self)
+
+    def _forward(self, method: str) -> Any:
+        if not hasattr(self.sampler, method):
+            raise TypeError(
+                f"the order comes from {type(self.sampler).__name__}, which has no {method}(); "
+                "define it there"
+            )
+        return getattr(self.sampler, method)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass.
+
+        A position just loaded by ``set_state_dict`` is kept if it lies in that epoch.
+
+        Parameters
+        ----------
+        epoch : int
+            The epoch, counted from 0.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> batches = ol.io.BatchSampler(range(4), shuffle=True, batch_size=2, generator=0)
+        >>> list(batches), list(batches)
+        []
+        >>> batches.set_epoch(1)
+        >>> list(batches)
+        []
+        """
+        self._forward("set_epoch")(epoch)
+
+    def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]:
+        """Return the seed, the epoch and the position within it.
+
+        The position counts indices, over all ranks, so a run can resume with another batch size
+        or number of ranks.
+
+        Parameters
+        ----------
+        consumed : int, optional
+            How many batches of the latest pass you have used, if a loader reads ahead of you.
+            By default, all that the sampler has given.
+
+        Returns
+        -------
+        dict
+            A snapshot of plain numbers, which :func:`~oarlock.save` can write.
+
+        Raises
+        ------
+        TypeError
+            If the indices come from a sampler of your own that has no ``state_dict``.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> batches = ol.io.BatchSampler(range(8), shuffle=True, batch_size=2, generator=0)
+        >>> ahead = iter(batches)
+        >>> next(ahead), next(ahead), next(ahead)
+        []
+        >>> batches.state_dict(consumed=1)
+        {'seed': 0, 'epoch': 0, 'position': 2}
+        """
+        state: dict[str, Any]
+        if consumed is None:
+            state = self._forward("state_dict")()
+        elif self._can_seek():
+            state = self.sampler._state(consumed, self.batch_size * self.nranks)
+        else:
+            raise TypeError(
+                f"consumed needs a built-in sampler's order, not {type(self.sampler).__name__}'s"
+            )
+        return state
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass continue from a saved state, without replaying what came before.
+
+        Parameters
+        ----------
+        state_dict : dict
+            What ``state_dict()`` returned.
+
+        Raises
+        ------
+        ValueError
+            If the state is not a sampler's, or its position is beyond the end of an epoch.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> batches = ol.io.BatchSampler(range(8), shuffle=True, batch_size=2)
+        >>> batches.set_state_dict({"seed": 0, "epoch": 0, "position": 2})
+        >>> list(batches)
+        []
+        """
+        self._forward("set_state_dict")(state_dict)

@@ -1,0 +1,256 @@
+"""Samplers that give one index at a time."""
+
+from typing import Any
+
+import numpy as np
+
+from oarlock import _checks
+from oarlock._backend import streams
+from oarlock._dtypes import Array, int64
+from oarlock.io import _inputs
+from oarlock.io._base import Seekable
+from oarlock.random import GeneratorLike
+
+
+def positions(start: int, stop: int) -> Array:
+    """Read an order that is not shuffled."""
+    return np.arange(start, stop, dtype=int64)
+
+
+class SequenceSampler(Seekable):
+    """Give every index of a dataset, in order.
+
+    Parameters
+    ----------
+    data_source : Dataset
+        The dataset, or anything else with a length.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> list(ol.io.SequenceSampler(["oar", "rudder", "keel"]))
+    [0, 1, 2]
+    """
+
+    def __init__(self, data_source: Any) -> None:
+        _inputs.check_sized("data_source", data_source)
+        super().__init__(data_source, generator=0)
+
+    def _reader(self, stream: bytes, size: int) -> streams.Reader:
+        return positions
+
+
+class RandomSampler(Seekable):
+    """Give the indices of a dataset in a new random order on each pass.
+
+    The order depends on the seed and the epoch alone. It is computed as it is read, so the first
+    index of a billion comes at once.
+
+    Parameters
+    ----------
+    data_source : Dataset
+        The dataset, or anything else with a length.
+    replacement : bool, default False
+        Whether an index can come more than once in an epoch.
+    num_samples : int, optional
+        The number of indices in an epoch. By default, the length of the dataset.
+    generator : Generator, numpy.random.Generator or int, optional
+        The source of the seed. By default the sampler has a stream of its own under
+        :func:`~oarlock.seed`.
+
+    Raises
+    ------
+    ValueError
+        If there are too few items to draw ``num_samples`` from.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> sampler = ol.io.RandomSampler(range(6), generator=0)
+    >>> list(sampler), list(sampler)
+    []
+    >>> list(ol.io.RandomSampler(range(10**9), num_samples=3, generator=0))
+    []
+    """
+
+    def __init__(
+        self,
+        data_source: Any,
+        replacement: bool = False,
+        num_samples: int | None = None,
+        generator: GeneratorLike | None = None,
+    ) -> None:
+        _inputs.check_sized("data_source", data_source)
+        self.replacement = _checks.flag("replacement", replacement)
+        if num_samples is not None:
+            num_samples = _checks.integer("num_samples", num_samples, at_least=1)
+            self._check_enough(len(data_source), num_samples)
+        self._num_samples = num_samples
+        super().__init__(data_source, generator)
+
+    def _check_enough(self, items: int, num_samples: int) -> None:
+        if num_samples and not items:
+            raise ValueError(f"num_samples is {num_samples}, but data_source is empty")
+        if num_samples > items and not self.replacement:
+            raise ValueError(
+                f"num_samples is {num_samples}, but data_source has only {items} items; "
+                "draw fewer, or pass replacement=True"
+            )
+
+    @property
+    def num_samples(self) -> int:
+        """The number of indices in an epoch."""
+        return len(self.data_source) if self._num_samples is None else self._num_samples
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def _reader(self, stream: bytes, size: int) -> streams.Reader:
+        items = len(self.data_source)  # it may have changed since the last pass
+        self._check_enough(items, size)
+        if self.replacement:
+            return streams.integers(stream, size, items)
+        return streams.order(stream, items)
+
+
+class SubsetRandomSampler(Seekable):
+    """Give the listed indices in a new random order on each pass.
+
+    Use it to split one dataset into training and validation parts without copying the data.
+
+    Parameters
+    ----------
+    indices : sequence of int or bool
+        A list, range, array, tensor or pandas column, which is copied. Bools are a mask: they
+        stand for the positions that are true.
+    generator : Generator, numpy.random.Generator or int, optional
+        The source of the seed. By default the sampler has a stream of its own under
+        :func:`~oarlock.seed`.
+
+    Raises
+    ------
+    ValueError
+        If ``indices`` is not one-dimensional, or holds a number that is not whole.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> sampler = ol.io.SubsetRandomSampler([2, 3, 5, 7, 11], generator=0)
+    >>> list(sampler), list(sampler)
+    []
+    >>> sorted(ol.io.SubsetRandomSampler([False, False, True, True]))
+    [2, 3]
+    """
+
+    def __init__(self, indices: Any, *, generator: GeneratorLike | None = None) -> None:
+        self.indices = indices
+        super().__init__(None, generator)
+
+    @property
+    def indices(self) -> Any:
+        """The indices, read-only. Assign new ones to change the passes that follow."""
+        return self._indices
+
+    @indices.setter
+    def indices(self, indices: Any) -> None:
+        self._indices = _inputs.as_indices("indices", indices)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def _reader(self, stream: bytes, size: int) -> streams.Reader:
+        indices, read = self._indices, streams.order(stream, len(self._indices))
+        return lambda start, stop: _inputs.take(indices, read(start, stop))
+
+
+class WeightedRandomSampler(Seekable):
+    """Draw indices with chances in proportion to their weights.
+
+    An item of weight zero is never drawn. With replacement, each draw takes constant time.
+    Without, each is in proportion to the weights of the items that are left.
+
+    Parameters
+    ----------
+    weights : sequence of float
+        One weight for each item, which is copied. The weights need not sum to 1.
+    num_samples : int
+        The number of indices in an epoch.
+    replacement : bool, default True
+        Whether an index can come more than once in an epoch.
+    generator : Generator, numpy.random.Generator or int, optional
+        The source of the seed. By default the sampler has a stream of its own under
+        :func:`~oarlock.seed`.
+
+    Raises
+    ------
+    ValueError
+        If a weight is negative or not finite, or too few are positive to draw ``num_samples`` from.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import oarlock as ol
+    >>> sampler = ol.io.WeightedRandomSampler([1, 0, 3], 1000, generator=0)
+    >>> np.bincount(list(sampler)).tolist()
+    []
+    >>> list(ol.io.WeightedRandomSampler([1, 0, 3], 2, replacement=False, generator=0))
+    []
+
+    References
+    ----------
+    Vose, "A linear algorithm for generating random numbers with a given distribution", 1991.
+
+    Efraimidis and Spirakis, "Weighted random sampling with a reservoir", 2006.
+    """
+
+    def __init__(
+        self,
+        weights: Any,
+        num_samples: int,
+        replacement: bool = True,
+        *,
+        generator: GeneratorLike | None = None,
+    ) -> None:
+        self.num_samples = _checks.integer("num_samples", num_samples, at_least=1)
+        self.replacement = _checks.flag("replacement", replacement)
+        self.weights = weights
+        super().__init__(None, generator)
+
+    def _check_enough(self, positive: int) -> None:
+        if self.num_samples > positive:
+            raise ValueError(
+                f"num_samples is {self.num_samples}, but only {positive} of the weights are "
+                "positive; draw fewer, or pass replacement=True"
+            )
+
+    @property
+    def weights(self) -> Any:
+        """The weights, read-only. Assign new ones to change the passes that follow."""
+        return self._weights
+
+    @weights.setter
+    def weights(self, weights: Any) -> None:
+        weights = _inputs.as_weights(weights)
+        if not self.replacement:
+            self._check_enough(int(np.count_nonzero(weights)))
+        self._weights = weights
+        # What the draws need, made by the first pass that needs it.
+        self._table: Array | None = None
+        self._positive: tuple[Array, Array] | None = None
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def _reader(self, stream: bytes, size: int) -> streams.Reader:
+        if self.replacement:
+            from oarlock._backend import weighted
+
+            if self._table is None:
+                self._table = weighted.alias_table(self._weights)
+            return weighted.draws(stream, size, self._table)
+        if self._positive is None:
+            items = np.flatnonzero(self._weights)
+            self._positive = items, np.log(self._weights[items])
+        items, log_weights = self._positive
+        self._check_enough(len(items))
+        return streams.slices(items[streams.weighted_order(stream, size, log_weights)])
