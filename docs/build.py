@@ -15,16 +15,19 @@ def _sphinx(folder: Path, output: str, *options: str) -> Path:
     # Sphinx does not know that pages depend on the extensions, so every build starts clean.
     shutil.rmtree(folder / output, ignore_errors=True)
     doctrees = folder / "doctrees" / output
-    command = ["-m", "sphinx", "-EWq", "-d", doctrees, *options, DOCS, folder / output]
+    command = ["-m", "sphinx", "-Eq", "-d", doctrees, *options, DOCS, folder / output]
     subprocess.run([sys.executable, *command], check=True)
     return folder / output
 
 
 def site(folder: Path, languages: tuple[str, ...] = LANGUAGES) -> Path:
     """Write ``folder/html``, with a root page that leads to each language."""
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda x: _sphinx(folder, f"html/{x}", "-D", f"language={x}"), languages))
+    (folder / "html").mkdir(parents=True, exist_ok=True)
     shutil.copy(DOCS.parent / "locales/index.html", folder / "html")
+    with ThreadPoolExecutor() as pool:
+        list(
+            pool.map(lambda x: _sphinx(folder, f"html/{x}", "-W", "-D", f"language={x}"), languages)
+        )
     return folder / "html"
 
 

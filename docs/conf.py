@@ -16,16 +16,19 @@ extensions = [
     "sphinx.ext.autodoc",
     "sphinx.ext.viewcode",
     "docs._ext.api",
+    "docs._ext.benchmarks",
     "docs._ext.docstrings",
     "docs._ext.formulas",
     "docs._ext.messages",
+    "docs._ext.optimizers",
+    "docs._ext.pages",
+    "docs._ext.pictures",
     "docs._ext.references",
     "docs._ext.search",
 ]
 exclude_patterns = ["_*"]
 nitpicky = True
-suppress_warnings = ["toc.empty_glob"]
-myst_enable_extensions = ["colon_fence", "dollarmath"]
+myst_enable_extensions = ["attrs_block", "colon_fence", "dollarmath"]
 myst_heading_anchors = 3
 smartquotes = False
 highlight_language = "text"

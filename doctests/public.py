@@ -83,3 +83,18 @@ def documented() -> list[Name]:
         for member in members(name):
             found.setdefault((member.short, member.docstring or member.path), member)
     return [*names(), *found.values()]
+
+
+def _subclasses(path: str) -> list[Name]:
+    base = exports().get(path)
+    return [name for name in names() if base in getattr(name.value, "__mro__", ())[1:]]
+
+
+def optimizers() -> list[Name]:
+    """Every public optimizer but the base class."""
+    return _subclasses("oarlock.optimizer.Optimizer")
+
+
+def schedulers() -> list[Name]:
+    """Every public scheduler but the base class."""
+    return _subclasses("oarlock.optimizer.lr.LRScheduler")

@@ -31,7 +31,10 @@ TITLES = {
     "oarlock.distributed": "Distributed training",
 }
 # The directive that draws the picture on a module's overview.
-OVERVIEWS: dict[str, str] = {}
+OVERVIEWS = {
+    "oarlock.optimizer": ".. optimizer-table::\n\n.. paths::\n\n",
+    "oarlock.optimizer.lr": ".. schedule-gallery::\n\n",
+}
 
 
 def _heading(text: str, rule: str = "=") -> str:
@@ -66,8 +69,8 @@ def _module_page(module: str, names: list[public.Name], own: list[public.Name]) 
         _heading(TITLES.get(module, module))
         + f".. module:: {module}\n\n.. rst-class:: module\n\n``{module}``\n\n"
         + f"{inspect.getdoc(sys.modules[module]) or ''}\n\n"
-        + _table(names)
         + OVERVIEWS.get(module, "")
+        + _table(names)
         + _toctree([name.path for name in own])
     )
 

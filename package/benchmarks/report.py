@@ -40,7 +40,7 @@ def _best_first(rows: Iterable[Row]) -> list[Row]:
     return sorted(rows, key=lambda row: -row["ratio"])
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     for unit, size in ("us", 1e-6), ("ms", 1e-3):
         if seconds < 999.5 * size:
             return f"{seconds / size:.3g} {unit}"
@@ -58,8 +58,8 @@ def table(rows: Iterable[Row]) -> str:
         )
         verdict = {True: " met", False: " MISSED", None: ""}[row["met"]]
         others = sorted(seconds.keys() - {OURS}, key=seconds.get)
-        peers = ", ".join(f"{label} {_duration(seconds[label])}" for label in others)
-        ours, ratio = _duration(seconds[OURS]), f"{row['ratio']:g}x"
+        peers = ", ".join(f"{label} {duration(seconds[label])}" for label in others)
+        ours, ratio = duration(seconds[OURS]), f"{row['ratio']:g}x"
         lines.append([row["name"], ours, ratio, targets + verdict, peers])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

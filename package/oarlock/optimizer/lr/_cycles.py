@@ -262,10 +262,15 @@ class CyclicLR(LRScheduler):
 
         \begin{aligned}
         s &= t \bmod (U + D) \\
+        h &= \begin{cases}
+            1 & \mathtt{triangular} \\
+            2^{-\lfloor t / (U + D) \rfloor} & \mathtt{triangular2} \\
+            \gamma^t & \mathtt{exp\_range}
+        \end{cases} \\
         \eta_t &= \eta + h (\eta_{\max} - \eta) \min\left(\frac{s}{U}, \frac{U + D - s}{D}\right)
         \end{aligned}
 
-    The height :math:`h` is set by ``mode`` or ``scale_fn``, and is 1 by default.
+    The height :math:`h` is set by ``mode``, unless there is a ``scale_fn``.
 
     Parameters
     ----------
@@ -281,7 +286,7 @@ class CyclicLR(LRScheduler):
         ``"triangular"`` keeps the height, ``"triangular2"`` halves it after each cycle, and
         ``"exp_range"`` multiplies it by ``exp_gamma`` after each epoch.
     exp_gamma : float, default 1.0
-        The factor for ``"exp_range"``, at most 1.
+        The factor :math:`\gamma` for ``"exp_range"``, at most 1.
     scale_fn : callable, optional
         Your own function for the height, used in place of ``mode``.
     scale_mode : str, default 'cycle'

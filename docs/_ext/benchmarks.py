@@ -1,0 +1,113 @@
+"""Show the recorded benchmark results. No figure on the site is typed in."""
+
+import importlib
+import json
+import math
+import pkgutil
+import re
+import statistics
+from html import escape
+
+from sphinx.application import Sphinx
+
+from benchmarks import LIMIT, OURS, library, report, workloads
+from benchmarks.__main__ import RESULTS
+from docs._ext.fragments import Page, add_fragment, figure, say, table
+from docs._ext.messages import translate
+from doctests import public
+
+TIMES = "\N{MULTIPLICATION SIGN}"
+# The bars are logarithmic, from the first ratio to the second.
+BAR_RANGE = (0.25, 64)
+
+
+def _results() -> dict:
+    return json.loads(RESULTS.read_text("utf-8"))
+
+
+def _name(name: str) -> str:
+    """Translate a workload's name part by part, since most parts recur and many are code."""
+    code = {each.short for each in public.documented()}
+
+    def part(text: str) -> str:
+        words = set(re.findall(r"\b[a-z][a-z_]+\b", text))
+        return translate(text) if words - code else text
+
+    comma = translate("{first}, {second}").format(first="", second="")
+    return escape(comma.join(map(part, name.split(", "))))
+
+
+def _bar(ratio: float) -> str:
+    def place(value: float) -> float:
+        low, high = BAR_RANGE
+        return 100 * math.log(min(max(value, low), high) / low) / math.log(high / low)
+
+    left, right = sorted((place(1), place(ratio)))
+    style = f"margin-left: {left:.1f}%; width: {right - left:.1f}%"
+    return f'<div class="bar"><i class="{"slower" * (ratio < 1)}" style="{style}"></i></div>'
+
+
+def benchmarks(page: Page, group: str) -> str:
+    """One group's rows, or ``all``, with a bar for each ratio."""
+    groups = [each.name for each in pkgutil.iter_modules(workloads.__path__) if each.name[0] != "_"]
+    # Every workload's name goes into the catalog, so that recording results never changes it.
+    for each in groups if group == "all" else [group]:
+        for workload in importlib.import_module(f"{workloads.__name__}.{each}").WORKLOADS:
+            _name(workload.name)
+    limit = say("hardware limit")
+    rows = [
+        [
+            _name(row["name"]),
+            f"<b>{row['ratio']:g}{TIMES}</b>{_bar(row['ratio'])}",
+            report.duration(row["seconds"][OURS]),
+            report.duration(row["seconds"][row["fastest"]])
+            + f"<small>{limit if library(row['fastest']) == LIMIT else escape(row['fastest'])}</small>",
+        ]
+        for row in _results()["rows"]
+        if group in (row["group"], "all")
+    ]
+    head = [say("Workload"), say("Speed-up"), "Oarlock", say("Fastest peer")]
+    return figure(table(head, rows, "results"), say("The bars are logarithmic, and start at 1."))
+
+
+def benchmark_machines(page: Page) -> str:
+    rows = [
+        [
+            escape(f"{each['cpu']} ({each['system']})"),
+            str(each["cores"]),
+            each["date"],
+            ", ".join(f"{name} {version}" for name, version in each["versions"].items()),
+        ]
+        for each in _results()["machines"].values()
+    ]
+    return table([say("Processor"), say("Cores"), say("Date"), say("Versions")], rows)
+
+
+def _tile(word: str) -> str:
+    ratios = [
+        row["ratio"]
+        for row in _results()["rows"]
+        if word in row["name"] and library(row["fastest"]) != LIMIT and "gpu" not in row["group"]
+    ]
+    spread = say(
+        "{low} to {high} over {count} workloads",
+        low=f"{min(ratios, default=0):.1f}{TIMES}",
+        high=f"{max(ratios, default=0):.1f}{TIMES}",
+        count=len(ratios),
+    )
+    if not ratios:
+        return ""
+    median = f"{statistics.median(ratios):.1f}{TIMES}"
+    return f"<div><b>{median}</b><code>{word}</code><small>{spread}</small></div>"
+
+
+def headline(page: Page, words: str) -> str:
+    """For each of some comma-separated words, the median ratio of the workloads that it names."""
+    tiles = "".join(map(_tile, words.split(",")))
+    caption = say("Median speed-up on the CPU, against the fastest peer in each workload.")
+    return figure(f'<div class="headline">{tiles}</div>', caption) if tiles else ""
+
+
+def setup(app: Sphinx) -> None:
+    for write in (benchmarks, benchmark_machines, headline):
+        add_fragment(app, write)

@@ -1,0 +1,120 @@
+"""Compare the optimizers by running them: their paths, their state and their options."""
+
+import inspect
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from sphinx.application import Sphinx
+
+import oarlock as ol
+from docs._ext import charts
+from docs._ext.fragments import Page, add_fragment, figure, gallery, say, table
+from docs._ext.messages import translate
+from doctests import public
+
+START = (-1.2, 1.6)
+STEPS = 100
+RATES = (1.0, 0.3, 0.1, 0.03, 0.01)
+STEEPNESS = 4
+FRAME = charts.Frame(0, 0, 180, 130, (-2, 2), (-0.9, 2.4))
+
+
+def _step(optimizer: object, weight: object, objective: Callable) -> None:
+    def closure() -> float:
+        loss, weight.grad = objective(weight.numpy())
+        return loss
+
+    closure()
+    optimizer.step(*[closure] * ("closure" in inspect.signature(optimizer.step).parameters))
+
+
+def _valley(x: float, y: float) -> tuple[float, np.ndarray]:
+    """Rosenbrock's curved valley, and its gradient."""
+    across = STEEPNESS * (y - x * x)
+    return (1 - x) ** 2 + across * (y - x * x), np.array(
+        [[2 * (x - 1) - 4 * x * across, 2 * across]]
+    )
+
+
+def _path(name: public.Name, rate: float) -> np.ndarray:
+    weight = ol.Parameter(np.array([START], np.float32))
+    optimizer = name.value(learning_rate=rate, parameters=[weight])
+    path = [START]
+    while len(path) <= STEPS and np.abs(path[-1]).max() < 10:
+        _step(optimizer, weight, lambda w: _valley(*w[0].tolist()))
+        path.append(weight.tolist()[0])
+    return np.array(path)
+
+
+def _path_card(name: public.Name) -> tuple[str, str]:
+    paths = {rate: _path(name, rate) for rate in RATES}
+    inside = [rate for rate in RATES if np.abs(paths[rate] - (0, 0.75)).max() < 2]
+    rate = min(inside, key=lambda rate: _valley(*paths[rate][-1])[0])
+    path = paths[rate]
+    parts = [
+        '<use href="#valley"/>',
+        FRAME.dot(1, 1, "goal"),
+        FRAME.line(*path.T, "data"),
+        FRAME.dot(*path[-1], "end"),
+    ]
+    return charts.svg(
+        180, 130, translate("Path"), parts
+    ), f"<small>\N{GREEK SMALL LETTER ETA} = {rate:g}</small>"
+
+
+def paths(page: Page) -> str:
+    angle = np.linspace(0, 2 * np.pi, 100)
+    contours = []
+    for radius in (0.4, 0.9, 1.5, 2.2, 3.0, 4.0):
+        x = 1 - radius * np.cos(angle)
+        contours.append(FRAME.line(x, x * x + radius * np.sin(angle) / STEEPNESS**0.5, "grid"))
+    surface = f'<svg class="shared" aria-hidden="true"><g id="valley">{"".join(contours)}</g></svg>'
+    cards = {name: _path_card(name) for name in public.optimizers()}
+    caption = say(
+        "{steps} steps down Rosenbrock's valley toward the ring, each at the best of {count} learning "
+        "rates. The paths show character, and are no ranking.",
+        steps=STEPS,
+        count=len(RATES),
+    )
+    return surface + gallery(page, cards, caption)
+
+
+def _bytes(state: object) -> int:
+    if isinstance(state, Mapping):
+        state = list(state.values())
+    return sum(map(_bytes, state)) if isinstance(state, list) else getattr(state, "nbytes", 0)
+
+
+def _state_bytes(name: public.Name) -> str:
+    if "history_size" in inspect.signature(name.value).parameters:
+        return say("grows with {option}", option="<code>history_size</code>")
+    weight = ol.Parameter(np.ones((32, 32), np.float32))
+    optimizer = name.value(learning_rate=0.1, parameters=[weight])
+    _step(optimizer, weight, lambda w: (float((w * w).sum()), 2 * w))
+    return str(round(_bytes(optimizer.state_dict()) / weight.numpy().size))
+
+
+def optimizer_table(page: Page) -> str:
+    options = {
+        "weight_decay": say("Weight decay"),
+        "grad_clip": say("Gradient clipping"),
+        "multi_precision": say("Master weights"),
+        "use_lowprecision_moment": say("16-bit state"),
+        "lazy_mode": say("Lazy sparse rows"),
+    }
+    rows = [
+        [
+            f'<a href="{page.url(name)}"><code>{name.short}</code></a>',
+            _state_bytes(name),
+            *("\N{CHECK MARK}" * (x in inspect.signature(name.value).parameters) for x in options),
+        ]
+        for name in public.optimizers()
+    ]
+    head = [say("Optimizer"), say("State bytes"), *options.values()]
+    caption = say("State bytes are per float32 weight, with the default options.")
+    return figure(table(head, rows, "features"), caption)
+
+
+def setup(app: Sphinx) -> None:
+    add_fragment(app, paths)
+    add_fragment(app, optimizer_table)

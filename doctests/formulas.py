@@ -1,0 +1,130 @@
+"""Compare the formula in a docstring with the code that it describes."""
+
+import functools
+import inspect
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from doctests import docstrings, latex, public, schedules
+from doctests.public import Name
+
+STEPS = 12
+# Ordinary gradients, then those near the root of an epsilon, and near an epsilon itself.
+SCALES = (1.0, 1e-3, 1e-7)
+TOLERANCE = 1e-10
+
+_ROLE = re.compile(r":math:`([^`]+)`")
+
+
+def printed(name: Name) -> str:
+    """The displayed math of a docstring, as one list of assignments."""
+    blocks = re.findall(r"^\.\. math::(.*(?:\n(?: .*)?$)*)", name.docstring, re.MULTILINE)
+    return r" \\ ".join(block.strip() for block in blocks)
+
+
+def _symbols(name: Name) -> dict[str, list[str]]:
+    """Each parameter's symbol: the first math in its description, or two for a pair."""
+    return {
+        entry.name: [latex.symbol(part) for part in role[1].strip("()[]").split(",")]
+        for entry in docstrings.parameters(name)
+        if (role := _ROLE.search(entry.description))
+    }
+
+
+def _scope(name: Name, keywords: dict[str, Any]) -> dict[str, Any]:
+    call = inspect.signature(name.value).bind_partial(**keywords)
+    call.apply_defaults()
+    values = {word: 0.0 if value is None else value for word, value in call.arguments.items()}
+    # An option is a flag, or a quoted choice that is true when it is the one made.
+    choices = {word: word in values.values() for word in re.findall(r'``"(\w+)"``', name.docstring)}
+    scope = {
+        rf"\mathtt{{{word}}}".replace("_", r"\_"): value
+        for word, value in (choices | values).items()
+    }
+    for word, symbols in _symbols(name).items():
+        scope.update(zip(symbols, values[word] if symbols[1:] else [values[word]], strict=True))
+    return scope
+
+
+def schedule_problems(name: Name, formula: str) -> Iterator[str]:
+    """Yield the settings and epochs at which the formula misses the scheduler's rate."""
+    for arguments in schedules.ARGUMENTS[name.short]:
+        scope = _scope(name, schedules.keywords(arguments))
+        for epoch, rate in enumerate(schedules.rates(name, arguments)):
+            latex.run(formula, now := {**scope, "t": epoch})
+            if not abs(now[r"\eta_t"] - rate) <= TOLERANCE * rate:
+                yield f"{arguments}: at epoch {epoch} the code gives {rate}"
+
+
+def _unusual(default: Any, index: int) -> Any:
+    """A valid value that is not the default, and is unlike that of any other parameter."""
+    if isinstance(default, tuple):
+        return tuple(_unusual(each, index) for each in default)
+    if isinstance(default, int) and default > 0:
+        return default + 2
+    return default * (0.95 - 0.03 * index) if default else 0.1 + 0.01 * index
+
+
+def settings(name: Name) -> Iterator[dict[str, Any]]:
+    """The defaults and unusual numbers, each with every choice of the formula's options."""
+    defaults = {
+        word: None if parameter.default is parameter.empty else parameter.default
+        for word, parameter in inspect.signature(name.value).parameters.items()
+    }
+    unusual = {word: _unusual(defaults[word], i) for i, word in enumerate(_symbols(name))}
+    flags = {word.replace("\\", "") for word in re.findall(r"\\mathtt\{(.+?)\}", printed(name))}
+    for numbers in ({}, unusual):
+        for choice in itertools.product((False, True), repeat=len(flags)):
+            yield {
+                "learning_rate": 0.01,
+                **numbers,
+                **dict(zip(sorted(flags), choice, strict=True)),
+            }
+
+
+@functools.cache
+def _trajectory(name: Name, setting: int, scale: float) -> tuple[np.ndarray, np.ndarray]:
+    """Gradients of wavering size and sign, and the weights before and after each real step."""
+    random = np.random.default_rng(0)
+    weight = random.normal(size=(4, 6))
+    gradients = scale * random.normal(size=(STEPS, 4, 6)) * random.choice([0.01, 1], (STEPS, 1, 6))
+    optimizer = name.value(parameters=[weight], **list(settings(name))[setting])
+    weights = [weight.copy()]
+    for gradient in gradients:
+        optimizer.apply_gradients([(weight, gradient)])
+        weights.append(weight.copy())
+    return gradients, np.array(weights)
+
+
+def _first_state(name: Name, formula: str, scope: dict[str, Any]) -> dict[str, Any]:
+    """State starts at zero, unless the text says otherwise in the form ``v_0 = 1``."""
+    state = dict.fromkeys(latex.assigned(formula), 0.0)
+    for role in _ROLE.findall(name.docstring):
+        if start := re.fullmatch(r"(\S+)_0 (=.+)", role):
+            latex.run("".join(start.groups()), scope)
+    return state | scope
+
+
+def update_problems(name: Name, formula: str) -> Iterator[str]:
+    """Yield the settings and steps at which the formula misses the optimizer's weights."""
+    for (index, keywords), scale in itertools.product(enumerate(settings(name)), SCALES):
+        gradients, weights = _trajectory(name, index, scale)
+        scope = _first_state(name, formula, _scope(name, keywords)) | {"p": weights[0]}
+        for step, gradient in enumerate(gradients, 1):
+            scope |= {"g": gradient, "t": step}
+            latex.run(formula, scope)
+            # The distance moved is compared, since a wrong step is small beside the weight.
+            moved, rounding = weights[step] - weights[0], STEPS * np.spacing(weights[step])
+            error = np.abs(scope["p"] - weights[step])
+            if not (error <= TOLERANCE * np.abs(moved).max() + np.abs(rounding)).all():
+                yield f"{keywords}, gradients near {scale}: step {step} is off by {error.max()}"
+                break
+
+
+def problems(name: Name, formula: str) -> Iterator[str]:
+    """Yield each way in which the code does not do what the formula says."""
+    return (schedule_problems if name in public.schedulers() else update_problems)(name, formula)

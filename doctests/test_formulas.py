@@ -1,0 +1,75 @@
+import re
+
+import numpy as np
+import pytest
+
+from doctests import formulas, latex, public
+
+# These print no closed form: they search, iterate on a matrix or follow a metric.
+NOT_EXECUTED = {"LBFGS", "Muon", "ReduceOnPlateau"}
+
+EXECUTED = [
+    name for name in (*public.optimizers(), *public.schedulers()) if name.short not in NOT_EXECUTED
+]
+every_formula = pytest.mark.parametrize("name", EXECUTED, ids=lambda name: name.short)
+
+
+def value_of(expression, **scope):
+    latex.run(f"x = {expression}", scope)
+    return scope["x"]
+
+
+def is_caught(name, formula):
+    return next(formulas.problems(name, formula), None) is not None
+
+
+@every_formula
+def test_the_code_does_what_the_formula_prints(name):
+    assert formulas.printed(name)
+    assert not list(formulas.problems(name, formulas.printed(name)))
+
+
+@every_formula
+def test_flipping_any_one_sign_fails(name):
+    formula = formulas.printed(name)
+    for sign in re.finditer(r"(?<= )[-+](?= )", formula):
+        flipped = formula[: sign.start()] + "+-"[sign[0] == "+"] + formula[sign.end() :]
+        assert is_caught(name, flipped), flipped
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in EXECUTED if r"\epsilon" in formulas.printed(n)], ids=lambda n: n.short
+)
+def test_moving_or_dropping_an_epsilon_fails(name):
+    formula = formulas.printed(name)
+    moves = {r"} + \epsilon": r" + \epsilon}", r" + \epsilon}": r"} + \epsilon"}
+    for old in re.finditer(r"\}? \+ \\epsilon\}?", formula):
+        start = old.start()
+        for right, wrong in (*moves.items(), (r"\epsilon", "0")):
+            if right in old[0]:
+                moved = formula[:start] + formula[start:].replace(right, wrong, 1)
+                assert is_caught(name, moved), moved
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        (r"1 - 2 a^2 + \frac{a}{2} b", 1 - 18 + 7.5),
+        (r"-a^2", -9),
+        (r"(a - 1) b / 4 - 1", 1.5),
+        (r"\sqrt{a + 1} \max(a, b) |a - b|", 20),
+        (r"\lfloor b / a \rfloor + \lceil b / a \rceil + b \bmod a", 5),
+        (r"\prod_{i=1}^{a} (i + 1) + \prod_{i=1}^{0} i", 25),
+        (r"\sum_i [b \ge m_i]", 2),
+        (r"\begin{cases} 1 & a > b \\ 2 & \text{otherwise} \end{cases}", 2),
+        (r"\lVert v \rVert \operatorname{sign}(a - b)", -5),
+    ],
+)
+def test_latex_is_read_as_mathematics_is(expression, expected):
+    assert value_of(expression, a=3, b=5, m=[1, 5, 9], v=np.array([3, 4])) == expected
+
+
+@pytest.mark.parametrize("expression", ["a + z", r"\tan(a)", "a / a a", "a^12", "(a", "a +", "a_1"])
+def test_an_undefined_symbol_or_unclear_latex_is_refused(expression):
+    with pytest.raises(latex.FormulaError):
+        value_of(expression, a=3)
