@@ -1,6 +1,9 @@
+import re
+
 import pytest
 
 from doctests import docstrings, public
+from oarlock import _docstrings
 
 every_name = pytest.mark.parametrize("name", public.documented(), ids=lambda name: name.path)
 
@@ -71,3 +74,12 @@ def test_an_absent_silent_or_unrelated_example_fails(example):
 )
 def test_a_parameter_list_that_disagrees_fails(right, wrong):
     assert list(docstrings.signature_problems(planted(GOOD.replace(right, wrong))))
+
+
+def test_each_optimizer_has_an_example_of_its_own():
+    examples = [
+        _docstrings.sections(name.docstring)["Examples"].replace(name.short, "")
+        for name in public.optimizers()
+    ]
+    code = [tuple(re.findall(r">>> .*", example)) for example in examples]
+    assert len(set(code)) == len(code)

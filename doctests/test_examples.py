@@ -3,6 +3,8 @@ import pytest
 from doctests import examples
 from doctests.examples import Session
 
+pytest_plugins = ["pytester"]
+
 
 @pytest.mark.parametrize(
     "session",
@@ -67,3 +69,9 @@ def test_a_pages_fences_share_one_namespace_and_report_their_own_lines():
 def test_only_an_import_of_a_peer_defers_an_example():
     assert Session("planted", ">>> import torch\n").needs_peer
     assert not Session("planted", "As in torch:\n\n>>> 1  # import torch\n1\n").needs_peer
+
+
+def test_a_skipped_gate_fails(pytester):
+    pytester.makeconftest("from doctests.conftest import pytest_runtest_makereport")
+    pytester.makepyfile("import pytest\ndef test_peer(): pytest.importorskip('no_such_peer')")
+    pytester.runpytest().assert_outcomes(failed=1)

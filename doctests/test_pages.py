@@ -1,5 +1,6 @@
 import pytest
 from bs4 import BeautifulSoup
+from sphinx.util.inventory import InventoryFile
 
 from docs.build import LANGUAGES
 from doctests import examples, pages, public
@@ -63,3 +64,14 @@ def test_raw_markup_and_english_labels_are_seen_in_prose_but_not_in_code():
     assert not pages.raw_markup(html("<p><code>`x`</code></p>"))
     assert pages.english_labels(html("<p>Returns</p>"))
     assert not pages.english_labels(html("<pre>Returns</pre>"))
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_each_language_has_llms_txt_an_inventory_and_source_links(site, articles, language):
+    listed = (site / language / "llms.txt").read_text("utf-8")
+    inventory = InventoryFile.loads((site / language / "objects.inv").read_bytes(), uri="").data
+    known = {path for objects in inventory.values() for path in objects}
+    for name in public.names():
+        assert f"(api/{name.path}.html)" in listed
+        assert name.path in known
+        assert articles[language][f"api/{name.path}.html"].select(".viewcode-link"), name.path

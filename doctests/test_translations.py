@@ -1,6 +1,7 @@
 import pytest
 from babel.messages.catalog import Catalog
 
+from docs import translate
 from doctests import translations
 
 ENGLISH = "The rate :math:`\\eta` is used by ``step`` in every call."
@@ -51,3 +52,22 @@ def test_english_copied_as_its_own_translation_fails():
 )
 def test_broken_markup_fails(right, wrong):
     assert problems((ENGLISH, GOOD.replace(right, wrong))).startswith("markup")
+
+
+def test_translators_work_on_disjoint_parts_and_a_broken_line_is_refused(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(translations, "CATALOG", tmp_path / "docs.po")
+    translations.CATALOG.write_text(
+        "".join(f'msgid "Use ``{word}``."\nmsgstr ""\n\n' for word in "ab"), "utf-8"
+    )
+    keys = []
+    for part in ("1/2", "2/2"):
+        translate.todo(part)
+        (line,) = capsys.readouterr().out.splitlines()
+        keys.append(line.split()[0])
+    (tmp_path / "done").write_text("".join(f"{key} {HAN} ``a``\n" for key in keys), "utf-8")
+    with pytest.raises(SystemExit, match=f"{keys[1]} markup lost"):
+        translate.merge(tmp_path / "done")
+    merged = [message.string for message in translations.read(translations.CATALOG) if message.id]
+    assert merged == [f"{HAN} ``a``", ""]

@@ -61,7 +61,7 @@ def benchmarks(page: Page, group: str) -> str:
             f"<b>{row['ratio']:g}{TIMES}</b>{_bar(row['ratio'])}",
             report.duration(row["seconds"][OURS]),
             report.duration(row["seconds"][row["fastest"]])
-            + f"<small>{limit if library(row['fastest']) == LIMIT else escape(row['fastest'])}</small>",
+            + f"<small>{limit if library(row['fastest']) == LIMIT else row['fastest']}</small>",
         ]
         for row in _results()["rows"]
         if group in (row["group"], "all")

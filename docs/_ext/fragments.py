@@ -1,4 +1,4 @@
-"""Turn a function that writes HTML into a directive: ``schedule_gallery`` is ``schedule-gallery``."""
+"""Turn a function that writes HTML into a directive of the same name, with hyphens."""
 
 import inspect
 from collections.abc import Callable

@@ -71,8 +71,8 @@ def paths(page: Page) -> str:
     surface = f'<svg class="shared" aria-hidden="true"><g id="valley">{"".join(contours)}</g></svg>'
     cards = {name: _path_card(name) for name in public.optimizers()}
     caption = say(
-        "{steps} steps down Rosenbrock's valley toward the ring, each at the best of {count} learning "
-        "rates. The paths show character, and are no ranking.",
+        "{steps} steps down Rosenbrock's valley toward the ring, each at the best of {count} "
+        "learning rates. The paths show character, and are no ranking.",
         steps=STEPS,
         count=len(RATES),
     )

@@ -42,7 +42,8 @@ def _grid(values: np.ndarray, groups: np.ndarray, caption: str) -> str:
         for row in zip(values, groups, strict=True)
     )
     style = f"grid-template-columns: repeat({values.shape[1]}, auto)"
-    return f'<div><div class="matrix" style="{style}">{"".join(rows)}</div><code>{caption}</code></div>'
+    matrix = f'<div class="matrix" style="{style}">{"".join(rows)}</div>'
+    return f"<div>{matrix}<code>{caption}</code></div>"
 
 
 def folding(page: Page) -> str:
@@ -63,7 +64,7 @@ def folding(page: Page) -> str:
         _grid(product, owner.repeat(2, 1), f"out {product.shape}"),
     ]
     caption = say(
-        "With {option}, the first dimension of {shape} gives the rows, and the rest fold into columns.",
+        "With {option}, the first dimension of {shape} gives the rows and the rest the columns.",
         option="<code>x_num_col_dims=1</code>",
         shape=f"<code>x {x.shape}</code>",
     )
