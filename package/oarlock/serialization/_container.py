@@ -1,0 +1,198 @@
+"""The bytes of a checkpoint: a safetensors file with a version and checksums in its metadata.
+
+Arrays are read straight into their final memory, and blocks are summed while others are on their
+way to or from the disk. The safetensors library offers neither.
+"""
+
+import contextlib
+import json
+import math
+import os
+import re
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from oarlock._backend import pool
+from oarlock._dtypes import Array, DType, bfloat16
+
+VERSION = 1
+MAX_HEADER = 100_000_000  # bytes; other readers of safetensors stop there too
+METADATA = "__metadata__"
+
+_BLOCK = 1 << 20
+_THREADS = 3  # one at the file, and two summing
+_DIGITS = 8  # of one checksum
+_MAGIC = b'{"__metadata__":{"oarlock.version":"'
+_OPENING = _MAGIC + b'%d","oarlock.crc32":"' % VERSION
+_DTYPES: dict[str, DType] = {
+    "BOOL": np.dtype(bool),
+    "BF16": bfloat16,
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_OTHER_FORMATS = {
+    rb"PK\x03\x04": "a zip archive, as torch.save and numpy.savez write",
+    rb"\x93NUMPY": "an array from numpy.save",
+    rb".{4}\0{4}\{": "a safetensors file from another program, for the safetensors package to read",
+    rb"\x80[\x02-\x05]": "a pickle, as paddle.save writes, which could run code when loaded",
+    rb"version https://git-lfs": "a Git LFS pointer, which 'git lfs pull' replaces",
+}
+
+
+class UnreadableError(Exception):
+    """What is wrong with a file, worded to follow "the file is"."""
+
+
+@contextlib.contextmanager
+def parsing() -> Iterator[None]:
+    """Report JSON of the wrong form as damage, whichever operation trips over it."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+        raise UnreadableError(f"damaged: its header is malformed ({error!s:.100})") from None
+
+
+def _blocks(arrays: Iterable[Array]) -> list[list[Array]]:
+    """Cut the bytes of C-ordered arrays, end to end, into blocks; each is a list of views."""
+    blocks: list[list[Array]] = []
+    room = 0
+    for array in arrays:
+        rest = array.reshape(-1).view(np.uint8)
+        while rest.size:
+            if not room:
+                blocks.append([])
+                room = _BLOCK
+            piece, rest = rest[:room], rest[room:]
+            blocks[-1].append(piece)
+            room -= piece.size
+    return blocks
+
+
+def _for_each(count: int, work: Callable[[int], None]) -> None:
+    """Work through the blocks. The kernels' pool would load Numba, and be held up by the disk."""
+    # Once the interpreter is exiting, as in a save from atexit, no executor can start.
+    if count < 4 or not threading.main_thread().is_alive():
+        for index in range(count):
+            work(index)
+    else:
+        with ThreadPoolExecutor(min(pool.get_num_threads(), _THREADS)) as executor:
+            list(executor.map(work, range(count)))
+
+
+def _checksum(pieces: Iterable[Any]) -> bytes:
+    crc = 0
+    for piece in pieces:
+        crc = zlib.crc32(piece, crc)
+    return b"%08x" % crc
+
+
+def write(file: Any, tree: str, arrays: dict[str, Array]) -> None:
+    """Write C-ordered host arrays, and the text that ties them together, to an empty file."""
+    # With the widest first, every array is aligned for readers that map the file.
+    arrays = dict(sorted(arrays.items(), key=lambda item: -item[1].itemsize))
+    entries, end = {}, 0
+    for name, array in arrays.items():
+        span = end, (end := end + array.nbytes)
+        entries[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": span}
+    table = "," + json.dumps(entries, separators=(",", ":"))[1:] if entries else "}"
+    rest = f'","oarlock.tree":{json.dumps(tree)}}}{table}'.encode()
+    blocks = _blocks(arrays.values())
+    length = len(_OPENING) + _DIGITS * (1 + len(blocks)) + len(rest)
+    rest += b" " * (-length % 8)
+    length += -length % 8
+    if length > MAX_HEADER:
+        raise ValueError(
+            f"the keys and plain values of obj take {length} bytes, above the limit of "
+            f"{MAX_HEADER}: store long lists as arrays"
+        )
+    checksums, lock = [b""] * len(blocks), threading.Lock()
+
+    def write_block(index: int) -> None:
+        # A copy, so that the checksum holds even if another thread is changing the arrays.
+        block = np.concatenate(blocks[index])
+        checksums[index] = _checksum([block])
+        with lock:
+            file.seek(8 + length + index * _BLOCK)
+            file.write(block)
+
+    _for_each(len(blocks), write_block)
+    file.seek(0)
+    file.writelines([length.to_bytes(8, "little"), _OPENING, _checksum([rest]), *checksums, rest])
+
+
+def _check_opening(start: bytes) -> None:
+    """Refuse a file that is not ours, or not of this version, by its first bytes."""
+    # No header reaches 4 GB, so the upper half of its length is zero.
+    if not (bytes(4) + _MAGIC).startswith(start[4 : 8 + len(_MAGIC)]):
+        kinds = [kind for sign, kind in _OTHER_FORMATS.items() if re.match(sign, start, re.DOTALL)]
+        raise UnreadableError(": it looks like ".join(["not an Oarlock checkpoint", *kinds[:1]]))
+    version = re.match(rb'(\d+)"', start[8 + len(_MAGIC) :])
+    if version and int(version[1]) > VERSION:
+        raise UnreadableError(
+            f"in a newer format: it has version {int(version[1])} and this Oarlock reads up to "
+            f"{VERSION}, so upgrade Oarlock"
+        )
+    if len(start) < 8 + len(_OPENING):
+        raise UnreadableError(f"truncated: it has only {len(start)} bytes")
+    if not start.startswith(_OPENING, 8):
+        raise UnreadableError("damaged: its version is unreadable")
+
+
+def _layout(entries: dict[str, Any]) -> tuple[list[tuple[str, list[int], DType]], int]:
+    """Return each array's name, shape and type, and the bytes that they take, end to end."""
+    layout, end = [], 0
+    for name, entry in entries.items():
+        shape, dtype = entry["shape"], _DTYPES[entry["dtype"]]
+        if len(shape) > 64 or not all(type(n) is int and 0 <= n < 2**63 for n in shape):
+            raise ValueError(f"the shape of {name!r}")
+        if entry["data_offsets"] != [end, (end := end + math.prod(shape) * dtype.itemsize)]:
+            raise ValueError(f"the offsets of {name!r}")
+        layout.append((name, shape, dtype))
+    return layout, end
+
+
+def read(file: Any) -> tuple[str, dict[str, Array]]:
+    """Return what :func:`write` was given. Nothing is allocated on the header's word alone."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    start = file.read(8 + len(_OPENING))
+    _check_opening(start)
+    length = int.from_bytes(start[:8], "little")
+    if length > MAX_HEADER:
+        raise UnreadableError(f"damaged: its header claims {length} bytes")
+    if 8 + length > size:
+        raise UnreadableError(f"truncated: it ends inside its header, after {size} bytes")
+    file.seek(8)
+    header = file.read(length)
+    with parsing():
+        checksums = header[len(_OPENING) : header.index(b'"', len(_OPENING))]
+        if checksums[:_DIGITS] != _checksum([header[len(_OPENING) + len(checksums) :]]):
+            raise UnreadableError("damaged: its header does not match its checksum")
+        entries = json.loads(header)
+        tree = entries.pop(METADATA)["oarlock.tree"]
+        layout, needed = _layout(entries)
+        if (missing := 8 + length + needed - size) > 0:
+            raise UnreadableError(f"truncated: its last {missing} bytes are missing")
+        if missing < 0:
+            raise UnreadableError(f"damaged: {-missing} bytes follow its last array")
+        arrays = {name: np.empty(shape, dtype) for name, shape, dtype in layout}
+    blocks, lock = _blocks(arrays.values()), threading.Lock()
+
+    def read_block(index: int) -> None:
+        offset = 8 + length + index * _BLOCK
+        with lock:
+            file.seek(offset)
+            for piece in blocks[index]:
+                file.readinto(piece)
+        if _checksum(blocks[index]) != checksums[_DIGITS * (index + 1) : _DIGITS * (index + 2)]:
+            raise UnreadableError(f"damaged: the data from byte {offset} fails its checksum")
+
+    _for_each(len(blocks), read_block)
+    return tree, arrays

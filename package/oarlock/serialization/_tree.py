@@ -1,0 +1,100 @@
+"""Nested state as JSON text and a flat table of arrays, and back.
+
+What JSON can say exactly stands as itself. Anything else is an object with one key, its kind.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from oarlock._backend import devices
+from oarlock._dtypes import Array
+from oarlock.serialization._container import METADATA, parsing
+from oarlock.tensor._convert import as_array
+from oarlock.tensor._tensor import Tensor, wrap
+
+MAX_DEPTH = 64
+
+
+def _where(path: tuple[Any, ...]) -> str:
+    return "obj" + "".join(f"[{key!r}]" for key in path)
+
+
+def _key(key: Any, path: tuple[Any, ...]) -> str | int:
+    if not isinstance(key, str | int | np.integer):
+        raise TypeError(f"the keys of {_where(path)} must be strings or integers, not {key!r}")
+    return int(key) if isinstance(key, np.integer) else key
+
+
+def split(obj: Any) -> tuple[str, dict[str, Array]]:
+    """Return the JSON text of ``obj``, and its arrays by name, C-ordered and on the host."""
+    arrays: dict[str, Array] = {}
+    stored: dict[int, tuple[str, Any]] = {}  # holds each object, lest its id be used again
+
+    def store(value: Any, path: tuple[Any, ...]) -> str:
+        if id(value) not in stored:
+            # Other readers of safetensors show these names, and need them to be valid UTF-8.
+            name = ".".join(map(str, path)).encode(errors="replace").decode() or "obj"
+            while name in arrays or name == METADATA:
+                name += f"#{len(arrays)}"
+            array = devices.move(as_array(_where(path), value), "cpu")
+            arrays[name], stored[id(value)] = np.asarray(array, order="C"), (name, value)
+        return stored[id(value)][0]
+
+    def encode(value: Any, path: tuple[Any, ...]) -> Any:
+        if len(path) > MAX_DEPTH:
+            raise ValueError(f"{_where(path[:3])} holds itself or is nested over {MAX_DEPTH} deep")
+        if value is None or isinstance(value, str | int):
+            return value
+        if isinstance(value, np.generic):
+            return {"scalar": store(value, path)}
+        if isinstance(value, float):
+            return value if math.isfinite(value) else {"float": str(value)}
+        if isinstance(value, Tensor):
+            return {"tensor": store(value, path)}
+        if devices.is_array(value):
+            return {"array": store(value, path)}
+        if isinstance(value, Mapping):
+            return {"dict": [[_key(k, path), encode(v, (*path, k))] for k, v in value.items()]}
+        if isinstance(value, list | tuple):
+            items = [encode(item, (*path, index)) for index, item in enumerate(value)]
+            return items if isinstance(value, list) else {"tuple": items}
+        cure = "save its state_dict()"
+        if not hasattr(value, "state_dict"):
+            cure = "use arrays, tensors, numbers, strings, None, dicts, lists and tuples"
+        raise TypeError(f"cannot save {_where(path)}, of type {type(value).__name__}: {cure}")
+
+    return json.dumps(encode(obj, ()), separators=(",", ":")), arrays
+
+
+def join(tree: str, arrays: dict[str, Array], return_numpy: bool) -> Any:
+    """Undo :func:`split`. An array that is named twice comes back as one."""
+
+    def decode(node: Any, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise ValueError(f"nested over {MAX_DEPTH} deep")
+        if type(node) is list:
+            return [decode(item, depth + 1) for item in node]
+        if type(node) is not dict:
+            return node
+        ((kind, content),) = node.items()
+        match kind, content:
+            case "dict", list() if all(type(key) in (str, int, bool) for key, _ in content):
+                return {key: decode(item, depth + 1) for key, item in content}
+            case "tuple", list():
+                return tuple(decode(content, depth))
+            case "float", "inf" | "-inf" | "nan":
+                return float(content)
+            case "scalar", str():
+                return arrays[content][()]
+            case "tensor", str() if not return_numpy:
+                return wrap(arrays[content])
+            case "array" | "tensor", str():
+                return arrays[content]
+        raise ValueError(f"a node of kind {kind!r}")
+
+    with parsing():
+        return decode(json.loads(tree), 0)
