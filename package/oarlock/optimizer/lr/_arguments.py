@@ -22,6 +22,8 @@ def epoch(name: str, value: Any) -> float:
 
 def numbers(name: str, values: Any, check: Callable[[str, Any], float]) -> list[float]:
     """Return a list of ``values``, each passed through ``check``."""
+    if hasattr(values, "tolist"):
+        values = values.tolist()
     if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping):
         raise TypeError(f"{name} must be a list of numbers, not {reprlib.repr(values)}")
     return [check(f"{name}[{index}]", value) for index, value in enumerate(values)]

@@ -67,9 +67,9 @@ class LRScheduler:
         self.base_lr = self.last_lr = _arguments.rate("learning_rate", learning_rate)
         self.last_epoch = _checks.integer("last_epoch", last_epoch, at_least=-1)
         self.verbose = _checks.flag("verbose", verbose)
-        self._start()
+        self._enter_first_epoch()
 
-    def _start(self) -> None:
+    def _enter_first_epoch(self) -> None:
         self.step()
 
     def __call__(self) -> float:

@@ -4,8 +4,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from oarlock import _checks
 from oarlock.optimizer.lr import _arguments
 from oarlock.optimizer.lr._base import LRScheduler
@@ -13,13 +11,11 @@ from oarlock.optimizer.lr._base import LRScheduler
 
 def _metric(name: str, value: Any) -> float:
     """Return ``value`` as a float; unlike a setting, a metric may be infinite or NaN."""
-    if isinstance(value, float):
-        return float(value)
-    if hasattr(value, "__array__"):
-        array = np.asarray(value)
-        if array.size != 1:
-            raise ValueError(f"{name} must be one number, not shape {array.shape}: take the mean")
-        value = array.item()
+    # Unlike a conversion to NumPy, item() works on any device and on a loss that has a graph.
+    if hasattr(value, "item"):
+        if math.prod(shape := tuple(value.shape)) != 1:
+            raise ValueError(f"{name} must be one number, not shape {shape}: take the mean")
+        value = value.item()
     return value if isinstance(value, float) else _checks.real(name, value)
 
 
@@ -94,7 +90,7 @@ class ReduceOnPlateau(LRScheduler):
         self.cooldown_counter = 0
         super().__init__(learning_rate, verbose=verbose)
 
-    def _start(self) -> None:
+    def _enter_first_epoch(self) -> None:
         self.last_epoch = 0
 
     def step(self, metrics: Any, epoch: float | None = None) -> None:  # type: ignore[override]
