@@ -58,7 +58,11 @@ def update() -> None:
     """Add new English to the catalog and drop what is gone; reworded entries become fuzzy."""
     before = translations.read(translations.CATALOG)
     command = ["update", "-p", build.template(BUILD).parent, "-d", build.DOCS.parent / "locales"]
-    subprocess.run([sys.executable, "-m", "sphinx_intl", *command, "-l", "zh_CN"], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "sphinx_intl", *command, "-l", "zh_CN"],
+        check=True,
+        stdout=sys.stderr,
+    )
     catalog = translations.read(translations.CATALOG)
     catalog.creation_date = before.creation_date
     _save(catalog)

@@ -1,6 +1,7 @@
 """Turn a function that writes HTML into a directive of the same name, with hyphens."""
 
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from html import escape
@@ -39,9 +40,13 @@ def figure(body: str, caption: str) -> str:
     return f"<figure>{body}<figcaption>{caption}</figcaption></figure>"
 
 
+def _breakable(name: str) -> str:
+    return re.sub("(?<=[a-z])(?=[A-Z])", "<wbr>", name)
+
+
 def gallery(page: Page, cards: dict[public.Name, tuple[str, str]], caption: str) -> str:
     links = (
-        f'<a href="{page.url(name)}">{picture}<b>{name.short}</b>{note}</a>'
+        f'<a href="{page.url(name)}">{picture}<b>{_breakable(name.short)}</b>{note}</a>'
         for name, (picture, note) in cards.items()
     )
     return figure(f'<div class="gallery">{"".join(links)}</div>', caption)
