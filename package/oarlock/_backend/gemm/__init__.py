@@ -1,11 +1,24 @@
 """The product of two matrices, in every float type and on every place."""
 
+import functools
+import importlib
 from typing import Any
 
 import numpy as np
 
 from oarlock._backend import devices
-from oarlock._dtypes import float32
+
+
+@functools.cache
+def _kernels(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+@np.errstate(all="ignore")  # no other path warns, and a loss scaler overflows by design
+def _blas(a: Any, b: Any) -> Any:
+    if len(b) == 1:  # matmul would take an outer product to a slow scalar loop
+        return np.multiply(a, b, order="C")
+    return a @ b
 
 
 def matmul(a: Any, b: Any) -> Any:
@@ -14,8 +27,11 @@ def matmul(a: Any, b: Any) -> Any:
     Both are 2-D, with one float type and one place, and with any strides. A 16-bit product is
     accumulated in float32 and rounded once.
     """
+    # The kernels trust these, and read raw addresses.
+    if a.shape[1] != len(b) or a.dtype != b.dtype:
+        raise ValueError(f"cannot multiply {a.dtype} {a.shape} by {b.dtype} {b.shape}")
+    if type(a) is not np.ndarray and devices.place_of(a) != "cpu":
+        return _kernels("gpu").matmul(a, b)
     if a.itemsize > 2:
-        return a @ b
-    with np.errstate(all="ignore"):
-        product = (a.astype(float32) @ b.astype(float32)).astype(a.dtype)
-    return devices.mark(product, devices.place_of(a))
+        return _blas(a, b)
+    return _kernels("cpu").matmul(a, b)
