@@ -152,7 +152,8 @@ class LRScheduler:
         ...         self.spent += self.base_lr
         ...         return self.base_lr if self.spent <= 1 else 0.0
         ...     def state_keys(self):
-        ...         self.keys = ["last_epoch", "last_lr", "spent"]
+        ...         super().state_keys()
+        ...         self.keys.append("spent")
         >>> Budgeted(0.5).state_dict()
         {'last_epoch': 0, 'last_lr': 0.5, 'spent': 0.5}
         """

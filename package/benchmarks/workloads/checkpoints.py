@@ -1,0 +1,46 @@
+"""Saving over an earlier file, and loading from the page cache.
+
+Only Oarlock waits for the disk when it saves, and verifies checksums when it loads.
+"""
+
+import importlib
+import os
+import tempfile
+from functools import cache, partial
+
+import numpy as np
+
+from benchmarks import Workload
+
+MODELS = {"100 MB in 24 arrays": (24, (1024, 1024)), "1,200 arrays of 4 KB": (1200, (32, 32))}
+
+
+@cache
+def folder():
+    return tempfile.TemporaryDirectory()
+
+
+def saving(name, count, shape):
+    library = importlib.import_module(name)
+    tensor = np.asarray if name == "oarlock" else library.as_tensor
+    random = np.random.default_rng(0)
+    state = {f"layer{i}.weight": tensor(random.random(shape, np.float32)) for i in range(count)}
+    return partial(library.save, state, os.path.join(folder().name, "checkpoint"))
+
+
+def loading(name, count, shape):
+    save = saving(name, count, shape)
+    save()
+    return partial(importlib.import_module(name).load, save.args[1])
+
+
+WORKLOADS = [
+    Workload(
+        f"{verb}, {model}",
+        {name: partial(setup, name) for name in ("oarlock", "torch", "paddle")},
+        sizes,
+        target={"torch": 1},
+    )
+    for verb, setup in (("save", saving), ("load", loading))
+    for model, sizes in MODELS.items()
+]
