@@ -1,6 +1,5 @@
 import itertools
 import os
-
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor

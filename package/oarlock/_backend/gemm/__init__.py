@@ -14,11 +14,20 @@ def _kernels(name: str) -> Any:
     return importlib.import_module(f"{__name__}.{name}")
 
 
+def _for_blas(matrix: Any) -> Any:
+    """Return a copy if BLAS cannot read the matrix, for then NumPy may use a scalar loop."""
+    (rows, columns), (row_step, column_step) = matrix.shape, matrix.strides
+    size = matrix.itemsize
+    by_rows = column_step == size and row_step >= columns * size
+    by_columns = row_step == size and column_step >= rows * size
+    return matrix if by_rows or by_columns else matrix.copy()
+
+
 @np.errstate(all="ignore")  # no other path warns, and a loss scaler overflows by design
 def _blas(a: Any, b: Any) -> Any:
     if len(b) == 1:  # matmul would take an outer product to a slow scalar loop
         return np.multiply(a, b, order="C")
-    return a @ b
+    return (a if a.flags.forc else _for_blas(a)) @ (b if b.flags.forc else _for_blas(b))
 
 
 def matmul(a: Any, b: Any) -> Any:

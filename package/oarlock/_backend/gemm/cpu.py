@@ -8,13 +8,12 @@ them first. An element's sum is taken in the same order however the result is cu
 import contextlib
 import math
 import struct
-from typing import Any
 
 import numpy as np
 
 from oarlock._backend import pool
 from oarlock._backend.codecs import from_bfloat16, from_float16, to_bfloat16, to_float16
-from oarlock._backend.compiler import native, scalar
+from oarlock._backend.compiler import native
 from oarlock._backend.devices import address
 from oarlock._backend.gemm.vectors import (
     HAS_DOT,
@@ -26,7 +25,7 @@ from oarlock._backend.gemm.vectors import (
     pack_adjacent,
     pack_contiguous,
 )
-from oarlock._backend.memory import atomic_add, load, records, store
+from oarlock._backend.memory import atomic_add, call, load, records, store
 from oarlock._dtypes import Array, float16
 
 _WIDEN_FLOAT16, _WIDEN_BFLOAT16, _DOT = range(3)
@@ -48,10 +47,21 @@ _SCRATCH_BYTES = _LEAST + VECTOR
 
 # What the threads of one product share. It is followed by the scratch memory of each.
 _FIELDS = (
-    *("claimed", "mode", "rows", "columns", "inner", "height", "width"),
+    *(
+        "claimed",
+        "pack",
+        "accumulate",
+        "narrow",
+        "mode",
+        "rows",
+        "columns",
+        "inner",
+        "height",
+        "width",
+    ),
     *("out", "a", "a_row", "a_inner", "b", "b_inner", "b_column"),
 )
-_JOB, _JOB_BYTES = struct.Struct(f"{len(_FIELDS)}q"), 128
+_JOB, _JOB_BYTES = struct.Struct(f"{len(_FIELDS)}q"), 192
 _job_at = records(np.dtype([(name, np.int64) for name in _FIELDS]))
 
 
@@ -69,11 +79,18 @@ def _workspace(tasks: int) -> tuple[memoryview, int]:
     return memory.data, address(memory)
 
 
-@scalar
+@native
 def _pack(
-    mode: int, target: int, source: int, lines: int, line_step: int, length: int, step: int
-) -> int:
-    """Write lines of ``length`` elements as panels; for ``_DOT``, return the least exponent."""
+    mode: int,
+    target: int,
+    note: int,
+    source: int,
+    lines: int,
+    line_step: int,
+    length: int,
+    step: int,
+) -> None:
+    """Write lines of ``length`` elements as panels, and note their least exponent for ``_DOT``."""
     panels, words = -(-lines // LANES), (length + 1) // 2
     fast_panels = fast_words = 0
     if step == 2:
@@ -118,70 +135,70 @@ def _pack(
                 pair = load(home, index, np.uint32)
                 store(home, index, from_bfloat16(np.uint16(pair)))
                 store(home, size + index, from_bfloat16(np.uint16(pair >> 16)))
-    return (least + 1) >> 7
+    store(note, 0, np.uint8(min(load(note, 0, np.uint8), (least + 1) >> 7)))
 
 
-@scalar
-def _lower(home: int, exponent: int) -> None:
-    store(home, 0, np.uint8(min(load(home, 0, np.uint8), exponent)))
+@native
+def _narrow(mode: int, out: int, out_step: int, sums: int, rows: int, columns: int) -> None:
+    for row in range(rows):
+        source, target = sums + row * _ROW_STEP, out + row * out_step
+        if mode == _WIDEN_FLOAT16:
+            for column in range(columns):
+                store(target, column, to_float16(load(source, column, np.float32)))
+        else:
+            for column in range(columns):
+                store(target, column, to_bfloat16(load(source, column, np.float32)))
 
 
-@scalar
-def _multiply_block(job: Any, scratch: int, block: int) -> None:
-    across = -(-job.columns // job.width)
-    first_row, first_column = block // across * job.height, block % across * job.width
-    rows = min(job.height, job.rows - first_row)
-    columns = min(job.width, job.columns - first_column)
-    a, b = job.a + first_row * job.a_row, job.b + first_column * job.b_column
-    out = job.out + 2 * (first_row * job.columns + first_column)
+@native
+def _accumulate(
+    dot: int, sums: int, scratch: int, rows: int, columns: int, length: int, resume: int
+) -> None:
+    """Multiply the packed strip of the left matrix by the packed block of the right."""
+    depth = (length + 1) // 2 * (2 - dot)
+    panel, panels = 0, -(-columns // LANES)
+    while panel < panels:
+        width = PANELS if panels - panel >= PANELS else 1
+        right = scratch + _RIGHT + panel * _PANEL_STEP
+        for row in range(0, rows, ROWS):
+            shape = (dot, ROWS if rows - row > ROWS // 2 else ROWS // 2, width)
+            home = sums + row * _ROW_STEP + panel * VECTOR
+            left = scratch + row // LANES * _PANEL_STEP + row % LANES * 4
+            multiply_tile((*shape, home, _ROW_STEP, left, right, _PANEL_STEP, depth, resume))
+        panel += width
 
-    mode, inner = job.mode, job.inner
-    dot = int(mode == _DOT)
-    stride = _DEPTH * (1 + dot)
-    panels = -(-columns // LANES)
-    for done in range(0, inner, stride):
-        length = min(stride, inner - done)
-        depth = (length + 1) // 2 * (2 - dot)
-        source = b + done * job.b_inner
-        least = _pack(mode, scratch + _RIGHT, source, columns, job.b_column, length, job.b_inner)
-        _lower(scratch + _LEAST + 1, least)
-        for top in range(0, rows, _STRIP_ROWS):
-            height = min(_STRIP_ROWS, rows - top)
-            source = a + top * job.a_row + done * job.a_inner
-            least = _pack(mode, scratch, source, height, job.a_row, length, job.a_inner)
-            _lower(scratch + _LEAST, least)
-            sums = scratch + _SUMS + (top * _ROW_STEP if inner > stride else 0)
-            panel = 0
-            while panel < panels:
-                width = PANELS if panels - panel >= PANELS else 1
-                right = scratch + _RIGHT + panel * _PANEL_STEP
-                for row in range(0, height, ROWS):
-                    shape = (dot, ROWS if height - row > ROWS // 2 else ROWS // 2, width)
-                    home = sums + row * _ROW_STEP + panel * VECTOR
-                    left = scratch + row // LANES * _PANEL_STEP + row % LANES * 4
-                    multiply_tile((*shape, home, _ROW_STEP, left, right, _PANEL_STEP, depth, done))
-                panel += width
-            if done + length == inner:
-                for row in range(height):
-                    source, target = sums + row * _ROW_STEP, out + 2 * (top + row) * job.columns
-                    if mode == _WIDEN_FLOAT16:
-                        for column in range(columns):
-                            store(target, column, to_float16(load(source, column, np.float32)))
-                    else:
-                        for column in range(columns):
-                            store(target, column, to_bfloat16(load(source, column, np.float32)))
+
+# They are called by address because Numba would optimise a callee again in each caller.
+_STAGES = _pack.address, _accumulate.address, _narrow.address
 
 
 @native
 def _task(start: int, index: int) -> None:
+    """Compute blocks of the product until none is left to claim."""
     job, scratch = _job_at(start, 0), start + _JOB_BYTES + index * _SCRATCH_BYTES
-    blocks = -(-job.rows // job.height) * -(-job.columns // job.width)
-    store(scratch + _LEAST, 0, np.uint16(0xFFFF))
+    mode, inner, note = job.mode, job.inner, scratch + _LEAST
+    dot = np.int64(mode == _DOT)
+    stride, across = _DEPTH * (1 + dot), -(-job.columns // job.width)
+    store(note, 0, np.uint16(0xFFFF))
     while True:
         block = atomic_add(start, 0, 1)
-        if block >= blocks:
-            break
-        _multiply_block(job, scratch, block)
+        top, left = block // across * job.height, block % across * job.width
+        if top >= job.rows:
+            return
+        bottom, columns = min(top + job.height, job.rows), min(job.width, job.columns - left)
+        for done in range(0, inner, stride):
+            length = min(stride, inner - done)
+            b = (job.b + left * job.b_column + done * job.b_inner, columns, job.b_column)
+            call(job.pack, (mode, scratch + _RIGHT, note + 1, *b, length, job.b_inner))
+            for row in range(top, bottom, _STRIP_ROWS):
+                rows = min(_STRIP_ROWS, bottom - row)
+                a = (job.a + row * job.a_row + done * job.a_inner, rows, job.a_row)
+                call(job.pack, (mode, scratch, note, *a, length, job.a_inner))
+                sums = scratch + _SUMS + ((row - top) * _ROW_STEP if inner > stride else 0)
+                call(job.accumulate, (dot, sums, scratch, rows, columns, length, done))
+                if done + length == inner:
+                    out = job.out + 2 * (row * job.columns + left)
+                    call(job.narrow, (mode, out, 2 * job.columns, sums, rows, columns))
 
 
 def _block_shape(rows: int, columns: int, tasks: int) -> tuple[int, int]:
@@ -205,7 +222,7 @@ def _multiply(mode: int, a: Array, b: Array, out: Array) -> tuple[int, int]:
     _JOB.pack_into(
         memory,
         0,
-        *(0, mode, rows, columns, inner, *_block_shape(rows, columns, tasks)),
+        *(0, *_STAGES, mode, rows, columns, inner, *_block_shape(rows, columns, tasks)),
         *(address(out), address(a), *a.strides, address(b), *b.strides),
     )
     if tasks > 1:
