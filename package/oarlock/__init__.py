@@ -2,9 +2,11 @@
 
 from oarlock import _framework, _help, random, serialization
 from oarlock import io as io
+from oarlock import ir as ir
 from oarlock import nn as nn
 from oarlock import optimizer as optimizer
 from oarlock import regularizer as regularizer
+from oarlock import static as static
 from oarlock._backend.pool import get_num_threads, set_num_threads
 from oarlock._dtypes import bfloat16 as bfloat16
 from oarlock._dtypes import float16 as float16

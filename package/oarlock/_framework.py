@@ -1,4 +1,65 @@
-from oarlock import ir as ir
+"""The top-level names for tensors, operations and the two modes."""
+
+from oarlock.autograd import no_grad
+from oarlock.nn._create import create_parameter
+from oarlock.ops import (
+    abs,
+    arange,
+    cast,
+    concat,
+    exp,
+    full,
+    log,
+    matmul,
+    matmul_with_flatten,
+    mean,
+    ones,
+    rand,
+    randint,
+    randn,
+    randperm,
+    reshape,
+    sqrt,
+    sum,
+    tanh,
+    to_tensor,
+    transpose,
+    uniform,
+    zeros,
+)
+from oarlock.static._programs import disable_static, enable_static
 from oarlock.tensor import ParamAttr, Parameter, SparseRows, Tensor
 
-__all__ = ["ParamAttr", "Parameter", "SparseRows", "Tensor"]
+__all__ = [
+    "ParamAttr",
+    "Parameter",
+    "SparseRows",
+    "Tensor",
+    "abs",
+    "arange",
+    "cast",
+    "concat",
+    "create_parameter",
+    "disable_static",
+    "enable_static",
+    "exp",
+    "full",
+    "log",
+    "matmul",
+    "matmul_with_flatten",
+    "mean",
+    "no_grad",
+    "ones",
+    "rand",
+    "randint",
+    "randn",
+    "randperm",
+    "reshape",
+    "sqrt",
+    "sum",
+    "tanh",
+    "to_tensor",
+    "transpose",
+    "uniform",
+    "zeros",
+]

@@ -139,9 +139,11 @@ class Operation:
         "_attributes",
         "_name",
         "_operands",
+        "_output",
         "_primitive",
         "_program",
         "_results",
+        "_serial",
         "_stop_flags",
         "_time",
         "_types",
@@ -149,6 +151,8 @@ class Operation:
 
     # Results are held weakly, so that an eager graph has no cycles and is freed at once.
     _results: tuple[Callable[[], Value | None], ...]
+    _serial: int  # rises in the order of creation; 0 where backward has nothing to go through
+    _output: Any  # the array of the result, while a backward pass may need it
     _time: int  # the write clock when an eager operation ran
     _program: "Program"  # where a symbolic operation was first appended
 
@@ -161,6 +165,7 @@ class Operation:
     ) -> None:
         self._name = name
         self._primitive: Any = None
+        self._serial = 0
         self._operands: tuple[Any, ...] = tuple(operands)
         self._types = tuple((tuple(shape), np.dtype(dtype)) for shape, dtype in result_types)
         self._results = (lambda: None,) * len(self._types)
@@ -377,10 +382,13 @@ class Program:
     def __init__(self) -> None:
         self._ops: dict[Operation, list[Value]] = {}  # each with its results, to keep them alive
         self._training: set[Operation] = set()  # the gradient and update operations
+        self._dtypes: dict[Operation, DType] = {}  # of each parameter, when it was appended
         self._plans: dict[Any, Any] = {}  # what executors have prepared
 
     def _append(self, op: Operation) -> None:
         self._ops[op] = op.results()
+        if op._name == "parameter":
+            self._dtypes[op] = op._types[0][1]
         self._plans.clear()
 
     def global_block(self) -> Block:
@@ -407,7 +415,7 @@ class Program:
         >>> with ol.static.program_guard(program):
         ...     y = ol.static.nn.fc(ol.static.data("x", [None, 3]), 2)
         >>> [(p.name, p.shape) for p in program.all_parameters()]
-        [('weight', [3, 2]), ('bias', [2])]
+        [('fc_0.weight', [3, 2]), ('fc_0.bias', [2])]
         """
         return [results[0] for op, results in self._ops.items() if op._name == "parameter"]
 
@@ -438,7 +446,7 @@ class Program:
                 dropped.add(op)
             else:
                 clone._ops[op] = results
-        clone._training = self._training - dropped
+        clone._training, clone._dtypes = self._training - dropped, dict(self._dtypes)
         return clone
 
     def __repr__(self) -> str:

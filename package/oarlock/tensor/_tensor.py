@@ -4,13 +4,13 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from oarlock import _writes
 from oarlock._backend import devices
-from oarlock._dtypes import COMPUTE, Array, float32, float64
+from oarlock._dtypes import COMPUTE, Array, DType, float32, float64
 from oarlock.ir import UNKNOWN, Operation, Type, Value
 from oarlock.tensor._convert import as_array, as_dtype, contents, convert, widen
 from oarlock.tensor._sparse import SparseRows
@@ -58,14 +58,21 @@ class Tensor(Value):
     _backward_done: bool
     _settings: Settings
 
-    __add__: ClassVar[Method]
-    __sub__: ClassVar[Method]
-    __rsub__: ClassVar[Method]
-    __mul__: ClassVar[Method]
-    __truediv__: ClassVar[Method]
-    __pow__: ClassVar[Method]
-    __neg__: ClassVar[Method]
-    __getitem__: ClassVar[Method]
+    if TYPE_CHECKING:
+        __add__: ClassVar[Method]
+        __radd__: ClassVar[Method]
+        __sub__: ClassVar[Method]
+        __rsub__: ClassVar[Method]
+        __mul__: ClassVar[Method]
+        __rmul__: ClassVar[Method]
+        __truediv__: ClassVar[Method]
+        __rtruediv__: ClassVar[Method]
+        __pow__: ClassVar[Method]
+        __matmul__: ClassVar[Method]
+        __neg__: ClassVar[Method]
+        __getitem__: ClassVar[Method]
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __init__(
         self, data: Any, dtype: Any = None, place: str | None = None, stop_gradient: bool = True
@@ -83,7 +90,7 @@ class Tensor(Value):
         self._backward_done, self._settings = False, DEFAULT_SETTINGS
         self._stop_flags = op._stop_flags = [True]
         op._name, op._primitive, op._operands, op._attributes = kind, None, (), {}
-        op._types, op._results = ((data.shape, data.dtype),), (weakref.ref(self),)
+        op._types, op._results, op._serial = ((data.shape, data.dtype),), (weakref.ref(self),), 0
         return self
 
     @property
@@ -194,19 +201,6 @@ class Tensor(Value):
             )
         return self.__array__().item()
 
-    def detach(self) -> "Tensor":
-        """Return a tensor that shares these values and passes no gradient back.
-
-        Examples
-        --------
-        >>> import oarlock as ol
-        >>> w = ol.Parameter([3.0])
-        >>> (w * w.detach()).backward()
-        >>> w.grad.tolist()
-        [3.0]
-        """
-        return wrap(self._data)
-
     def set_value(self, value: Any) -> None:
         """Overwrite the values in place.
 
@@ -236,6 +230,22 @@ class Tensor(Value):
         with devices.using(self.place):
             self._data[index] = devices.move(convert(array, self.dtype), self.place)
         _writes.record([_writes.stamp_of(self._data)])
+
+    def _relocate(self, place: str, dtype: DType) -> None:
+        """Keep this leaf, and its gradient, in another place or type from now on."""
+
+        def moved(array: Any) -> Any:
+            return devices.move(convert(array, dtype), place)
+
+        data, gradient = moved(self._data), self._grad
+        if data is self._data:
+            return
+        if isinstance(gradient, SparseRows):
+            self._grad = SparseRows(gradient.rows, moved(gradient.values))
+        elif gradient is not None:
+            self._grad = moved(gradient)
+        self._data, self._op._types = data, ((data.shape, dtype),)
+        _writes.record([_writes.stamp_of(data)])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         array = contents(self)

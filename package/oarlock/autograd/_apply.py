@@ -1,0 +1,113 @@
+"""The one door through which every operation is run, or appended to a program."""
+
+import itertools
+from typing import Any
+from weakref import ref
+
+import numpy as np
+
+from oarlock import _writes
+from oarlock.autograd import _mode
+from oarlock.autograd._primitive import Primitive, run
+from oarlock.ir import Operation, Program, Type, Value
+from oarlock.tensor._tensor import DEFAULT_SETTINGS, Tensor, wrap
+
+_serials = itertools.count(1)
+_new = object.__new__
+
+
+class Borrowed(Tensor):
+    """The caller's own array as an operand. It is copied if it must outlive the call."""
+
+    __slots__ = ()
+
+    def keep(self) -> None:
+        self._data, self.__class__ = self._data.copy(order="K"), Tensor  # type: ignore[assignment]
+
+
+def is_symbolic(value: Value) -> bool:
+    """Say whether a tensor belongs to a program, and so has no contents."""
+    return type(value._data) is Type
+
+
+def program_for(*values: Value) -> Program:
+    """Return the program to which an operation on ``values`` is appended."""
+    guarded = _mode.guarded.get()
+    symbolic = [value._op for value in values if is_symbolic(value)]
+    if guarded or not symbolic:
+        program = (guarded or _mode.default_programs)[0]
+    else:
+        program = max(symbolic, key=lambda op: op._serial)._program
+    if any(op not in program._ops for op in symbolic):
+        raise ValueError(
+            "a Tensor belongs to another Program; use it under the program_guard of that program"
+        )
+    return program
+
+
+def enlist(program: Program, operand: Tensor) -> Tensor:
+    """Return ``operand`` as a value of ``program``, adding a parameter or constant if it is new."""
+    if operand._op in program._ops:
+        return operand
+    if type(operand) is Borrowed:
+        operand.keep()
+    if operand._op._primitive is not None:
+        if not operand.stop_gradient:
+            raise ValueError(
+                "a Tensor that was computed in eager mode cannot pass gradients back from a "
+                "Program; compute it inside the program, or detach() it"
+            )
+        operand = wrap(operand._data)
+    program._append(operand._op)
+    return operand
+
+
+@np.errstate(all="ignore")
+def apply(primitive: Primitive, *operands: Tensor, **attributes: Any) -> Tensor:
+    """Return the result of an operation, with the `Operation` that backward will go through."""
+    symbolic, stop, arrays = _mode.static or _mode.guarded.get() is not None, True, []
+    for operand in operands:
+        arrays.append(operand._data)
+        if type(operand._data) is Type:
+            symbolic = True
+        if not operand._stop_flags[operand._index]:
+            stop = False
+    if symbolic:
+        program = program_for(*operands)
+        shape, dtype = primitive.infer(*arrays, **attributes)
+        data: Any = Type(tuple(shape), dtype)
+        operands = tuple(enlist(program, operand) for operand in operands)
+    else:
+        if primitive.checks:
+            primitive.infer(*arrays, **attributes)
+        data = run(primitive, *arrays, **attributes)
+    if not stop and (_mode.pauses.get() or data.dtype.kind in "biu"):
+        stop = True
+
+    # The constructors are bypassed: this runs for every operation, and their checks hold already.
+    result, op = _new(Tensor), _new(Operation)
+    result._data, result._op, result._index, result._grad = data, op, 0, None
+    result.name, result._backward_done, result._settings = None, False, DEFAULT_SETTINGS
+    result._stop_flags = op._stop_flags = [stop]
+    op._name, op._primitive, op._attributes = primitive.name, primitive, attributes
+    op._types, op._results = ((data.shape, data.dtype),), (ref(result),)
+    if symbolic:
+        op._operands, op._serial, op._program = operands, next(_serials), program
+        program._append(op)
+    elif stop:
+        op._operands, op._serial = (), 0
+    else:
+        op._operands, op._serial = operands, next(_serials)
+        op._output, op._time = data, _writes.latest.time
+        for operand in operands:
+            if type(operand) is Borrowed and primitive.reads:
+                operand.keep()
+    return result
+
+
+def settings_of(op: Operation) -> dict[str, Any]:
+    """Return the attributes that the primitive of ``op`` takes, without the user's own."""
+    attributes, settings = op._attributes, op._primitive.settings
+    if len(attributes) == len(settings):
+        return attributes
+    return {key: attributes[key] for key in settings}

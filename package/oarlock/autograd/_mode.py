@@ -1,0 +1,45 @@
+"""Whether operations record gradients, and whether they run now or join a program."""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from oarlock.ir import Program
+
+#: How many `no_grad` blocks this thread or task is inside.
+pauses = ContextVar("pauses", default=0)
+#: The main and startup programs of the innermost `program_guard`.
+guarded: ContextVar[tuple[Program, Program] | None] = ContextVar("guarded", default=None)
+default_programs = (Program(), Program())
+static = False
+
+
+class no_grad:
+    """A context or decorator in which results record nothing for a backward pass.
+
+    It affects only the thread that enters it.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> w = ol.Parameter([1.0, 2.0])
+    >>> with ol.no_grad():
+    ...     y = w * 2
+    >>> y.stop_gradient, (w * 2).stop_gradient
+    (True, False)
+    """
+
+    def __enter__(self) -> None:
+        pauses.set(pauses.get() + 1)
+
+    def __exit__(self, *exception: object) -> None:
+        pauses.set(pauses.get() - 1)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def paused(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return paused

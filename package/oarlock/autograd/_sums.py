@@ -1,0 +1,70 @@
+"""The sums that the backward walk makes: over broadcast axes, and over the uses of a value."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from oarlock._backend import devices
+from oarlock._dtypes import COMPUTE, float32, float64
+from oarlock.autograd._primitive import Primitive, like
+from oarlock.ir import Dims
+from oarlock.tensor._convert import convert, widen
+from oarlock.tensor._sparse import SparseRows
+
+_LONG_SUM = 4096
+
+
+def total(array: Any, axis: Dims, keepdim: bool = False) -> Any:
+    """Sum over sorted axes, without the drift of a long float32 sum."""
+    # NumPy sums pairwise only along contiguous memory; elsewhere it adds one value at a time.
+    if array.size > _LONG_SUM and array.dtype == float32 and axis:
+        pairwise = array.flags.c_contiguous and axis[0] == array.ndim - len(axis)
+        if not pairwise and math.prod(array.shape[i] for i in axis) > _LONG_SUM:
+            return array.sum(axis, float64, keepdims=keepdim).astype(float32)
+    return array.sum(axis, keepdims=keepdim)
+
+
+def _sum_like(xp: Any, gradient: Any, operand: Any) -> Any:
+    if gradient.shape == operand.shape:
+        return gradient
+    extra = gradient.ndim - operand.ndim
+    axis = tuple(range(extra))
+    if 1 in operand.shape:
+        axis += tuple(extra + i for i, length in enumerate(operand.shape) if length == 1)
+    return total(gradient, axis).reshape(operand.shape)
+
+
+def _accumulate(xp: Any, first: Any, second: Any) -> Any:
+    sparse = [part for part in (first, second) if type(part) is SparseRows]
+    array = sparse[0].values if sparse else first
+    place, xp = devices.place_of(array), devices.namespace(array)
+    with devices.using(place):
+        if len(sparse) == 2:
+            values = xp.concatenate([first.values, second.values.astype(array.dtype, copy=False)])
+            return SparseRows(
+                xp.concatenate([first.rows, second.rows]), devices.mark(values, place)
+            )
+        if sparse:
+            first = second if first is sparse[0] else first
+            second = sparse[0].to_dense(len(first))
+        return devices.mark(widen(first) + widen(second), place)
+
+
+def _cast_like(xp: Any, gradient: Any, operand: Any) -> Any:
+    return gradient if type(gradient) is SparseRows else convert(gradient, operand.dtype)
+
+
+def _ones_like(xp: Any, operand: Any) -> Any:
+    ones = np.empty(operand.shape, operand.dtype) if xp is np else xp.empty_like(operand)
+    ones.fill(1)
+    return ones
+
+
+SUM_LIKE = Primitive("sum_like", like(1), _sum_like)
+# The running sum of a 16-bit gradient stays in float32 until `CAST_LIKE` rounds it.
+ACCUMULATE = Primitive(
+    "accumulate", lambda a, b: (a.shape, COMPUTE[a.dtype]), _accumulate, takes="raw"
+)
+CAST_LIKE = Primitive("cast_like", like(1), _cast_like, takes="raw")
+ONES_LIKE = Primitive("ones_like", like(0), _ones_like)

@@ -1,0 +1,115 @@
+"""Activation functions."""
+
+from typing import Any
+
+from oarlock.autograd._apply import apply
+from oarlock.autograd._primitive import RESULT, Emit, Primitive, like
+from oarlock.ops._elementwise import Formula, unary
+from oarlock.ops._operands import as_type, axis_of, floating, operand
+from oarlock.tensor._convert import as_dtype
+from oarlock.tensor._tensor import Tensor
+
+
+def _relu_grad(xp: Any, g: Any, y: Any) -> Any:
+    # Masking the bits is as fast as a product, and an infinite g still gives 0 where y is.
+    bits = f"i{g.itemsize}"
+    return (g.view(bits) * (y > 0)).view(g.dtype)
+
+
+def _sigmoid_grad(xp: Any, g: Any, x: Any) -> Any:
+    small = xp.exp(-xp.abs(x))  # y * (1 - y) would lose every digit once y rounds to 1
+    return g * small / xp.square(1 + small)
+
+
+def _softmax(xp: Any, x: Any, axis: int) -> Any:
+    powers = xp.exp(x - x.max(axis, keepdims=True))
+    powers /= powers.sum(axis, keepdims=True)
+    return powers
+
+
+def _softmax_grad(xp: Any, g: Any, x: Any, axis: int) -> Any:
+    y = _softmax(xp, x, axis)  # a stored 16-bit result is too coarse for this difference
+    return y * (g - (g * y).sum(axis, keepdims=True))
+
+
+def _log_softmax(xp: Any, x: Any, axis: int) -> Any:
+    shifted = x - x.max(axis, keepdims=True)
+    shifted -= xp.log(xp.exp(shifted).sum(axis, keepdims=True))
+    return shifted
+
+
+def _log_softmax_grad(xp: Any, g: Any, y: Any, axis: int) -> Any:
+    return g - xp.exp(y) * g.sum(axis, keepdims=True)
+
+
+def _along_axis(name: str, forward: Formula, gradient: Formula, reads: int) -> Primitive:
+    backward = Primitive(f"{name}_grad", like(0), gradient, settings=("axis",))
+
+    def derivative(emit: Emit, i: int, g: Any, result: Any, x: Any, axis: int) -> Any:
+        return emit(backward, g, result if reads == RESULT else x, axis=axis)
+
+    return Primitive(name, like(0), forward, derivative, {0: (reads,)}, ("axis",))
+
+
+RELU = unary("relu", lambda xp, x: xp.maximum(x, 0), _relu_grad, RESULT)
+SIGMOID = unary("sigmoid", lambda xp, x: 1 / (1 + xp.exp(-x)), _sigmoid_grad)
+SOFTMAX = _along_axis("softmax", _softmax, _softmax_grad, 0)
+LOG_SOFTMAX = _along_axis("log_softmax", _log_softmax, _log_softmax_grad, RESULT)
+
+
+def relu(x: Any) -> Tensor:
+    """Replace each negative element by zero; the slope at zero is zero.
+
+    Parameters
+    ----------
+    x : Tensor or array_like
+        The input.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.nn.functional.relu([-1.0, 2.0]).tolist()
+    [0.0, 2.0]
+    """
+    return apply(RELU, floating("x", x))
+
+
+def sigmoid(x: Any) -> Tensor:
+    """Return :math:`1 / (1 + e^{-x})` for each element.
+
+    Parameters
+    ----------
+    x : Tensor or array_like
+        The input.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.nn.functional.sigmoid([-1000.0, 0.0, 1000.0]).tolist()
+    [0.0, 0.5, 1.0]
+    """
+    return apply(SIGMOID, floating("x", x))
+
+
+def softmax(x: Any, axis: int = -1, dtype: Any = None) -> Tensor:
+    """Turn scores into probabilities that are in proportion to their exponentials.
+
+    Parameters
+    ----------
+    x : Tensor or array_like
+        The input.
+    axis : int, default -1
+        The axis of the classes.
+    dtype : str or dtype, optional
+        A type to which the input is cast first.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.nn.functional.softmax([1000.0, 1000.0, 0.0]).tolist()
+    [0.5, 0.5, 0.0]
+    """
+    if dtype is not None:
+        x = as_type(operand("x", x), as_dtype(dtype, floating=True))
+    x = floating("x", x)
+    return apply(SOFTMAX, x, axis=axis_of("axis", axis, x.ndim))

@@ -1,0 +1,88 @@
+"""Making a parameter from a shape and a ParamAttr."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from oarlock import _checks
+from oarlock._backend import devices
+from oarlock.nn.initializer import Assign
+from oarlock.ops._operands import integers
+from oarlock.ops._random import draw_uniform
+from oarlock.tensor import ParamAttr, Parameter
+from oarlock.tensor._convert import as_dtype
+
+
+def _as_attr(attr: Any) -> ParamAttr:
+    if attr is None or attr is True:
+        return ParamAttr()
+    if isinstance(attr, str):
+        return ParamAttr(name=attr)
+    if isinstance(attr, Assign):
+        return ParamAttr(initializer=attr)
+    if not isinstance(attr, ParamAttr):
+        raise TypeError(f"expected a ParamAttr, a name or an initializer, not {attr!r}")
+    return attr
+
+
+def create_parameter(
+    shape: Any,
+    dtype: Any = "float32",
+    name: str | None = None,
+    attr: Any = None,
+    is_bias: bool = False,
+    default_initializer: Assign | None = None,
+    *,
+    place: str = "cpu",
+) -> Parameter:
+    r"""Return a new parameter.
+
+    Unless an initializer is given, a bias starts at zero, and a weight with :math:`m` inputs and
+    :math:`n` outputs is drawn evenly from :math:`\pm\sqrt{6 / (m + n)}`.
+
+    Parameters
+    ----------
+    shape : sequence of int
+        The length of each axis.
+    dtype : str or dtype, default "float32"
+        The type of the elements.
+    name : str, optional
+        The name by which checkpoints and callbacks know the parameter.
+    attr : ParamAttr, optional
+        The parameter's name, first values and training settings.
+    is_bias : bool, default False
+        Start at zero.
+    default_initializer : Assign, optional
+        The first values, unless ``attr`` gives them.
+    place : str, default "cpu"
+        The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.create_parameter([2], "float64", is_bias=True)
+    Parameter([0., 0.], dtype=float64, place=cpu, stop_gradient=False)
+    """
+    shape, dtype = integers("shape", shape, at_least=0), as_dtype(dtype, floating=True)
+    attr, place = _as_attr(attr), devices.resolve(place)
+    initializer = default_initializer if attr.initializer is None else attr.initializer
+    if isinstance(initializer, Assign):
+        values = initializer._values(shape, dtype)
+    elif initializer is not None:
+        raise TypeError(f"an initializer must be an Assign, not {initializer!r}")
+    elif _checks.flag("is_bias", is_bias):
+        values = np.zeros(shape, dtype)
+    else:
+        inputs, outputs = (*shape, *shape, 1, 1)[:2]
+        bound = math.sqrt(6 / max((inputs + outputs) * math.prod(shape[2:]), 1))
+        values = draw_uniform(None, shape, dtype, -bound, bound)
+    return Parameter(
+        values,
+        name if attr.name is None else attr.name,
+        learning_rate=attr.learning_rate,
+        regularizer=attr.regularizer,
+        trainable=attr.trainable,
+        need_clip=attr.need_clip,
+        place=place,
+    )

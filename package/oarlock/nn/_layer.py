@@ -1,0 +1,371 @@
+"""The base class of models."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from oarlock import _checks
+from oarlock._backend import devices
+from oarlock.nn._create import create_parameter
+from oarlock.tensor import Parameter
+from oarlock.tensor._convert import as_dtype
+
+
+class _Path(str):
+    """A name that a layer gave, and that grows as the layer is put inside others."""
+
+    __slots__ = ()
+
+
+def _takes_name(parameter: Parameter, path: str) -> bool:
+    """Say whether ``path`` becomes the name; a parameter that is shared keeps its first one."""
+    name = parameter.name
+    return name is None or (type(name) is _Path and path.endswith(f".{name}"))
+
+
+class Layer:
+    """A part of a model, which finds the parameters and layers among its attributes.
+
+    Subclass it and define ``forward``. A parameter that has no name is named by its path from the
+    outermost layer, such as ``hidden.bias``.
+
+    Parameters
+    ----------
+    name_scope : str, optional
+        Accepted as in Paddle, and not used.
+    dtype : str or dtype, default "float32"
+        The type of the parameters that ``create_parameter`` makes.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> class Net(ol.nn.Layer):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.hidden = ol.nn.Linear(3, 2)
+    ...
+    ...     def forward(self, x):
+    ...         return ol.tanh(self.hidden(x))
+    >>> net = Net()
+    >>> net(ol.zeros([1, 3])).tolist(), [p.name for p in net.parameters()]
+    ([[0.0, 0.0]], ['hidden.weight', 'hidden.bias'])
+    """
+
+    training = True
+    _dtype: Any = "float32"
+
+    def __init__(self, name_scope: str | None = None, dtype: Any = "float32") -> None:
+        self._dtype = as_dtype(dtype, floating=True)
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        return self.forward(*inputs, **options)
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        """Compute the output; calling the layer calls this.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.nn.ReLU().forward([-1.0, 2.0]).tolist()
+        [0.0, 2.0]
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define forward()")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
+            raise TypeError(
+                f"{name} is a Parameter and would no longer be trained; use {name}.set_value(...)"
+            )
+        for path, member in _members(name, value, {id(self)}):
+            if isinstance(member, Parameter) and _takes_name(member, path):
+                member.name = _Path(path)
+        super().__setattr__(name, value)
+
+    def create_parameter(
+        self,
+        shape: Any,
+        attr: Any = None,
+        dtype: Any = None,
+        is_bias: bool = False,
+        default_initializer: Any = None,
+    ) -> Parameter:
+        """Return a new parameter, as :func:`~oarlock.create_parameter` does.
+
+        Parameters
+        ----------
+        shape : sequence of int
+            The length of each axis.
+        attr : ParamAttr, optional
+            The parameter's name, first values and training settings.
+        dtype : str or dtype, optional
+            The type of the elements. By default, the layer's.
+        is_bias : bool, default False
+            Start at zero.
+        default_initializer : Assign, optional
+            The first values, unless ``attr`` gives them.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> layer = ol.nn.Layer()
+        >>> layer.shift = layer.create_parameter([2], is_bias=True)
+        >>> layer.shift.name, layer.shift.tolist()
+        ('shift', [0.0, 0.0])
+        """
+        dtype = self._dtype if dtype is None else dtype
+        return create_parameter(shape, dtype, None, attr, is_bias, default_initializer)
+
+    def add_parameter(self, name: str, parameter: Parameter) -> Parameter:
+        """Set a parameter as an attribute, and return it.
+
+        Parameters
+        ----------
+        name : str
+            The name of the attribute.
+        parameter : Parameter
+            Its value.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.nn.Layer().add_parameter("scale", ol.Parameter([1.0])).name
+        'scale'
+        """
+        if not isinstance(parameter, Parameter | None):
+            raise TypeError(f"parameter must be a Parameter, not {type(parameter).__name__}")
+        setattr(self, name, parameter)
+        return parameter
+
+    def add_sublayer(self, name: str, sublayer: "Layer") -> "Layer":
+        """Set a layer as an attribute, and return it.
+
+        Parameters
+        ----------
+        name : str
+            The name of the attribute.
+        sublayer : Layer
+            Its value.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.nn.Layer().add_sublayer("head", ol.nn.Linear(3, 2)).bias.name
+        'head.bias'
+        """
+        if not isinstance(sublayer, Layer):
+            raise TypeError(f"sublayer must be a Layer, not {sublayer!r}")
+        setattr(self, name, sublayer)
+        return sublayer
+
+    def named_parameters(
+        self, prefix: str = "", include_sublayers: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """Yield each parameter once, with its path.
+
+        Parameters
+        ----------
+        prefix : str, default ""
+            A first part for every path.
+        include_sublayers : bool, default True
+            Include the parameters of the layers inside this one.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> [name for name, _ in ol.nn.Sequential(ol.nn.Linear(3, 2)).named_parameters()]
+        ['0.weight', '0.bias']
+        """
+        deep = _checks.flag("include_sublayers", include_sublayers)
+        members = _within(self, f"{prefix}." if prefix else "", {id(self)}, deep)
+        return ((path, member) for path, member in members if isinstance(member, Parameter))
+
+    def parameters(self, include_sublayers: bool = True) -> list[Parameter]:
+        """Return each parameter once.
+
+        Parameters
+        ----------
+        include_sublayers : bool, default True
+            Include the parameters of the layers inside this one.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> [p.shape for p in ol.nn.Linear(3, 2).parameters()]
+        [[3, 2], [2]]
+        """
+        return [parameter for _, parameter in self.named_parameters("", include_sublayers)]
+
+    def sublayers(self, include_self: bool = False) -> list["Layer"]:
+        """Return each layer inside this one, at any depth.
+
+        Parameters
+        ----------
+        include_self : bool, default False
+            Start the list with this layer.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.nn.Sequential(ol.nn.Linear(3, 2), ol.nn.ReLU()).sublayers()
+        [Linear(3, 2), ReLU()]
+        """
+        inside = [
+            member for _, member in _within(self, "", {id(self)}) if isinstance(member, Layer)
+        ]
+        return [self, *inside] if _checks.flag("include_self", include_self) else inside
+
+    def train(self) -> Self:
+        """Set ``training`` to True here and in every sublayer, and return this layer.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.nn.ReLU().eval().train().training
+        True
+        """
+        for layer in self.sublayers(include_self=True):
+            layer.training = True
+        return self
+
+    def eval(self) -> Self:
+        """Set ``training`` to False here and in every sublayer, and return this layer.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.nn.Sequential(ol.nn.ReLU()).eval()[0].training
+        False
+        """
+        for layer in self.sublayers(include_self=True):
+            layer.training = False
+        return self
+
+    def clear_gradients(self, set_to_zero: bool = False) -> None:
+        """Forget the gradient of every parameter.
+
+        Parameters
+        ----------
+        set_to_zero : bool, default False
+            Leave a gradient of zeros in place of None.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> layer = ol.nn.Linear(3, 2)
+        >>> layer(ol.ones([1, 3])).backward()
+        >>> layer.clear_gradients()
+        >>> print(layer.bias.grad)
+        None
+        """
+        for parameter in self.parameters():
+            parameter.clear_grad(set_to_zero)
+
+    def to(self, device: str | None = None, dtype: Any = None) -> Self:
+        """Move or convert every parameter, and return this layer.
+
+        Do this before making an optimizer for the parameters.
+
+        Parameters
+        ----------
+        device : str, optional
+            The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``. By default, where the data already is.
+        dtype : str or dtype, optional
+            The new type of the parameters.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.nn.Linear(3, 2).to("gpu", "bfloat16").bias
+        Parameter([0., 0.], dtype=bfloat16, place=gpu:0, stop_gradient=False)
+        """
+        place = None if device is None else devices.resolve(device)
+        dtype = None if dtype is None else as_dtype(dtype, floating=True)
+        for parameter in self.parameters():
+            parameter._relocate(
+                place or parameter.place, parameter.dtype if dtype is None else dtype
+            )
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of every parameter's values, as NumPy arrays by path.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> {path: array.shape for path, array in ol.nn.Linear(3, 2).state_dict().items()}
+        {'weight': (3, 2), 'bias': (2,)}
+        """
+        return {path: parameter.numpy() for path, parameter in self.named_parameters()}
+
+    def set_state_dict(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> Any:
+        """Copy saved values into the parameters, after checking all of them.
+
+        Parameters
+        ----------
+        state_dict : dict
+            What ``state_dict()`` returned.
+        strict : bool, default True
+            False allows missing and unexpected keys.
+
+        Returns
+        -------
+        tuple of list
+            The missing keys and the unexpected keys.
+
+        Raises
+        ------
+        ValueError
+            If the keys or a shape do not match. Nothing is changed.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> layer = ol.nn.Linear(1, 1)
+        >>> layer.set_state_dict({"weight": [[2.0]], "bias": [1.0]})
+        ([], [])
+        >>> layer([[3.0]]).tolist()
+        [[7.0]]
+        """
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict must be a dict, not {type(state_dict).__name__}")
+        parameters = dict(self.named_parameters())
+        missing = [path for path in parameters if path not in state_dict]
+        unexpected = [path for path in state_dict if path not in parameters]
+        if _checks.flag("strict", strict) and (missing or unexpected):
+            raise ValueError(
+                f"state_dict does not fit this layer: missing {missing}, unexpected {unexpected}; "
+                "pass strict=False to load the rest"
+            )
+        # Copied first, since the values may be these very parameters under other keys.
+        loaded = [
+            (parameter, parameter._fit(f"state_dict[{path!r}]", state_dict[path]).copy())
+            for path, parameter in parameters.items()
+            if path in state_dict
+        ]
+        for parameter, array in loaded:
+            parameter._write(..., array)
+        return missing, unexpected
+
+    def __repr__(self) -> str:
+        layers = [f"{name}={x!r}" for name, x in vars(self).items() if isinstance(x, Layer)]
+        return f"{type(self).__name__}({', '.join(layers)})"
+
+
+def _within(layer: Layer, prefix: str, seen: set[int], deep: bool = True) -> Iterator[Any]:
+    """Yield ``(path, member)`` for a layer's own parameters, then for the rest that it holds."""
+    attributes = sorted(vars(layer).items(), key=lambda item: not isinstance(item[1], Parameter))
+    for name, value in attributes:
+        yield from _members(prefix + name, value, seen, deep)
+
+
+def _members(path: str, value: Any, seen: set[int], deep: bool = True) -> Iterator[Any]:
+    """Yield the parameters and layers of one attribute, which may be a list or dict of them."""
+    if not isinstance(value, Parameter | Layer | list | tuple | dict) or id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, Parameter | Layer):
+        yield path, value
+        if deep and isinstance(value, Layer):
+            yield from _within(value, f"{path}.", seen)
+    else:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _members(f"{path}.{key}", item, seen, deep)

@@ -1,0 +1,252 @@
+"""The layers of a perceptron or an embedding model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from oarlock import _checks
+from oarlock._backend import devices
+from oarlock._dtypes import int64
+from oarlock.autograd._apply import apply
+from oarlock.autograd._primitive import Emit, Primitive, like
+from oarlock.ir import UNKNOWN
+from oarlock.nn._activations import relu
+from oarlock.nn._create import create_parameter
+from oarlock.nn._layer import Layer
+from oarlock.ops._elementwise import ADD
+from oarlock.ops._matmul import MATMUL
+from oarlock.ops._operands import index_operand, pair
+from oarlock.tensor import SparseRows, Tensor
+from oarlock.tensor._convert import check_range
+
+
+class Linear(Layer):
+    """The affine map ``x @ weight + bias``, over the last axis.
+
+    Parameters
+    ----------
+    in_features : int
+        The length of an input row.
+    out_features : int
+        The length of an output row.
+    weight_attr : ParamAttr, optional
+        The weight's name, first values and training settings.
+    bias_attr : ParamAttr or bool, optional
+        The same for the bias; False leaves it out.
+    dtype : str or dtype, default "float32"
+        The type of the parameters.
+    place : str, default "cpu"
+        The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> layer = ol.nn.Linear(2, 1, weight_attr=ol.nn.initializer.Assign([[1.0], [10.0]]))
+    >>> layer([[1.0, 2.0], [3.0, 4.0]]).tolist()
+    [[21.0], [43.0]]
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        weight_attr: Any = None,
+        bias_attr: Any = None,
+        *,
+        dtype: Any = "float32",
+        place: str = "cpu",
+    ) -> None:
+        super().__init__(dtype=dtype)
+        rows = _checks.integer("in_features", in_features, at_least=0)
+        columns = _checks.integer("out_features", out_features, at_least=0)
+        self.weight = create_parameter([rows, columns], dtype, attr=weight_attr, place=place)
+        self.bias = None
+        if bias_attr is not False:
+            self.bias = create_parameter([columns], dtype, None, bias_attr, True, place=place)
+
+    def forward(self, input: Any) -> Tensor:
+        x, weight = pair(input, self.weight, ("input", "weight"))
+        if x._data.shape[-1:] not in (weight._data.shape[:1], (UNKNOWN,)):
+            raise ValueError(
+                f"the last axis of input must have length {weight.shape[0]} (in_features), "
+                f"but its shape is {x.shape}"
+            )
+        product = apply(MATMUL, x, weight)
+        return product if self.bias is None else apply(ADD, *pair(product, self.bias))
+
+    def __repr__(self) -> str:
+        return f"Linear({self.weight.shape[0]}, {self.weight.shape[1]})"
+
+
+def _look_up(xp: Any, table: Any, ids: Any, padding_idx: int | None, sparse: bool) -> Any:
+    ids = ids.astype(int64, copy=False)
+    check_range("x", ids, len(table))
+    vectors = table.take(ids, axis=0)
+    if padding_idx is not None:
+        vectors[ids == padding_idx] = 0
+    return vectors
+
+
+def _look_up_grad(
+    xp: Any, g: Any, table: Any, ids: Any, padding_idx: int | None, sparse: bool
+) -> Any:
+    rows, values = ids.flatten(), g.reshape(ids.size, table.shape[1])
+    if padding_idx is not None:
+        rows, values = rows[rows != padding_idx], values[rows != padding_idx]
+    if sparse:
+        return SparseRows(rows, values.copy())  # g may also be the gradient of another tensor
+    return SparseRows(rows, values).to_dense(len(table))
+
+
+def _derivative(emit: Emit, i: int, g: Any, result: Any, *operands: Any, **settings: Any) -> Any:
+    return emit(EMBEDDING_GRAD, g, *operands, **settings)
+
+
+_SETTINGS = ("padding_idx", "sparse")
+EMBEDDING_GRAD = Primitive(
+    "embedding_grad", like(1), _look_up_grad, settings=_SETTINGS, takes="stored"
+)
+EMBEDDING = Primitive(
+    "embedding",
+    lambda table, ids, **_: (ids.shape + table.shape[1:], table.dtype),
+    _look_up,
+    _derivative,
+    {0: (1,)},
+    _SETTINGS,
+    "stored",
+)
+
+
+class Embedding(Layer):
+    """A table that gives a vector for each integer id.
+
+    Parameters
+    ----------
+    num_embeddings : int
+        The number of rows in the table.
+    embedding_dim : int
+        The length of each vector.
+    padding_idx : int, optional
+        An id whose vector is zero and is never trained. A negative one counts from the end.
+    sparse : bool, default False
+        Give the weight's gradient as :class:`~oarlock.SparseRows`, whose size does not depend on
+        the table's.
+    weight_attr : ParamAttr, optional
+        The weight's name, first values and training settings.
+    dtype : str or dtype, default "float32"
+        The type of the parameters.
+    place : str, default "cpu"
+        The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> table = ol.nn.Embedding(1000, 2, sparse=True)
+    >>> table([7, 500]).sum().backward()
+    >>> table.weight.grad.rows.tolist(), table.weight.grad.values.tolist()
+    ([7, 500], [[1.0, 1.0], [1.0, 1.0]])
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        sparse: bool = False,
+        weight_attr: Any = None,
+        dtype: Any = "float32",
+        place: str = "cpu",
+    ) -> None:
+        super().__init__(dtype=dtype)
+        rows = _checks.integer("num_embeddings", num_embeddings, at_least=1)
+        columns = _checks.integer("embedding_dim", embedding_dim, at_least=1)
+        if padding_idx is not None:
+            padding_idx = _checks.integer("padding_idx", padding_idx, at_least=-rows)
+            if padding_idx >= rows:
+                raise ValueError(f"padding_idx must be below {rows}, not {padding_idx}")
+            padding_idx %= rows
+        self._padding_idx, self._sparse = padding_idx, _checks.flag("sparse", sparse)
+        self.weight = create_parameter([rows, columns], dtype, attr=weight_attr, place=place)
+        if padding_idx is not None:
+            with devices.using(self.weight.place):
+                self.weight._data[padding_idx] = 0
+
+    def forward(self, x: Any) -> Tensor:
+        ids = index_operand("x", x, self.weight)
+        return apply(
+            EMBEDDING, self.weight, ids, padding_idx=self._padding_idx, sparse=self._sparse
+        )
+
+    def __repr__(self) -> str:
+        return f"Embedding({self.weight.shape[0]}, {self.weight.shape[1]})"
+
+
+class ReLU(Layer):
+    """The layer form of :func:`~oarlock.nn.functional.relu`.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.nn.ReLU()([-1.0, 2.0]).tolist()
+    [0.0, 2.0]
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def forward(self, x: Any) -> Tensor:
+        return relu(x)
+
+
+class Sequential(Layer):
+    """Layers that are applied one after another. Index it by position, slice or name.
+
+    Parameters
+    ----------
+    *layers : Layer or (str, Layer)
+        The layers, in order. One without a name is named by its position.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> model = ol.nn.Sequential(ol.nn.Linear(4, 8), ol.nn.ReLU(), ("head", ol.nn.Linear(8, 2)))
+    >>> model(ol.ones([5, 4])).shape, model["head"].weight.name
+    ([5, 2], 'head.weight')
+    """
+
+    def __init__(self, *layers: Any) -> None:
+        super().__init__()
+        named: list[Any] = [
+            item if isinstance(item, tuple | list) else (str(position), item)
+            for position, item in enumerate(layers)
+        ]
+        for item in named:
+            if len(item) != 2 or not isinstance(item[0], str) or not isinstance(item[1], Layer):
+                raise TypeError(
+                    f"each argument must be a Layer or a (name, Layer) pair, not {item[-1:]!r}; "
+                    "unpack a list of layers with *"
+                )
+        if len(dict(named)) < len(named):
+            raise ValueError(f"the names must differ, but are {[name for name, _ in named]}")
+        for name, layer in named:
+            self.add_sublayer(name, layer)
+
+    def _layers(self) -> dict[str, Layer]:
+        return {name: layer for name, layer in vars(self).items() if isinstance(layer, Layer)}
+
+    def forward(self, input: Any) -> Any:
+        for layer in self._layers().values():
+            input = layer(input)
+        return input
+
+    def __getitem__(self, key: int | slice | str) -> Any:
+        if isinstance(key, str):
+            return self._layers()[key]
+        items = list(self._layers().items())
+        return Sequential(*items[key]) if isinstance(key, slice) else items[key][1]
+
+    def __iter__(self) -> Iterator[Layer]:
+        return iter(self._layers().values())
+
+    def __len__(self) -> int:
+        return len(self._layers())

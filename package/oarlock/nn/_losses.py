@@ -1,0 +1,276 @@
+"""Loss functions."""
+
+from typing import Any
+
+from oarlock import _checks
+from oarlock._dtypes import COMPUTE
+from oarlock.autograd._apply import apply
+from oarlock.autograd._primitive import Emit, Primitive, like
+from oarlock.ir import Signature
+from oarlock.nn._activations import LOG_SOFTMAX
+from oarlock.ops._elementwise import binary
+from oarlock.ops._operands import agree, as_type, axis_of, floating, index_operand, operand, pair
+from oarlock.tensor._convert import check_range
+from oarlock.tensor._tensor import Tensor
+
+
+def _check_reduction(reduction: Any) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+
+
+def _infer_squared_error(x: Any, y: Any) -> Signature:
+    if y.shape and not agree(x.shape, y.shape):
+        raise ValueError(
+            f"input has shape {list(x.shape)} but label has shape {list(y.shape)}; broadcasting "
+            "would compare the wrong pairs, so reshape one of them"
+        )
+    return x.shape, x.dtype
+
+
+SQUARED_ERROR = binary(
+    "squared_error",
+    lambda xp, x, y: xp.square(x - y),
+    (lambda xp, g, x, y: 2 * g * (x - y), (0, 1)),
+    (lambda xp, g, x, y: 2 * g * (y - x), (0, 1)),
+)
+SQUARED_ERROR.infer = _infer_squared_error
+
+
+def mse_loss(input: Any, label: Any, reduction: str = "mean") -> Tensor:
+    """Return the squared difference between predictions and targets.
+
+    Parameters
+    ----------
+    input : Tensor or array_like
+        The predictions.
+    label : Tensor or array_like
+        The targets, of the same shape, or one number.
+    reduction : str, default "mean"
+        How the losses are combined: ``"mean"``, ``"sum"`` or ``"none"``.
+
+    Raises
+    ------
+    ValueError
+        If the shapes differ, even where they would broadcast.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.nn.functional.mse_loss([1.0, 2.0], [1.0, 5.0]).item()
+    4.5
+    """
+    _check_reduction(reduction)
+    x, y = pair(input, label, ("input", "label"))
+    x = floating("input", x)
+    dtype, wide = x.dtype, COMPUTE[x.dtype]
+    losses = apply(SQUARED_ERROR, as_type(x, wide), as_type(y, wide))
+    return as_type(losses if reduction == "none" else getattr(losses, reduction)(), dtype)
+
+
+def _infer_pick(x: Any, label: Any, ignore_index: int, reduction: str) -> Signature:
+    if not (agree(label.shape, x.shape[:-1]) or agree(label.shape, (*x.shape[:-1], 1))):
+        raise ValueError(
+            f"label must hold one class for each row of input, so its shape must be "
+            f"{list(x.shape[:-1])}, not {list(label.shape)}; for probabilities, "
+            "pass soft_label=True"
+        )
+    return label.shape if reduction == "none" else (), x.dtype
+
+
+def _kept(label: Any, ignore_index: int) -> tuple[Any, Any]:
+    """Return the rows whose label counts, and those labels."""
+    label = label.astype("int64", copy=False).ravel()
+    rows = (label != ignore_index).nonzero()[0]
+    return rows, label if len(rows) == len(label) else label[rows]
+
+
+def _divisor(rows: Any, reduction: str) -> int:
+    return max(len(rows), 1) if reduction == "mean" else 1
+
+
+def _pick(xp: Any, x: Any, label: Any, ignore_index: int, reduction: str) -> Any:
+    classes = x.shape[-1]
+    rows, columns = _kept(label, ignore_index)
+    check_range("label", columns, classes)
+    picked = x.reshape(label.size, classes)[rows, columns]
+    if reduction != "none":
+        return picked.sum() / -_divisor(rows, reduction)
+    losses = xp.zeros(label.size, x.dtype)
+    losses[rows] = -picked
+    return losses.reshape(label.shape)
+
+
+def _pick_grad(xp: Any, g: Any, x: Any, label: Any, ignore_index: int, reduction: str) -> Any:
+    rows, columns = _kept(label, ignore_index)
+    gradient = xp.zeros((label.size, x.shape[-1]), x.dtype)
+    if reduction == "none":
+        gradient[rows, columns] = -g.ravel()[rows]
+    else:
+        gradient[rows, columns] = g / -_divisor(rows, reduction)
+    return gradient.reshape(x.shape)
+
+
+def _pick_derivative(emit: Emit, i: int, g: Any, result: Any, *operands: Any, **kept: Any) -> Any:
+    return emit(PICK_GRAD, g, *operands, **kept)
+
+
+_PICK_SETTINGS = ("ignore_index", "reduction")
+PICK_GRAD = Primitive("nll_loss_grad", like(1), _pick_grad, settings=_PICK_SETTINGS)
+#: Minus the element of each row that its label names; 0 for a row that is ignored.
+PICK = Primitive(
+    "nll_loss", _infer_pick, _pick, _pick_derivative, {0: (1,)}, _PICK_SETTINGS, checks=True
+)
+#: x * y, but 0 where x is, so that a class that is masked with -inf adds nothing.
+WEIGH = binary(
+    "weigh",
+    lambda xp, x, y: xp.where(x == 0, x, x * y),
+    (lambda xp, g, y: g * y, (1,)),
+    (lambda xp, g, x: g * x, (0,)),
+)
+
+
+def cross_entropy(
+    input: Any,
+    label: Any,
+    weight: Any = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    soft_label: bool = False,
+    axis: int = -1,
+    use_softmax: bool = True,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """Return minus the log of the probability that a softmax gives to the right class.
+
+    Parameters
+    ----------
+    input : Tensor or array_like
+        The score of each class.
+    label : Tensor or array_like
+        The right classes, in the shape of ``input`` with ``axis`` left out or of length 1.
+    weight : Tensor or array_like, optional
+        A weight for each class. The mean is then a weighted one.
+    ignore_index : int, default -100
+        A label whose rows count for nothing.
+    reduction : str, default "mean"
+        How the losses are combined: ``"mean"``, ``"sum"`` or ``"none"``.
+    soft_label : bool, default False
+        ``label`` holds a probability for each class, in the shape of ``input``.
+    axis : int, default -1
+        The axis of the classes.
+    use_softmax : bool, default True
+        False means that ``input`` holds probabilities already.
+    label_smoothing : float, default 0.0
+        The share of each label that is spread evenly over all the classes.
+
+    Raises
+    ------
+    ValueError
+        If a label is out of range or the shapes do not fit.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> scores = ol.Parameter([[0.0, 0.0], [0.0, 1000.0]])
+    >>> loss = ol.nn.functional.cross_entropy(scores, [0, 1])
+    >>> print(f"{loss:.4f}")  # (log(2) + 0) / 2
+    0.3466
+    >>> loss.backward()
+    >>> scores.grad.tolist()
+    [[-0.25, 0.25], [0.0, 0.0]]
+    """
+    _check_reduction(reduction)
+    x = floating("input", input)
+    dtype, ndim = x._data.dtype, x._data.ndim
+    axis = axis_of("axis", axis, ndim)
+    if type(ignore_index) is not int:
+        ignore_index = _checks.integer("ignore_index", ignore_index)
+    smoothing = _checks.real("label_smoothing", label_smoothing, at_least=0, at_most=1)
+    soft = soft_label is not False and _checks.flag("soft_label", soft_label)
+    label = operand("label", label, x) if soft else index_operand("label", label, x)
+    x = as_type(x, COMPUTE[dtype])
+    order = [*range(axis), *range(axis + 1, ndim), axis]
+    moved = axis != ndim - 1 and label.ndim == ndim
+    if axis != ndim - 1:
+        x, label = x.transpose(order), label.transpose(order) if moved else label
+    if use_softmax is True or _checks.flag("use_softmax", use_softmax):
+        logs = apply(LOG_SOFTMAX, x, axis=ndim - 1)
+    else:
+        logs = x.log()
+    if weight is None and not soft and not smoothing:
+        loss = apply(PICK, logs, label, ignore_index=ignore_index, reduction=reduction)
+    else:
+        loss = _general(logs, label, weight, ignore_index, reduction, soft, smoothing)
+    if moved and reduction == "none":
+        loss = loss.transpose([order.index(i) for i in range(ndim)])
+    return as_type(loss, dtype)
+
+
+def _infer_target(label: Any, x: Any, ignore_index: int, soft: bool, smoothing: float) -> Signature:
+    if not soft:
+        _infer_pick(x, label, ignore_index, "none")
+    elif not agree(label.shape, x.shape):
+        raise ValueError(
+            f"with soft_label=True, label must have the shape of input, {list(x.shape)}, "
+            f"not {list(label.shape)}"
+        )
+    return x.shape, x.dtype
+
+
+def _target(xp: Any, label: Any, x: Any, ignore_index: int, soft: bool, smoothing: float) -> Any:
+    classes = x.shape[-1]
+    if soft:
+        return label * (1 - smoothing) + smoothing / classes
+    rows, columns = _kept(label, ignore_index)
+    check_range("label", columns, classes)
+    target = xp.zeros((label.size, classes), x.dtype)
+    target[rows] = smoothing / classes
+    target[rows, columns] += 1 - smoothing
+    return target.reshape(x.shape)
+
+
+TARGET_GRAD = Primitive(
+    "target_grad", like(0), lambda xp, g, smoothing: g * (1 - smoothing), settings=("smoothing",)
+)
+#: The probability that the labels give to each class; all zero in a row that is ignored.
+TARGET = Primitive(
+    "target",
+    _infer_target,
+    _target,
+    lambda emit, i, g, result, *_, smoothing, **__: emit(TARGET_GRAD, g, smoothing=smoothing),
+    settings=("ignore_index", "soft", "smoothing"),
+    checks=True,
+)
+
+
+def _general(
+    logs: Tensor,
+    label: Tensor,
+    weight: Any,
+    ignore_index: int,
+    reduction: str,
+    soft: bool,
+    smoothing: float,
+) -> Tensor:
+    """Return the cross-entropy with soft labels, smoothing or weights, from log-probabilities."""
+    label = as_type(label, logs.dtype) if soft else label
+    settings = {"ignore_index": ignore_index, "soft": soft, "smoothing": smoothing}
+    target, keepdim = apply(TARGET, label, logs.detach(), **settings), label.ndim == logs.ndim
+    losses: Tensor = -apply(WEIGH, target, logs).sum(-1, keepdim=keepdim)
+    if weight is not None:
+        weight = as_type(operand("weight", weight, logs), logs.dtype)
+        if not agree(weight._data.shape, logs._data.shape[-1:]):
+            raise ValueError(
+                f"weight must have shape {logs.shape[-1:]}, one for each class, not {weight.shape}"
+            )
+        target = target * weight
+        losses = losses * target.sum(-1, keepdim=keepdim)
+    if reduction == "none":
+        return losses
+    if reduction == "sum" or (soft and weight is None):
+        reduced: Tensor = getattr(losses, reduction)()
+        return reduced
+    count = target.sum()
+    mean: Tensor = losses.sum() / (count + (count == 0))
+    return mean

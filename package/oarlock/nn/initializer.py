@@ -1,0 +1,40 @@
+"""The first values of parameters."""
+
+import math
+from typing import Any
+
+from oarlock._backend import devices
+from oarlock._dtypes import DType, float64
+from oarlock.ir import Dims
+from oarlock.tensor._convert import as_array, convert
+
+__all__ = ["Assign"]
+
+
+class Assign:
+    """Start a parameter from given values.
+
+    Parameters
+    ----------
+    value : array_like
+        The values, which are copied. They have the parameter's shape, or are its elements in one
+        row.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> start = ol.nn.initializer.Assign([[1.0], [2.0]])
+    >>> ol.nn.Linear(2, 1, weight_attr=start).weight.tolist()
+    [[1.0], [2.0]]
+    """
+
+    def __init__(self, value: Any) -> None:
+        self._value = devices.move(as_array("value", value, float64), "cpu").copy()
+
+    def _values(self, shape: Dims, dtype: DType) -> Any:
+        if self._value.shape not in (shape, (math.prod(shape),)):
+            raise ValueError(
+                f"Assign holds values of shape {list(self._value.shape)}, but the parameter has "
+                f"shape {list(shape)}"
+            )
+        return convert(self._value.reshape(shape), dtype, copy=True)

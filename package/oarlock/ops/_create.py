@@ -1,0 +1,171 @@
+"""New tensors: from data, filled with one value, or counting up."""
+
+from typing import Any
+
+import numpy as np
+
+from oarlock import _checks
+from oarlock._backend import devices
+from oarlock._dtypes import COMPUTE, DType, float32, float64, int64
+from oarlock.autograd._apply import apply
+from oarlock.autograd._primitive import Primitive
+from oarlock.ir import Dims
+from oarlock.ops._operands import integers
+from oarlock.tensor._convert import as_array, as_dtype, convert
+from oarlock.tensor._tensor import Tensor, wrap
+
+
+def _full(xp: Any, shape: Dims, value: Any, dtype: DType, place: str) -> Any:
+    array = devices.empty(shape, dtype, place)
+    with devices.using(place):
+        array[...] = dtype.type(value)
+    return array
+
+
+FULL = Primitive(
+    "full",
+    lambda shape, dtype, **_: (shape, dtype),
+    _full,
+    settings=("shape", "value", "dtype", "place"),
+)
+
+
+def _number(name: str, value: Any) -> Any:
+    """Return one real number, which may be infinite, as a Python bool, int or float."""
+    array = as_array(name, value, float64)
+    if array.size != 1:
+        raise ValueError(f"{name} must be one number, not an array of shape {list(array.shape)}")
+    return array.item()
+
+
+def to_tensor(
+    data: Any, dtype: Any = None, place: str | None = None, stop_gradient: bool = True
+) -> Tensor:
+    """Copy numbers, lists, arrays or tensors into a new Tensor.
+
+    Parameters
+    ----------
+    data : array_like
+        The values, which are copied.
+    dtype : str or dtype, optional
+        The type of the elements. By default an array keeps its type and Python floats become
+        float32.
+    place : str, optional
+        The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``. By default, where the data already is.
+    stop_gradient : bool, default True
+        False makes backward passes compute this tensor's gradient.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.to_tensor([[1, 2], [3, 4.5]])
+    Tensor([[1. , 2. ],
+            [3. , 4.5]], dtype=float32, place=cpu, stop_gradient=True)
+    """
+    return Tensor(data, dtype, place, stop_gradient)
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:
+    """Return a tensor in which every element has the same value.
+
+    Parameters
+    ----------
+    shape : sequence of int
+        The length of each axis.
+    fill_value : number
+        The value of every element.
+    dtype : str or dtype, optional
+        The type of the elements. By default, bool for a bool and otherwise float32.
+    place : str, default "cpu"
+        The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.full([2], 0.5).tolist()
+    [0.5, 0.5]
+    """
+    value = _number("fill_value", fill_value)
+    dtype = as_dtype((bool if type(value) is bool else float32) if dtype is None else dtype)
+    if dtype.kind in "iu" and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+        raise ValueError(f"fill_value {value} does not fit {dtype}; choose another dtype")
+    lengths = integers("shape", shape, at_least=0)
+    return apply(FULL, shape=lengths, value=value, dtype=dtype, place=devices.resolve(place))
+
+
+def zeros(shape: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:
+    """Return a tensor of zeros.
+
+    Parameters
+    ----------
+    shape : sequence of int
+        The length of each axis.
+    dtype : str or dtype, optional
+        The type of the elements. By default, float32.
+    place : str, default "cpu"
+        The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.zeros([1, 2]).tolist()
+    [[0.0, 0.0]]
+    """
+    return full(shape, 0, dtype, place=place)
+
+
+def ones(shape: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:
+    """Return a tensor of ones.
+
+    Parameters
+    ----------
+    shape : sequence of int
+        The length of each axis.
+    dtype : str or dtype, optional
+        The type of the elements. By default, float32.
+    place : str, default "cpu"
+        The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.ones([3], "int64").tolist()
+    [1, 1, 1]
+    """
+    return full(shape, 1, dtype, place=place)
+
+
+def arange(
+    start: Any = 0, end: Any = None, step: Any = 1, dtype: Any = None, *, place: str = "cpu"
+) -> Tensor:
+    """Return evenly spaced values from ``start`` up to, but not including, ``end``.
+
+    Parameters
+    ----------
+    start : number, default 0
+        The first value. Given alone, it is the end, and the first value is 0.
+    end : number, optional
+        Where the values stop.
+    step : number, default 1
+        The distance between values.
+    dtype : str or dtype, optional
+        The type of the elements. By default, int64 for integers and otherwise float32.
+    place : str, default "cpu"
+        The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.arange(3).tolist(), ol.arange(1, 2, 0.25).tolist()
+    ([0, 1, 2], [1.0, 1.25, 1.5, 1.75])
+    """
+    given = {"start": 0, "end": start} if end is None else {"start": start, "end": end}
+    bounds = []
+    for name, value in (given | {"step": step}).items():
+        _checks.real(name, value)
+        bounds.append(_number(name, value))
+    if not bounds[2]:
+        raise ValueError("step must not be 0")
+    values = np.arange(*bounds)
+    dtype = as_dtype((float32 if values.dtype in COMPUTE else int64) if dtype is None else dtype)
+    return wrap(devices.move(convert(values, dtype), place))

@@ -1,0 +1,232 @@
+"""Arithmetic, comparisons and functions of single elements."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from oarlock._dtypes import COMPUTE, float32, int64
+from oarlock.autograd._apply import apply
+from oarlock.autograd._primitive import RESULT, Emit, Primitive, like
+from oarlock.ir import Signature
+from oarlock.ops._operands import as_type, broadcast, floating, operand, pair
+from oarlock.tensor._tensor import Tensor, method, wrap
+
+Formula = Callable[..., Any]
+_BOOL = np.dtype(bool)
+
+
+def unary(name: str, forward: Formula, gradient: Formula, reads: int = 0) -> Primitive:
+    """Define f(x) by ``forward(xp, x)`` and ``gradient(xp, g, v)``; v is x or the `RESULT`."""
+    backward = Primitive(f"{name}_grad", like(0), gradient)
+
+    def derivative(emit: Emit, i: int, g: Any, result: Any, x: Any) -> Any:
+        return emit(backward, g, result if reads == RESULT else x)
+
+    return Primitive(name, like(0), forward, derivative, {0: (reads,)})
+
+
+def _infer_binary(x: Any, y: Any) -> Signature:
+    # The types differ only where a Python number is held in float32 beside a 16-bit tensor.
+    return broadcast(x.shape, y.shape), y.dtype if y.dtype.itemsize == 2 else x.dtype
+
+
+def binary(
+    name: str, forward: Formula, *gradients: tuple[Formula, tuple[int, ...]] | None
+) -> Primitive:
+    """Define f(x, y). Each gradient is a formula of g and the operands it lists, or None for g."""
+    rules = {
+        i: (Primitive(f"{name}_grad_{'xy'[i]}", like(0), gradient[0]), gradient[1])
+        for i, gradient in enumerate(gradients)
+        if gradient
+    }
+
+    def derivative(emit: Emit, i: int, g: Any, result: Any, *operands: Any) -> Any:
+        if i not in rules:
+            return g
+        backward, reads = rules[i]
+        return emit(backward, g, *[operands[read] for read in reads])
+
+    reads = {i: rule[1] for i, rule in rules.items() if rule[1]}
+    return Primitive(name, _infer_binary, forward, derivative, reads, checks=True, broadcasts=True)
+
+
+def _pow_grad_x(xp: Any, g: Any, x: Any, y: Any) -> Any:
+    return g * y * x ** (y - (y != 0))  # the slope of x ** 0 is 0, also at x = 0
+
+
+def _pow_grad_y(xp: Any, g: Any, x: Any, y: Any) -> Any:
+    return g * x**y * xp.log(x + ((x == 0) & (y >= 0)))  # 0 ** y is flat
+
+
+ADD = binary("add", lambda xp, x, y: x + y, None, None)
+SUBTRACT = binary("subtract", lambda xp, x, y: x - y, None, (lambda xp, g: -g, ()))
+MULTIPLY = binary(
+    "multiply",
+    lambda xp, x, y: x * y,
+    (lambda xp, g, y: g * y, (1,)),
+    (lambda xp, g, x: g * x, (0,)),
+)
+DIVIDE = binary(
+    "divide",
+    lambda xp, x, y: x / y,
+    (lambda xp, g, y: g / y, (1,)),
+    (lambda xp, g, x, y: -g * (x / y) / y, (0, 1)),
+)
+POW = binary("pow", lambda xp, x, y: x**y, (_pow_grad_x, (0, 1)), (_pow_grad_y, (0, 1)))
+NEGATIVE: Primitive = Primitive(
+    "negative", like(0), lambda xp, x: -x, lambda emit, i, g, result, x: emit(NEGATIVE, g)
+)
+EXP = unary("exp", lambda xp, x: xp.exp(x), lambda xp, g, y: g * y, RESULT)
+LOG = unary("log", lambda xp, x: xp.log(x), lambda xp, g, x: g / x)
+SQRT = unary("sqrt", lambda xp, x: xp.sqrt(x), lambda xp, g, y: g / (y + y), RESULT)
+ABS = unary("abs", lambda xp, x: xp.abs(x), lambda xp, g, x: g * xp.sign(x))
+TANH = unary("tanh", lambda xp, x: xp.tanh(x), lambda xp, g, x: g / xp.cosh(x) ** 2)
+
+
+def _with_number(x: Tensor, number: Any) -> tuple[Tensor, Tensor]:
+    """Return ``x`` and a number as operands. The number never widens a float ``x``."""
+    if x._data.dtype not in COMPUTE:
+        if isinstance(number, float | np.floating):
+            x = as_type(x, float32)
+        elif x.dtype == _BOOL or not np.iinfo(x.dtype).min <= number <= np.iinfo(x.dtype).max:
+            x = as_type(x, int64)
+    dtype = COMPUTE.get(x._data.dtype, x._data.dtype)
+    with np.errstate(over="ignore"):
+        return x, wrap(dtype.type(number))
+
+
+def _operator(primitive: Primitive, *, reflected: bool = False) -> Callable[[Tensor, Any], Any]:
+    def operate(x: Tensor, y: Any) -> Any:
+        if isinstance(y, Tensor):
+            x, y = pair(x, y)
+        elif isinstance(y, int | float | np.integer | np.floating):
+            x, y = _with_number(floating("x", x) if primitive is DIVIDE else x, y)
+        elif isinstance(y, list | tuple) or hasattr(y, "__array__") or hasattr(y, "__dlpack__"):
+            x, y = pair(x, y)
+        else:
+            return NotImplemented
+        if primitive is DIVIDE:
+            x, y = floating("x", x), floating("y", y)
+        return apply(primitive, y, x) if reflected else apply(primitive, x, y)
+
+    return operate
+
+
+def _comparison(name: str) -> Primitive:
+    def forward(xp: Any, x: Any, y: Any) -> Any:
+        return getattr(xp, name)(x, y)
+
+    return Primitive(name, lambda x, y: (broadcast(x.shape, y.shape), _BOOL), forward, checks=True)
+
+
+_ARITHMETIC = {"add": ADD, "sub": SUBTRACT, "mul": MULTIPLY, "truediv": DIVIDE, "pow": POW}
+for _name, _primitive in _ARITHMETIC.items():
+    method(f"__{_name}__")(_operator(_primitive))
+    method(f"__r{_name}__")(_operator(_primitive, reflected=True))
+
+_COMPARISONS = {
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+}
+for _name, _function in _COMPARISONS.items():
+    method(f"__{_name}__")(_operator(_comparison(_function)))
+
+
+@method("__neg__")
+def _negative(x: Tensor) -> Tensor:
+    return apply(NEGATIVE, x)
+
+
+@method("exp")
+def exp(x: Any) -> Tensor:
+    """Return the exponential of each element.
+
+    Parameters
+    ----------
+    x : Tensor or array_like
+        The input.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.exp(ol.to_tensor([0.0, 1.0], "float64")).numpy()
+    array([1.        , 2.71828183])
+    """
+    return apply(EXP, floating("x", x))
+
+
+@method("log")
+def log(x: Any) -> Tensor:
+    """Return the natural logarithm of each element.
+
+    Parameters
+    ----------
+    x : Tensor or array_like
+        The input.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.log(ol.to_tensor([1.0, 2.0], "float64")).numpy()
+    array([0.        , 0.69314718])
+    """
+    return apply(LOG, floating("x", x))
+
+
+@method("sqrt")
+def sqrt(x: Any) -> Tensor:
+    """Return the square root of each element.
+
+    Parameters
+    ----------
+    x : Tensor or array_like
+        The input.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.sqrt(ol.to_tensor([4.0, 2.25], "float64")).numpy()
+    array([2. , 1.5])
+    """
+    return apply(SQRT, floating("x", x))
+
+
+@method("abs", "__abs__")
+def abs(x: Any) -> Tensor:
+    """Return the absolute value of each element; its slope at zero is zero.
+
+    Parameters
+    ----------
+    x : Tensor or array_like
+        The input.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.abs(ol.to_tensor([-1.5, 2.0], "float64")).numpy()
+    array([1.5, 2. ])
+    """
+    return apply(ABS, operand("x", x))
+
+
+@method("tanh")
+def tanh(x: Any) -> Tensor:
+    """Return the hyperbolic tangent of each element.
+
+    Parameters
+    ----------
+    x : Tensor or array_like
+        The input.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.tanh(ol.to_tensor([0.0, 1.0], "float64")).numpy()
+    array([0.        , 0.76159416])
+    """
+    return apply(TANH, floating("x", x))

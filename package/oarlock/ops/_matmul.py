@@ -1,0 +1,228 @@
+"""Matrix products and their gradients. A transpose is a view, never a copy."""
+
+import math
+from typing import Any
+
+from oarlock import _checks
+from oarlock._backend import gemm
+from oarlock._dtypes import COMPUTE, FLOAT_NAMES
+from oarlock.autograd._apply import apply
+from oarlock.autograd._primitive import Emit, Primitive, like
+from oarlock.ir import UNKNOWN, Dims, Signature
+from oarlock.ops._operands import broadcast, pair
+from oarlock.ops._shape import TRANSPOSE
+from oarlock.tensor._tensor import Tensor, method
+
+_READS = {0: (1,), 1: (0,)}
+
+
+def _size(lengths: Dims) -> int:
+    return UNKNOWN if UNKNOWN in lengths else math.prod(lengths)
+
+
+def _flat(array: Any, split: int) -> Any:
+    shape = array.shape
+    if split == 1 and len(shape) == 2:
+        return array
+    return array.reshape(math.prod(shape[:split]), math.prod(shape[split:]))
+
+
+def _infer(x: Any, y: Any, x_num_col_dims: int, y_num_col_dims: int) -> Signature:
+    rows, x_inner = x.shape[:x_num_col_dims], x.shape[x_num_col_dims:]
+    y_inner, columns = y.shape[:y_num_col_dims], y.shape[y_num_col_dims:]
+    if x_inner != y_inner:
+        m, k, other_k, n = map(_size, (rows, x_inner, y_inner, columns))
+        if k != other_k and UNKNOWN not in (k, other_k):
+            raise ValueError(
+                f"x of shape {list(x.shape)} flattens to [{m}, {k}] and y of shape {list(y.shape)} "
+                f"to [{other_k}, {n}], but {k} != {other_k}; check the shapes, x_num_col_dims "
+                f"({x_num_col_dims}) and y_num_col_dims ({y_num_col_dims})"
+            )
+    return rows + columns, x.dtype
+
+
+def _forward(xp: Any, x: Any, y: Any, x_num_col_dims: int, y_num_col_dims: int) -> Any:
+    product = gemm.matmul(_flat(x, x_num_col_dims), _flat(y, y_num_col_dims))
+    shape = x.shape[:x_num_col_dims] + y.shape[y_num_col_dims:]
+    return product if product.shape == shape else product.reshape(shape)
+
+
+def _product_like(operand: Any, left: Any, right: Any) -> Any:
+    """Return ``left @ right`` in the shape of ``operand``, and transposed in memory if it is."""
+    if operand.shape != (left.shape[0], right.shape[1]):
+        return gemm.matmul(left, right).reshape(operand.shape)
+    if operand.strides[0] < operand.strides[1]:
+        return gemm.matmul(right.T, left.T).T
+    return gemm.matmul(left, right)
+
+
+def _grad_x(xp: Any, g: Any, x: Any, y: Any, x_num_col_dims: int, y_num_col_dims: int) -> Any:
+    return _product_like(x, _flat(g, x_num_col_dims), _flat(y, y_num_col_dims).T)
+
+
+def _grad_y(xp: Any, g: Any, x: Any, y: Any, x_num_col_dims: int, y_num_col_dims: int) -> Any:
+    return _product_like(y, _flat(x, x_num_col_dims).T, _flat(g, x_num_col_dims))
+
+
+def _derivative(emit: Emit, i: int, g: Any, result: Any, x: Any, y: Any, **splits: int) -> Any:
+    return emit(_GRADIENTS[i], g, x, y, **splits)
+
+
+_SPLITS = ("x_num_col_dims", "y_num_col_dims")
+_GRADIENTS = (
+    Primitive("matmul_with_flatten_grad_x", like(1), _grad_x, settings=_SPLITS, takes="stored"),
+    Primitive("matmul_with_flatten_grad_y", like(2), _grad_y, settings=_SPLITS, takes="stored"),
+)
+MATMUL_WITH_FLATTEN = Primitive(
+    "matmul_with_flatten", _infer, _forward, _derivative, _READS, _SPLITS, "stored", checks=True
+)
+
+
+def _infer_matmul(x: Any, y: Any) -> Signature:
+    k, other_k = x.shape[-1], y.shape[max(y.ndim - 2, 0)]
+    if k != other_k and UNKNOWN not in (k, other_k):
+        raise ValueError(
+            f"cannot multiply x of shape {list(x.shape)} by y of shape {list(y.shape)}: "
+            f"the inner lengths are {k} and {other_k}"
+        )
+    if y.ndim <= 2:
+        return x.shape[:-1] + y.shape[1:], x.dtype
+    return (*broadcast(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1]), x.dtype
+
+
+def _swap(emit: Emit, x: Any) -> Any:
+    return emit(TRANSPOSE, x, perm=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+def _batched_derivative(emit: Emit, i: int, g: Any, result: Any, x: Any, y: Any) -> Any:
+    return emit(BATCHED, _swap(emit, x), g) if i else emit(BATCHED, g, _swap(emit, y))
+
+
+# When y is one matrix or vector, all the rows of x go through a single product.
+MATMUL = Primitive(
+    "matmul",
+    _infer_matmul,
+    lambda xp, x, y: _forward(xp, x, y, x.ndim - 1, 1),
+    lambda emit, i, g, result, x, y: emit(
+        _GRADIENTS[i], g, x, y, x_num_col_dims=x.ndim - 1, y_num_col_dims=1
+    ),
+    _READS,
+    takes="stored",
+    checks=True,
+)
+BATCHED = Primitive(
+    "batched_matmul",
+    _infer_matmul,
+    lambda xp, x, y: xp.matmul(x, y),
+    _batched_derivative,
+    _READS,
+    checks=True,
+    broadcasts=True,
+)
+
+
+def _factors(x: Any, y: Any) -> tuple[Tensor, Tensor]:
+    x, y = pair(x, y)
+    if x._data.dtype not in COMPUTE:
+        raise TypeError(f"x and y must be {FLOAT_NAMES}, not {x.dtype}; convert them with cast")
+    return x, y
+
+
+def _split(name: str, split: Any, factor: Tensor) -> int:
+    number = split if type(split) is int else _checks.integer(f"{name}_num_col_dims", split)
+    if not 0 < number < factor._data.ndim:
+        raise ValueError(
+            f"{name}_num_col_dims must leave at least one axis on each side, but it is {number} "
+            f"and {name} has shape {factor.shape}"
+        )
+    return number
+
+
+def matmul_with_flatten(x: Any, y: Any, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Tensor:
+    r"""Flatten two tensors into matrices and multiply them.
+
+    With :math:`X` and :math:`Y` the flattened inputs, the product is :math:`XY`. Given its
+    gradient :math:`G`, that of ``x`` is :math:`GY^\top` and that of ``y`` is :math:`X^\top G`; a
+    stopped input costs no gradient work. 16-bit inputs accumulate in float32 and are rounded once.
+
+    Parameters
+    ----------
+    x : Tensor or array_like
+        The left factor, with at least two axes.
+    y : Tensor or array_like
+        The right factor, with at least two axes.
+    x_num_col_dims : int, default 1
+        How many leading axes of ``x`` become the rows of its matrix; the rest become the columns.
+    y_num_col_dims : int, default 1
+        How many leading axes of ``y`` become the rows of its matrix; the rest become the columns.
+
+    Returns
+    -------
+    Tensor
+        The product, of shape ``x.shape[:x_num_col_dims] + y.shape[y_num_col_dims:]``.
+
+    Raises
+    ------
+    ValueError
+        If the columns of ``x`` and the rows of ``y`` differ in number.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> images = ol.arange(8, dtype="float32").reshape([2, 2, 2])
+    >>> w = ol.Parameter(ol.ones([4, 1]))
+    >>> out = ol.matmul_with_flatten(images, w)  # each 2x2 image is a row of 4
+    >>> out.tolist()
+    [[6.0], [22.0]]
+    >>> out.sum().backward()
+    >>> w.grad.tolist()
+    [[4.0], [6.0], [8.0], [10.0]]
+    >>> ol.matmul_with_flatten(ol.ones([3, 4, 2, 9]), ol.ones([3, 6, 1, 2, 3]), 2, 2).shape
+    [3, 4, 1, 2, 3]
+    """
+    x, y = _factors(x, y)
+    a, b = _split("x", x_num_col_dims, x), _split("y", y_num_col_dims, y)
+    return apply(MATMUL_WITH_FLATTEN, x, y, x_num_col_dims=a, y_num_col_dims=b)
+
+
+@method("matmul", "__matmul__")
+def matmul(x: Any, y: Any, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
+    """Multiply vectors, matrices or stacks of matrices, as ``x @ y`` does in NumPy.
+
+    16-bit inputs accumulate in float32 and are rounded once.
+
+    Parameters
+    ----------
+    x : Tensor or array_like
+        The left factor.
+    y : Tensor or array_like
+        The right factor.
+    transpose_x : bool, default False
+        Swap the last two axes of ``x`` first.
+    transpose_y : bool, default False
+        Swap the last two axes of ``y`` first.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.matmul([[1.0, 2.0]], [[3.0, 4.0], [5.0, 6.0]], transpose_y=True).tolist()
+    [[11.0, 17.0]]
+    """
+    x, y = _factors(x, y)
+    if not (x._data.ndim and y._data.ndim):
+        raise ValueError(
+            f"x and y must each have an axis, but their shapes are {x.shape} and {y.shape}; "
+            "use * to scale"
+        )
+    if transpose_x is not False and _checks.flag("transpose_x", transpose_x) and x.ndim > 1:
+        x = _swap(apply, x)
+    if transpose_y is not False and _checks.flag("transpose_y", transpose_y) and y.ndim > 1:
+        y = _swap(apply, y)
+    if y._data.ndim <= 2:
+        return apply(MATMUL, x, y)
+    return apply(BATCHED, x, y) if x.ndim > 1 else apply(MATMUL, _swap(apply, y), x)
+
+
+@method("__rmatmul__")
+def _reflected_matmul(y: Tensor, x: Any) -> Tensor:
+    return matmul(x, y)

@@ -1,0 +1,236 @@
+"""Random tensors. A seed gives the same values on every place; a program draws anew each run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from oarlock import _checks, random
+from oarlock._backend import devices
+from oarlock._dtypes import COMPUTE, DType, bfloat16, float32, int64
+from oarlock.autograd._apply import apply
+from oarlock.autograd._primitive import Primitive
+from oarlock.ir import Dims
+from oarlock.ops._operands import integers
+from oarlock.random import GeneratorLike
+from oarlock.tensor._convert import as_dtype, convert
+from oarlock.tensor._tensor import Tensor
+
+
+def draw_uniform(generator: Any, shape: Dims, dtype: DType, low: float, high: float) -> Any:
+    """Return a host array of values that are still below ``high`` once rounded to ``dtype``."""
+    values = random.draws(generator).random(shape, COMPUTE[dtype])
+    values *= high - low
+    values += low
+    values, top = convert(values, dtype), dtype.type(high)
+    if float(top) >= high > low:
+        top = np.nextafter(top, dtype.type(-np.inf))
+    return np.minimum(values, top, out=values)
+
+
+def _draw_normal(generator: Any, shape: Dims, dtype: DType) -> Any:
+    return random.draws(generator).standard_normal(shape, COMPUTE[dtype])
+
+
+def _draw_integers(generator: Any, shape: Dims, dtype: DType, low: int, high: int) -> Any:
+    return random.draws(generator).integers(low, high, shape)
+
+
+def _randperm(xp: Any, generator: Any, shape: Dims, dtype: DType, place: str) -> Any:
+    return convert(random.permutation(shape[0], generator, place), dtype)
+
+
+def _primitive(name: str, forward: Callable[..., Any], *bounds: str) -> Primitive:
+    settings = ("generator", "shape", "dtype", "place", *bounds)
+    return Primitive(name, lambda shape, dtype, **_: (shape, dtype), forward, settings=settings)
+
+
+def _on_host(draw: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(xp: Any, place: str, dtype: DType, **settings: Any) -> Any:
+        return devices.move(convert(draw(dtype=dtype, **settings), dtype), place)
+
+    return forward
+
+
+UNIFORM = _primitive("uniform", _on_host(draw_uniform), "low", "high")
+RANDN = _primitive("randn", _on_host(_draw_normal))
+RANDINT = _primitive("randint", _on_host(_draw_integers), "low", "high")
+RANDPERM = _primitive("randperm", _randperm)
+
+
+def _draw(primitive: Primitive, shape: Any, dtype: DType, place: str, **settings: Any) -> Tensor:
+    lengths = integers("shape", shape, at_least=0)
+    return apply(primitive, shape=lengths, dtype=dtype, place=devices.resolve(place), **settings)
+
+
+def _float_type(dtype: Any) -> DType:
+    return float32 if dtype is None else as_dtype(dtype, floating=True)
+
+
+def _integer_type(dtype: Any, low: int, high: int) -> DType:
+    """Return ``dtype`` if it holds every integer in ``range(low, high)`` exactly."""
+    result = int64 if dtype is None else as_dtype(dtype)
+    if result in COMPUTE:
+        most = 256 if result == bfloat16 else 2 ** (np.finfo(result).nmant + 1)
+        least = -most
+    else:
+        least, most = (0, 1) if result.kind == "b" else (np.iinfo(result).min, np.iinfo(result).max)
+    if low < least or high - 1 > most:
+        raise ValueError(
+            f"dtype {result} cannot hold every integer from {low} to {high - 1}; use int64"
+        )
+    return result
+
+
+def uniform(
+    shape: Any,
+    dtype: Any = None,
+    min: float = -1.0,
+    max: float = 1.0,
+    seed: int = 0,
+    *,
+    place: str = "cpu",
+) -> Tensor:
+    """Return values drawn evenly from an interval.
+
+    Parameters
+    ----------
+    shape : sequence of int
+        The length of each axis.
+    dtype : str or dtype, optional
+        The type of the elements. By default, float32.
+    min : float, default -1.0
+        The lower bound, which can be drawn.
+    max : float, default 1.0
+        The upper bound, which is never drawn.
+    seed : int, default 0
+        A seed for this call alone; 0 follows the global seed.
+    place : str, default "cpu"
+        The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.uniform([3], "float64", min=10, max=20, seed=1).numpy()
+    array([10.79328582, 14.1446344 , 11.06774747])
+    """
+    low = _checks.real("min", min)
+    high, generator = _checks.real("max", max, at_least=low), _checks.integer("seed", seed) or None
+    return _draw(UNIFORM, shape, _float_type(dtype), place, generator=generator, low=low, high=high)
+
+
+def rand(shape: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:
+    """Return values drawn evenly from 0 up to, but not including, 1.
+
+    Parameters
+    ----------
+    shape : sequence of int
+        The length of each axis.
+    dtype : str or dtype, optional
+        The type of the elements. By default, float32.
+    place : str, default "cpu"
+        The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> _ = ol.seed(0)
+    >>> ol.rand([3], "float64").numpy()
+    array([0.94532311, 0.91067455, 0.04625738])
+    """
+    return uniform(shape, dtype, 0.0, 1.0, place=place)
+
+
+def randn(shape: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:
+    """Return values drawn from the standard normal distribution.
+
+    Parameters
+    ----------
+    shape : sequence of int
+        The length of each axis.
+    dtype : str or dtype, optional
+        The type of the elements. By default, float32.
+    place : str, default "cpu"
+        The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> _ = ol.seed(0)
+    >>> ol.randn([3], "float64").numpy()
+    array([1.39304452, 0.54070024, 0.45590921])
+    """
+    return _draw(RANDN, shape, _float_type(dtype), place, generator=None)
+
+
+def randint(
+    low: int = 0,
+    high: int | None = None,
+    shape: Any = (1,),
+    dtype: Any = None,
+    *,
+    place: str = "cpu",
+) -> Tensor:
+    """Return integers drawn evenly from a range.
+
+    Parameters
+    ----------
+    low : int, default 0
+        The lower bound, which can be drawn. Given alone, it is the upper bound, and the lower is 0.
+    high : int, optional
+        The upper bound, which is never drawn.
+    shape : sequence of int, default (1,)
+        The length of each axis.
+    dtype : str or dtype, optional
+        The type of the elements. By default, int64.
+    place : str, default "cpu"
+        The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> _ = ol.seed(0)
+    >>> ol.randint(1, 7, [5]).tolist()
+    [1, 6, 1, 6, 5]
+    """
+    low = _checks.integer("low", low)
+    low, high = (0, low) if high is None else (low, _checks.integer("high", high))
+    if low >= high:
+        raise ValueError(f"the range from {low} up to {high} is empty; high must be above low")
+    dtype = _integer_type(dtype, low, high)
+    return _draw(RANDINT, shape, dtype, place, generator=None, low=low, high=high)
+
+
+def randperm(
+    n: int, dtype: Any = "int64", *, generator: GeneratorLike | None = None, place: str = "cpu"
+) -> Tensor:
+    """Return the integers from 0 to ``n - 1`` in a random order.
+
+    A seed gives the same order on every device and for any number of threads.
+
+    Parameters
+    ----------
+    n : int
+        How many integers to shuffle.
+    dtype : str or dtype, default "int64"
+        The type of the elements.
+    generator : Generator, numpy.random.Generator or int, optional
+        The source of randomness. By default, the global seed.
+    place : str, default "cpu"
+        The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+
+    Raises
+    ------
+    ValueError
+        If ``dtype`` cannot hold every one of the integers exactly.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.randperm(6, generator=7).tolist()
+    [4, 0, 1, 2, 5, 3]
+    >>> ol.randperm(6, generator=7, place="gpu").tolist()
+    [4, 0, 1, 2, 5, 3]
+    """
+    n = _checks.integer("n", n, at_least=0)
+    return _draw(RANDPERM, n, _integer_type(dtype, 0, n), place, generator=generator)

@@ -1,0 +1,134 @@
+"""Sums and means over axes."""
+
+import math
+from typing import Any
+
+from oarlock import _checks
+from oarlock._dtypes import COMPUTE, int64
+from oarlock.autograd._apply import apply
+from oarlock.autograd._primitive import Emit, Primitive, like
+from oarlock.autograd._sums import total
+from oarlock.ir import Dims, Signature
+from oarlock.ops._operands import as_type, axes_of, axis_of, floating, operand
+from oarlock.tensor._convert import as_dtype, widen
+from oarlock.tensor._tensor import Tensor, method
+
+_SETTINGS = ("axis", "keepdim")
+
+
+def _infer(x: Any, axis: Dims, keepdim: bool) -> Signature:
+    lengths = enumerate(x.shape)
+    return tuple(1 if i in axis else n for i, n in lengths if keepdim or i not in axis), x.dtype
+
+
+def _infer_argmax(x: Any, axis: int | None, keepdim: bool) -> Signature:
+    return _infer(x, tuple(range(x.ndim)) if axis is None else (axis,), keepdim)[0], int64
+
+
+def _count(x: Any, axis: Dims) -> int:
+    return math.prod(x.shape[i] for i in axis)
+
+
+def _spread(xp: Any, g: Any, x: Any, axis: Dims) -> Any:
+    spread = xp.empty(x.shape, x.dtype)
+    spread[...] = g.reshape(_infer(x, axis, True)[0])
+    return spread
+
+
+def _reduction(name: str, forward: Any, gradient: Any) -> Primitive:
+    backward = Primitive(f"{name}_grad", like(1), gradient, settings=("axis",), takes="stored")
+
+    def derivative(emit: Emit, i: int, g: Any, result: Any, x: Any, axis: Dims, **_: Any) -> Any:
+        return emit(backward, g, x, axis=axis)
+
+    return Primitive(name, _infer, forward, derivative, settings=_SETTINGS)
+
+
+SUM = _reduction("sum", lambda xp, x, axis, keepdim: total(x, axis, keepdim), _spread)
+MEAN = _reduction(
+    "mean",
+    lambda xp, x, axis, keepdim: total(x, axis, keepdim) / _count(x, axis),
+    lambda xp, g, x, axis: _spread(xp, widen(g) / _count(x, axis), x, axis),
+)
+ARGMAX = Primitive(
+    "argmax",
+    _infer_argmax,
+    lambda xp, x, axis, keepdim: x.argmax(axis, keepdims=keepdim),
+    settings=_SETTINGS,
+)
+
+
+def _reduce(primitive: Primitive, x: Tensor, axis: Any, keepdim: Any) -> Tensor:
+    axes = () if axis is None else axes_of("axis", axis, x.ndim)
+    keepdim = keepdim is not False and _checks.flag("keepdim", keepdim)
+    return apply(primitive, x, axis=tuple(sorted(axes or range(x.ndim))), keepdim=keepdim)
+
+
+@method("sum")
+def sum(x: Any, axis: Any = None, dtype: Any = None, keepdim: bool = False) -> Tensor:
+    """Add up elements; 16-bit floats accumulate in float32.
+
+    Parameters
+    ----------
+    x : Tensor or array_like
+        The input.
+    axis : int or sequence of int, optional
+        The axes to reduce. By default, all of them.
+    dtype : str or dtype, optional
+        The type of the result. By default floats keep their type and the rest become int64.
+    keepdim : bool, default False
+        Keep the reduced axes, with length 1.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.sum(ol.ones([4096, 2], "bfloat16"), axis=0).tolist()
+    [4096.0, 4096.0]
+    """
+    x = operand("x", x)
+    dtype = as_dtype(dtype) if dtype is not None else x.dtype if x.dtype in COMPUTE else int64
+    x = as_type(x, dtype)
+    return as_type(_reduce(SUM, x if dtype in COMPUTE else as_type(x, int64), axis, keepdim), dtype)
+
+
+@method("mean")
+def mean(x: Any, axis: Any = None, keepdim: bool = False) -> Tensor:
+    """Average elements; 16-bit floats accumulate in float32.
+
+    Parameters
+    ----------
+    x : Tensor or array_like
+        The input.
+    axis : int or sequence of int, optional
+        The axes to reduce. By default, all of them.
+    keepdim : bool, default False
+        Keep the reduced axes, with length 1.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.mean([[1.0, 2.0], [3.0, 6.0]], axis=1).tolist()
+    [1.5, 4.5]
+    """
+    return _reduce(MEAN, floating("x", x), axis, keepdim)
+
+
+@method("argmax")
+def _argmax(self: Tensor, axis: int | None = None, keepdim: bool = False) -> Tensor:
+    """Return the index of the first largest element.
+
+    Parameters
+    ----------
+    axis : int, optional
+        The axis to search. By default the tensor is flattened.
+    keepdim : bool, default False
+        Keep the reduced axes, with length 1.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.to_tensor([[0.1, 0.9], [0.8, 0.2]]).argmax(axis=1).tolist()
+    [1, 0]
+    """
+    axis = None if axis is None else axis_of("axis", axis, self.ndim)
+    return apply(ARGMAX, self, axis=axis, keepdim=_checks.flag("keepdim", keepdim))

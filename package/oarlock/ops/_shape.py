@@ -1,0 +1,277 @@
+"""Operations that move elements without changing them: reshape, transpose, join, cast, transfer."""
+
+import math
+from typing import Any
+
+from oarlock import _checks
+from oarlock._backend import devices
+from oarlock._dtypes import float64
+from oarlock.autograd._apply import apply, is_symbolic
+from oarlock.autograd._mode import no_grad
+from oarlock.autograd._primitive import Emit, Primitive, like
+from oarlock.ir import UNKNOWN, Dims, Signature
+from oarlock.ops._operands import (
+    agree,
+    as_type,
+    axes_of,
+    axis_of,
+    common_type,
+    integers,
+    operand,
+)
+from oarlock.tensor._convert import as_array, as_dtype
+from oarlock.tensor._tensor import Tensor, method
+
+
+def _infer_reshape(x: Any, shape: Dims) -> Signature:
+    # A copied axis cancels out, so that the rest can be worked out even if it is unknown.
+    copied = [i for i, length in enumerate(shape) if length == 0 and i < x.ndim]
+    rest = [length for i, length in enumerate(x.shape) if i not in copied]
+    given = math.prod(length for i, length in enumerate(shape) if length != -1 and i not in copied)
+    size, missing = math.prod(rest), UNKNOWN
+    if UNKNOWN not in rest:
+        if (not given or size % given) if -1 in shape else (size != given and 0 not in x.shape):
+            raise ValueError(f"a tensor of shape {list(x.shape)} cannot take shape {list(shape)}")
+        missing = size // (given or 1)
+    lengths = [
+        x.shape[i] if i in copied else missing if n == -1 else n for i, n in enumerate(shape)
+    ]
+    return tuple(lengths), x.dtype
+
+
+def _infer_concat(*parts: Any, axis: int) -> Signature:
+    shapes = [part.shape for part in parts]
+    joined = (*shapes[0][:axis], UNKNOWN, *shapes[0][axis + 1 :])
+    for shape in shapes:
+        if not agree(shape, joined):
+            raise ValueError(
+                f"the tensors of x must have the same shape but for axis {axis}; "
+                f"got {[list(shape) for shape in shapes]}"
+            )
+    lengths = [shape[axis] for shape in shapes]
+    length = UNKNOWN if UNKNOWN in lengths else sum(lengths)
+    return (*joined[:axis], length, *joined[axis + 1 :]), parts[0].dtype
+
+
+def _transpose_back(emit: Emit, i: int, g: Any, result: Any, x: Any, perm: Dims) -> Any:
+    return emit(TRANSPOSE, g, perm=tuple(map(perm.index, range(len(perm)))))
+
+
+def _concat_grad(xp: Any, g: Any, *parts: Any, axis: int) -> Any:
+    stop = sum(part.shape[axis] for part in parts)
+    return g[(slice(None),) * axis + (slice(stop - parts[-1].shape[axis], stop),)]
+
+
+RESHAPE_GRAD = Primitive("reshape_grad", like(1), lambda xp, g, x: g.reshape(x.shape), takes="raw")
+RESHAPE = Primitive(
+    "reshape",
+    _infer_reshape,
+    lambda xp, x, shape: x.reshape(_infer_reshape(x, shape)[0]),
+    lambda emit, i, g, result, x, shape: emit(RESHAPE_GRAD, g, x),
+    settings=("shape",),
+    takes="raw",
+)
+TRANSPOSE = Primitive(
+    "transpose",
+    lambda x, perm: (tuple(x.shape[i] for i in perm), x.dtype),
+    lambda xp, x, perm: x.transpose(perm),
+    _transpose_back,
+    settings=("perm",),
+    takes="raw",
+)
+CONCAT_GRAD = Primitive("concat_grad", like(-1), _concat_grad, settings=("axis",), takes="raw")
+CONCAT = Primitive(
+    "concat",
+    _infer_concat,
+    lambda xp, *parts, axis: xp.concatenate(parts, axis),
+    lambda emit, i, g, result, *parts, axis: emit(CONCAT_GRAD, g, *parts[: i + 1], axis=axis),
+    settings=("axis",),
+    takes="stored",
+    checks=True,
+)
+TRANSFER_GRAD = Primitive(
+    "transfer_grad", like(0), lambda xp, g, x: devices.move(g, devices.place_of(x)), takes="raw"
+)
+TRANSFER = Primitive(
+    "transfer",
+    like(0),
+    lambda xp, x, place: devices.move(x, place),
+    lambda emit, i, g, result, x, place: emit(TRANSFER_GRAD, g, x),
+    settings=("place",),
+    takes="raw",
+)
+COPY = Primitive(
+    "copy", like(0), lambda xp, x: x.copy(), lambda emit, i, g, result, x: g, takes="stored"
+)
+DETACH = Primitive("detach", like(0), lambda xp, x: x, takes="raw")
+
+
+@method("reshape")
+def reshape(x: Any, shape: Any) -> Tensor:
+    """Return the same elements in another shape, sharing their memory where possible.
+
+    Parameters
+    ----------
+    x : Tensor or array_like
+        The input.
+    shape : sequence of int
+        The new lengths. One may be -1, to be worked out; 0 keeps the length of that axis.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.reshape(ol.ones([5, 2, 3]), [0, -1]).shape
+    [5, 6]
+    """
+    lengths = integers("shape", shape, at_least=-1)
+    if lengths.count(-1) > 1:
+        raise ValueError(f"shape may hold -1 only once, not {list(lengths)}")
+    return apply(RESHAPE, operand("x", x), shape=lengths)
+
+
+@method("transpose")
+def transpose(x: Any, perm: Any) -> Tensor:
+    """Reorder the axes, with no copy.
+
+    Parameters
+    ----------
+    x : Tensor or array_like
+        The input.
+    perm : sequence of int
+        For each new axis, the old axis that it takes.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.transpose(ol.ones([5, 2, 3]), [2, 0, 1]).shape
+    [3, 5, 2]
+    """
+    x = operand("x", x)
+    axes = axes_of("perm", perm, x.ndim)
+    if len(axes) != x.ndim:
+        raise ValueError(f"perm must list each of the {x.ndim} axes, not {perm!r}")
+    return apply(TRANSPOSE, x, perm=axes)
+
+
+def _reversed_axes(self: Tensor) -> Tensor:
+    """The tensor with its axes reversed."""
+    return transpose(self, range(self.ndim)[::-1])
+
+
+Tensor.T = property(_reversed_axes)  # type: ignore[attr-defined]
+
+
+def concat(x: Any, axis: int = 0) -> Tensor:
+    """Join tensors along an axis that they have.
+
+    Parameters
+    ----------
+    x : sequence of Tensor or array_like
+        The parts, whose shapes may differ only along ``axis``.
+    axis : int, default 0
+        The axis along which they are joined.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.concat([ol.zeros([1, 2]), ol.ones([1, 1])], axis=1).tolist()
+    [[0.0, 0.0, 1.0]]
+    """
+    if isinstance(x, Tensor) or devices.is_array(x):
+        raise TypeError("x must be a list of tensors, not one tensor")
+    given = list(x)
+    if not given:
+        raise ValueError("x must hold at least one tensor, but is empty")
+    beside = next((part for part in given if isinstance(part, Tensor)), None)
+    parts = [operand("x", part, beside) for part in given]
+    dtype, axis = common_type(*{part.dtype for part in parts}), axis_of("axis", axis, parts[0].ndim)
+    return apply(CONCAT, *[as_type(part, dtype) for part in parts], axis=axis)
+
+
+@method("cast", "astype")
+def cast(x: Any, dtype: Any) -> Tensor:
+    """Return the values in another type; gradients pass between float types.
+
+    Parameters
+    ----------
+    x : Tensor or array_like
+        The input.
+    dtype : str or dtype
+        The type of the elements.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.cast(ol.to_tensor([1.0, 1.01]), "bfloat16").tolist()
+    [1.0, 1.0078125]
+    """
+    dtype = as_dtype(dtype)
+    return as_type(operand("x", x if isinstance(x, Tensor) else as_array("x", x, float64)), dtype)
+
+
+@method("clone")
+def _clone(self: Tensor) -> Tensor:
+    """Return a copy, through which gradients pass back.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> w = ol.Parameter([1.0])
+    >>> before = w.clone()
+    >>> w.set_value([2.0])
+    >>> before.tolist()
+    [1.0]
+    """
+    return apply(COPY, self)
+
+
+@method("detach")
+def _detach(self: Tensor) -> Tensor:
+    """Return a tensor that shares these values and passes no gradient back.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> w = ol.Parameter([3.0])
+    >>> (w * w.detach()).backward()
+    >>> w.grad.tolist()
+    [3.0]
+    """
+    with no_grad():
+        return apply(DETACH, self)
+
+
+@method("cpu")
+def _cpu(self: Tensor) -> Tensor:
+    """Return the values on the CPU; gradients pass back to where they came from.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.ones([2], place="gpu").cpu().place
+    'cpu'
+    """
+    return _transfer(self, "cpu")
+
+
+@method("cuda")
+def _cuda(self: Tensor, device_id: int | None = None) -> Tensor:
+    """Return the values on a GPU; gradients pass back to where they came from.
+
+    Parameters
+    ----------
+    device_id : int, optional
+        The number of the GPU. By default, the current one.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.ones([2]).cuda().place
+    'gpu:0'
+    """
+    number = "" if device_id is None else f":{_checks.integer('device_id', device_id, at_least=0)}"
+    return _transfer(self, devices.resolve(f"gpu{number}"))
+
+
+def _transfer(x: Tensor, place: str) -> Tensor:
+    return x if not is_symbolic(x) and x.place == place else apply(TRANSFER, x, place=place)
