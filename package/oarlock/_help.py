@@ -25,8 +25,8 @@ def _chinese() -> dict[str, str]:
     def unquote(lines: str) -> str:
         return " ".join("".join(map(json.loads, lines.splitlines())).split())
 
-    messages = _MESSAGE.findall(_CATALOG.read_text("utf-8"))
-    return {unquote(english): unquote(text) for fuzzy, english, text in messages if not fuzzy}
+    _header, *messages = _MESSAGE.findall(_CATALOG.read_text("utf-8"))
+    return {unquote(key): unquote(text) for fuzzy, key, text in messages if not fuzzy}
 
 
 def _in_chinese(text: str) -> str:
