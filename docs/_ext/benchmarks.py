@@ -49,11 +49,6 @@ def _bar(ratio: float) -> str:
 
 def benchmarks(page: Page, group: str) -> str:
     """One group's rows, or ``all``, with a bar for each ratio."""
-    groups = [each.name for each in pkgutil.iter_modules(workloads.__path__) if each.name[0] != "_"]
-    # Every workload's name goes into the catalog, so that recording results never changes it.
-    for each in groups if group == "all" else [group]:
-        for workload in importlib.import_module(f"{workloads.__name__}.{each}").WORKLOADS:
-            _name(workload.name)
     limit = say("hardware limit")
     rows = [
         [
@@ -108,6 +103,17 @@ def headline(page: Page, words: str) -> str:
     return figure(f'<div class="headline">{tiles}</div>', caption) if tiles else ""
 
 
+def note_labels(app: Sphinx) -> None:
+    """Put every workload's name in the catalog, so that recording results never changes it."""
+    for group in pkgutil.iter_modules(workloads.__path__):
+        if not group.name.startswith("_"):
+            for workload in importlib.import_module(f"{workloads.__name__}.{group.name}").WORKLOADS:
+                _name(workload.name)
+    benchmarks(Page("index"), "all")
+    benchmark_machines(Page("index"))
+
+
 def setup(app: Sphinx) -> None:
     for write in (benchmarks, benchmark_machines, headline):
         add_fragment(app, write)
+    app.connect("builder-inited", note_labels, priority=600)

@@ -14,6 +14,7 @@ from sphinx.locale import get_translation
 from sphinx.transforms import SphinxTransform
 
 from doctests import public
+from oarlock import _docstrings
 
 DOMAIN = "docs"
 
@@ -72,9 +73,10 @@ def extract_labels(app: Sphinx, doctree: nodes.document, docname: str) -> None:
 
 
 def load_catalog(app: Sphinx) -> None:
-    """Share one catalog between the pages, the labels and the theme."""
+    """Share one catalog between the pages, the labels, the theme and ``oarlock.help``."""
     app.builder.compile_all_catalogs()
     app.add_message_catalog(DOMAIN, public.ROOT / "locales")
+    translate(_docstrings.MEMBERS)
     for template in sorted(Path(app.srcdir, "_theme").glob("*.html")):
         for _, text in re.findall(r"""say\((["'])(.+?)\1\)""", template.read_text("utf-8")):
             translate(text)

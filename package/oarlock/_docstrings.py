@@ -7,6 +7,7 @@ import textwrap
 from dataclasses import dataclass
 
 ENTRY_SECTIONS = ("Parameters", "Attributes", "Returns", "Yields", "Raises", "Warns")
+MEMBERS = "Members"
 OPTIONAL = "{type}, optional"
 DEFAULT = "{type}, default {value}"
 

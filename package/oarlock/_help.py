@@ -81,7 +81,7 @@ def _sections(value: object, translate: Translate) -> Iterator[tuple[str, str]]:
             for name in names
             if (docstring := inspect.getdoc(getattr(value, name)))
         )
-        yield "Members", "\n".join(lines)
+        yield _docstrings.MEMBERS, "\n".join(lines)
 
 
 def help(obj: object, lang: str = "en") -> None:
