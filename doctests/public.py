@@ -52,7 +52,7 @@ def exports() -> dict[str, object]:
     return {
         f"{module.__name__}.{name}": getattr(module, name)
         for module in _modules(oarlock)
-        for name in getattr(module, "__all__", ())
+        for name in sorted(getattr(module, "__all__", ()))
         if callable(getattr(module, name))
     }
 
