@@ -65,7 +65,7 @@ def members(owner: object) -> list[str]:
         for base in getattr(owner, "__mro__", ())
         if base.__module__.partition(".")[0] not in sys.stdlib_module_names
         for name in vars(base)
-        if not name.startswith("_")
+        if not name.startswith("_") and name not in getattr(owner, "_unlisted", ())
     )
     values = {name: getattr(owner, name, None) for name in names}
     return [n for n, value in values.items() if inspect.isroutine(value) or type(value) is property]

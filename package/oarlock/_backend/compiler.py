@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any, TypeVar
 
 import numba
 from numba.core import ccallback, extending
 
 from oarlock._backend.cache import DiskCache
-from oarlock._backend.fingerprint import fingerprint, uses
+from oarlock._backend.fingerprint import fingerprint, is_helper, uses
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -56,12 +55,12 @@ def scalar(function: Function) -> Function:
 
 
 def foreign(function: Function) -> Function:
-    """Make `scalar` a function from outside the backend, and the plain functions that it calls."""
+    """Make `scalar` a `frozen` function from outside the backend, and those that it calls."""
     if function not in _registered:
         _registered.add(function)
         extending.register_jitable(function)
         for used in uses(function):
-            if isinstance(used, FunctionType) and not used.__module__.startswith("numpy"):
+            if is_helper(used):
                 foreign(used)
     return function
 

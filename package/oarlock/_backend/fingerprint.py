@@ -1,13 +1,15 @@
-"""A digest of all that Numba would compile into a function: its code and the values it reads."""
+"""All that Numba would compile into a function, its code and the values it reads, as a digest."""
 
 import dataclasses
 import dis
 import hashlib
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+
+_frozen: dict[str, FunctionType] = {}
 
 
 def _globals(code: CodeType, scope: dict[str, Any], cells: dict[str, Any]) -> Iterator[Any]:
@@ -42,6 +44,8 @@ def _describe(value: Any, seen: list[Any]) -> Any:
         if value in seen:
             return seen.index(value)
         seen.append(value)
+        if value in _frozen.values():
+            return value.__qualname__
         # The cache's key covers the backend's source, and reading bytecode takes time.
         if value.__module__.startswith("oarlock._backend"):
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
@@ -61,3 +65,28 @@ def _describe(value: Any, seen: list[Any]) -> Any:
 def fingerprint(*values: Any) -> str:
     """Return a digest that changes whenever code compiled from ``values`` could."""
     return hashlib.sha256(repr(_describe(values, [])).encode()).hexdigest()[:32]
+
+
+def is_helper(value: Any) -> bool:
+    """Say whether ``value`` is a plain function that Numba does not know of by itself."""
+    return isinstance(value, FunctionType) and not value.__module__.startswith("numpy")
+
+
+def frozen(function: Any) -> FunctionType:
+    """Return a copy of ``function``, and of those it calls, that no later assignment affects.
+
+    Numba remembers a function as it first compiled it. One copy per digest keeps that truthful.
+    """
+    digest = fingerprint(function)
+    if digest not in _frozen:
+        used = [value for value in uses(function) if is_helper(value) and value is not function]
+
+        def fixed(value: Any) -> Any:
+            return frozen(value) if any(value is helper for helper in used) else value
+
+        scope = {name: fixed(value) for name, value in function.__globals__.items()}
+        cells = tuple(CellType(fixed(cell.cell_contents)) for cell in function.__closure__ or ())
+        copy = FunctionType(function.__code__, scope, None, function.__defaults__, cells)
+        copy.__qualname__ = f"{function.__name__}_{digest}"
+        _frozen[digest] = copy
+    return _frozen[digest]

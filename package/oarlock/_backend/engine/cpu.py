@@ -1,0 +1,138 @@
+"""The plan for parameters in host memory."""
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+from oarlock._backend import pool
+from oarlock._backend.engine import cpu_driver, cpu_kernels, cpu_scan, interrupts, layout
+from oarlock._backend.engine.cpu_driver import CHUNK, PARALLEL, SKIPPED
+from oarlock._backend.engine.description import Entry
+from oarlock._backend.engine.plan import Cleaner, Outdated, Plan, check_writable
+from oarlock._backend.engine.state import allocate, order_of
+from oarlock._backend.engine.table import APPLY, JOB, MAP
+from oarlock._dtypes import COMPUTE, Array
+
+_NONE = id(None)
+
+
+def _routes() -> Any:
+    """Import the code for strided and sparse input, which compiles it, only when there is any."""
+    return importlib.import_module("oarlock._backend.engine.cpu_routes")
+
+
+def _address(array: Array | None) -> int:
+    return 0 if array is None else array.ctypes.data
+
+
+class CpuPlan(Plan):
+    """Rows are bound to their arrays in Python once, and from then on checked in native code."""
+
+    def __init__(self, entries: list[Entry]) -> None:
+        super().__init__(entries)
+        lengths = self.table["length"]
+        self._parallel = int(lengths.sum()) >= PARALLEL
+        self._transforms = any(entry.transform for entry in entries)
+        self._partials = np.empty((int((-(-lengths // CHUNK)).sum()), 2))
+        self._orders = [order_of(entry) for entry in entries]
+        self._looks = [cpu_scan.look_of(entry.array) for entry in entries]
+        self._held: dict[tuple[int, str], Any] = {}
+        self._guarding = self.guarded
+        self._job = job = np.zeros(1, JOB)
+        self._job_address = job.ctypes.data
+        job["table"], job["count"] = self.table.ctypes.data, len(entries)
+        job["extents"], job["extent_count"] = self.extents.ctypes.data, len(self.extents)
+        job["task"], job["sweep"] = cpu_driver.task.address, cpu_driver.sweep.address
+        job["partials"], job["guarded"] = self._partials.ctypes.data, self.guarded
+        job["reduces"] = any(entry.rule.reduces for entry in entries)
+
+    def step(
+        self,
+        arrays: list[Any],
+        gradients: list[Any],
+        clean: Cleaner,
+        rate: float,
+        unscale: float | None,
+    ) -> int:
+        if self._guarding != (self.guarded or unscale is not None):
+            self.table["grad_look"] = 0  # every row needs other kernels
+            self._job["guarded"] = self._guarding = not self._guarding
+        if unscale is None:
+            unscale = 1.0
+        if not self._transforms:
+            return self._step(arrays, gradients, clean, rate, unscale)
+        with interrupts.deferred():
+            skipped = self._step(arrays, gradients, clean, rate, unscale)
+            if not skipped:
+                self._transform()
+        return skipped
+
+    def _step(
+        self, arrays: list[Any], gradients: list[Any], clean: Cleaner, rate: float, unscale: float
+    ) -> int:
+        job, board = self._job_address, pool.board().address if self._parallel else 0
+        result: int = cpu_driver.step(job, board, id(arrays), id(gradients), _NONE, rate, unscale)
+        if result == cpu_scan.PARAMETER_CHANGED:
+            raise Outdated
+        if result == cpu_scan.GRADIENT_CHANGED:
+            for index in np.flatnonzero(self.table["stale"]).tolist():
+                self._bind_parameter(index, arrays[index])
+                # The list keeps a converted gradient alive for this step, and no longer.
+                gradients[index] = self._bind_gradient(index, clean(index, gradients[index]))
+            result = cpu_driver.step(job, board, 0, 0, _NONE, rate, unscale)
+        return int(result == SKIPPED)
+
+    def _bind_parameter(self, index: int, array: Any) -> None:
+        entry, row, look = self.entries[index], self.table[index], self._looks[index]
+        if row["param_look"]:
+            return
+        if not (
+            type(array) is np.ndarray
+            and array.ctypes.data == row["param"]
+            and np.array_equal(cpu_scan.look_of(array), look)
+        ):
+            raise Outdated
+        entry.array = array
+        check_writable(entry)
+        self.attach_state(index, "cpu")
+        self._held[index, "param"] = walk, _ = layout.walk(array, self._orders[index]), array.dtype
+        row["settle"] = cpu_kernels.settle_kernel(entry.rule).address
+        row["param_walk"], row["param_look"] = _address(walk), look.ctypes.data
+
+    def _bind_gradient(self, index: int, gradient: Any) -> Any:
+        entry, row, order = self.entries[index], self.table[index], self._orders[index]
+        row["grad_look"] = 0
+        rows = walk = look = None
+        if not isinstance(gradient, np.ndarray):
+            height = len(entry.array)
+            rows, gradient = _routes().coalesce(gradient.rows, gradient.values, height)
+            row["listed"], row["width"] = gradient.shape
+            if list(order) != sorted(order):  # the rows are not ranges of this parameter's order
+                dense = np.zeros((height, gradient.shape[1]), gradient.dtype)
+                dense[rows] = gradient
+                rows, gradient = None, dense.reshape(entry.array.shape)
+        if rows is None:
+            if self.touches_parameters(gradient):
+                gradient = gradient.copy("K")
+            walk, look = layout.walk(gradient, order), cpu_scan.look_of(gradient)
+        self._held[index, "grad"] = walk, look, gradient.dtype
+        row["kernels"] = cpu_kernels.kernels(self.variant(index, gradient.dtype), self._guarding)
+        routed = rows is not None or walk is not None or row["param_walk"]
+        row["route"] = _routes().route.address if routed else 0
+        row["rows"], row["lazy"] = _address(rows), rows is not None and entry.lazy
+        row["grad"], row["grad_bytes"] = gradient.ctypes.data, gradient.itemsize
+        row["grad_walk"], row["grad_look"] = _address(walk), _address(look)
+        return gradient, rows
+
+    def _transform(self) -> None:
+        """Update the rows whose direction is transformed whole, one at a time."""
+        sweep = cpu_driver.sweep.ctypes
+        for index, (entry, row) in enumerate(zip(self.entries, self.table, strict=True)):
+            if entry.transform and row["grad"] and row["length"]:
+                shape, real = entry.array.shape, COMPUTE[entry.array.dtype]
+                direction = allocate(shape, real, self._orders[index], "cpu")
+                row["direction"] = direction.ctypes.data
+                sweep(self._job_address, MAP, index, index + 1)
+                direction[...] = entry.transform(np.ascontiguousarray(direction))
+                sweep(self._job_address, APPLY, index, index + 1)

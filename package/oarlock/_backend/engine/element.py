@@ -1,0 +1,250 @@
+"""All the arithmetic of a step, as scalar functions that every device compiles.
+
+The streams of a row are its gradient, parameter, master weights, four slots and direction.
+"""
+
+# ruff: noqa: RUF005 (Numba joins tuples with +, and cannot unpack them into a new one)
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from oarlock._backend import codecs, memory
+from oarlock._backend.compiler import foreign, scalar
+from oarlock._backend.engine import streams
+from oarlock._backend.engine.description import MAX_SLOTS, Rule, Variant
+from oarlock._backend.engine.streams import add_square, write_tuple
+from oarlock._backend.engine.table import FRONT, NARROW, ROW, SETTINGS, WIDE
+from oarlock._dtypes import COMPUTE, DType, float32, float64
+
+Scalar = Callable[..., Any]
+row_at = memory.records(ROW)
+
+
+@scalar
+def begin(row: Any, norm: float, unscale: float) -> None:
+    """Count a step of a row, and work out its gradient's factor from the norm that clips it."""
+    if row.laps:
+        row.slot0 = row.ring + row.step % row.laps * row.lap_bytes
+    row.step += 1
+    clipped = norm * unscale > row.clip_norm
+    row.scale = row.gain * (row.clip_norm / norm if clipped else unscale)
+
+
+@functools.cache
+def settler(rule: Rule) -> Scalar:
+    """Return ``settle(address, rate)``, which writes this step's constants into a row."""
+    coefficients, reduces = foreign(rule.coefficients), rule.reduces
+    read_settings = streams.tuple_reader(float64, rule.setting_count)
+
+    @scalar
+    def settle(address: int, rate: float) -> None:
+        row = row_at(address, 0)
+        given = (rate * row.rate_factor, np.float64(row.step)) + read_settings(address + SETTINGS)
+        if reduces:
+            own = coefficients(*(given + (row.param_norm, row.direction_norm)))
+        else:
+            own = coefficients(*given)
+        constants = (row.scale, row.low * row.gain, row.high * row.gain, row.l1, row.l2) + own
+        write_tuple(address + WIDE, constants, np.float64)
+        write_tuple(address + NARROW, constants, np.float32)
+
+    return settle
+
+
+@scalar
+def _scrambled(bits: Any) -> Any:
+    """Return 32 bits that look unrelated to those of any neighbouring number."""
+    bits = np.uint32(bits)
+    bits = np.uint32(np.uint64(bits ^ (bits >> np.uint32(16))) * np.uint64(0x21F0AAAD))
+    bits = np.uint32(np.uint64(bits ^ (bits >> np.uint32(15))) * np.uint64(0x735A2D97))
+    return np.uint32(bits ^ (bits >> np.uint32(15)))
+
+
+@functools.cache
+def _keeper(kind: DType | None, position: int) -> Scalar:
+    """Return ``keep(value, noise)``, the value to store in a slot of the given type."""
+    if kind is not None and kind.itemsize == 2:
+        flush, rounded = _keeper(float32, 0), codecs.STOCHASTIC[kind]
+        # Each slot takes other bits of the element's noise.
+        spread = np.uint64((0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F)[position])
+
+        @scalar
+        def keep_narrow(value: Any, noise: Any) -> Any:
+            return rounded(flush(value, noise), np.uint32(np.uint64(noise) * spread))
+
+        return keep_narrow
+    if position or kind is None:
+        return _keeper(kind or float32, 0)
+    real, tiny = kind.type, np.finfo(kind).smallest_normal
+
+    @scalar
+    def keep(value: Any, noise: Any) -> Any:
+        # A moment that decays to a subnormal would stay there and slow every later step.
+        return real(0) if abs(value) < tiny else real(value)
+
+    return keep
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """One pass over a row, for a device to wrap in its own loop.
+
+    It reads the streams whose type is given in ``reads``, calls ``element(values, constants,
+    index)`` with the ``constants(address)`` of the row, and stores the result by ``writes``.
+    A pass with no ``writes`` yields two numbers per element, whose norms are wanted.
+    """
+
+    reads: streams.Kinds
+    writes: streams.Kinds | None
+    real: DType
+    constants: Scalar
+    element: Scalar
+
+
+@scalar
+def addresses(address: int, param: int, grad: int) -> Any:
+    """Return the addresses of a row's streams."""
+    row = row_at(address, 0)
+    return grad, param, row.master, row.slot0, row.slot1, row.slot2, row.slot3, row.direction
+
+
+@scalar
+def _no_constants(address: int) -> Any:
+    return address
+
+
+@scalar
+def _gradient(values: Any, constants: Any, index: int) -> Any:
+    return values[0], values[1]
+
+
+@functools.cache
+def norm_pass(grad: DType) -> Pass:
+    """Return the pass that measures a gradient."""
+    return Pass((grad, *[None] * 7), None, COMPUTE[grad], _no_constants, _gradient)
+
+
+def _constants(variant: Variant) -> Scalar:
+    offset = WIDE if variant.real == float64 else NARROW
+    own_offset = offset + FRONT * variant.real.itemsize
+    read_front = streams.tuple_reader(variant.real, FRONT)
+    read_own = streams.tuple_reader(variant.real, variant.rule.coefficient_count)
+    # A float64 gradient is scaled before it is narrowed, as it may be too large until then.
+    wide, noisy = variant.grad == float64, _is_noisy(variant)
+
+    @scalar
+    def constants(address: int) -> Any:
+        row, front = row_at(address, 0), read_front(address + offset)
+        scale = row.scale if wide else front[0]
+        key = _scrambled(_scrambled(row.step) + row.seed) if noisy else np.uint32(0)
+        return scale, front, read_own(address + own_offset), key
+
+    return constants
+
+
+def _is_noisy(variant: Variant) -> bool:
+    rounded = (*variant.slots, None if variant.master else variant.param)
+    return any(kind is not None and kind.itemsize == 2 for kind in rounded)
+
+
+def _conditioner(variant: Variant) -> Scalar:
+    """Return the function from stored values to the first three arguments of a rule."""
+    real, penalized, end = variant.real.type, variant.penalized, 3 + len(variant.slots)
+    has_master, nearest = variant.master, codecs.NEAREST.get(variant.param)
+
+    @scalar
+    def conditioned(values: Any, constants: Any) -> Any:
+        param, grad = values[1], real(values[0] * constants[0])
+        if has_master:  # noqa: SIM102 (Numba prunes only a lone constant condition)
+            if nearest(values[2]) == param:  # otherwise someone else has written the weight
+                param = values[2]
+        if penalized:
+            _, low, high, l1, l2 = constants[1]
+            zero = real(0)
+            grad = low if grad < low else high if grad > high else grad
+            grad += l1 if param > zero else -l1 if param < zero else zero
+            grad += l2 * param if l2 > zero else zero
+        return param, grad, values[3:end]
+
+    return conditioned
+
+
+def _stored(variant: Variant) -> streams.Kinds:
+    """Return the types of the streams from the parameter to the last slot."""
+    unused = (None,) * (MAX_SLOTS - len(variant.slots))
+    return variant.param, float32 if variant.master else None, *variant.slots, *unused
+
+
+@functools.cache
+def update_pass(variant: Variant) -> Pass:
+    """Return the pass that applies the rule."""
+    rule, conditioned = foreign(variant.rule.update), _conditioner(variant)
+    transformed = variant.rule.direction is not None and not variant.rule.reduces
+    stochastic = None if variant.master else codecs.STOCHASTIC.get(variant.param)
+    rounds, noisy, real = stochastic is not None, _is_noisy(variant), variant.real.type
+    keep0, keep1, keep2, keep3 = (
+        _keeper(kind or variant.real, position)
+        for position, kind in enumerate(_stored(variant)[2:])
+    )
+
+    @scalar
+    def update(values: Any, constants: Any, index: int) -> Any:
+        param, grad, state = conditioned(values, constants)
+        if transformed:
+            new, kept = rule(param, grad, state + (values[7],), constants[2])
+        else:
+            new, kept = rule(param, grad, state, constants[2])
+        noise = _scrambled(index + constants[3]) if noisy else constants[3]
+        weight = stochastic(real(new), noise) if rounds else real(new)  # type: ignore[misc]
+        slots = kept + (grad, grad, grad, grad)  # the padding is never stored
+        first = (grad, weight, weight, keep0(slots[0], noise), keep1(slots[1], noise))
+        return first + (keep2(slots[2], noise), keep3(slots[3], noise), grad)
+
+    reads = (variant.grad, *_stored(variant), variant.real if transformed else None)
+    return Pass(reads, (None, *_stored(variant), None), variant.real, _constants(variant), update)
+
+
+@functools.cache
+def direction_pass(variant: Variant) -> Pass:
+    """Return the pass that measures the rule's direction, or writes it out to be transformed."""
+    assert variant.rule.direction is not None
+    direction, conditioned = foreign(variant.rule.direction), _conditioner(variant)
+    reduces = variant.rule.reduces
+
+    @scalar
+    def probe(values: Any, constants: Any, index: int) -> Any:
+        param, grad, state = conditioned(values, constants)
+        value = direction(param, grad, state, constants[2])
+        if reduces:
+            return param, value
+        return values[:7] + (value,)
+
+    writes = None if reduces else (*[None] * 7, variant.real)
+    reads = (variant.grad, *_stored(variant), None)
+    return Pass(reads, writes, variant.real, _constants(variant), probe)
+
+
+def measurer(work: Pass) -> Scalar:
+    """Return ``measure(addresses, constants, start, stop)``: the two norms over a range."""
+    read, element = streams.reader(work.reads, work.real), work.element
+    may_overflow = work.real == float64
+
+    @scalar
+    def measure(where: Any, constants: Any, start: int, stop: int) -> Any:
+        shrink = 1.0
+        while True:
+            first = second = 0.0
+            for index in range(start, stop):
+                a, b = element(read(where, index), constants, index)
+                first = add_square(first, a * shrink if may_overflow else a)
+                second = add_square(second, b * shrink if may_overflow else b)
+            if not may_overflow or shrink < 1.0 or first + second < math.inf:
+                return math.sqrt(first) / shrink, math.sqrt(second) / shrink
+            shrink = 2.0**-600
+
+    return measure

@@ -1,0 +1,97 @@
+"""Adam."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from oarlock import _checks
+from oarlock._backend.engine import Slot
+from oarlock.nn.clip import Clip
+from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
+from oarlock.optimizer._declarations import Check, decay_rate, non_negative
+
+
+class Adam(Optimizer):
+    r"""Scale each element's step by moving averages of its gradient and of its square.
+
+    .. math::
+
+        m &\leftarrow \beta_1 m + (1 - \beta_1) g \\
+        v &\leftarrow \beta_2 v + (1 - \beta_2) g^2 \\
+        u &\leftarrow \begin{cases} \max(u, v) & \mathtt{amsgrad} \\
+            v & \text{otherwise} \end{cases} \\
+        p &\leftarrow p - \eta \, \frac{m / (1 - \beta_1^t)}{\sqrt{u / (1 - \beta_2^t)} + \epsilon}
+
+    Parameters
+    ----------
+    beta1 : float, default 0.9
+        The exponential decay rate :math:`\beta_1` of the first moment.
+    beta2 : float, default 0.999
+        The exponential decay rate :math:`\beta_2` of the second moment.
+    epsilon : float, default 1e-08
+        A small number :math:`\epsilon` that keeps the divisor above zero.
+    amsgrad : bool, default False
+        Whether to divide by the largest second moment so far, which takes one more array.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import oarlock as ol
+    >>> w = np.zeros(3)
+    >>> opt = ol.optimizer.Adam(0.1, parameters=[w])
+    >>> opt.apply_gradients([(w, np.array([1000.0, 0.01, -1.0]))])
+    >>> w.round(4)  # the size of a step does not depend on that of the gradient
+    array([-0.1, -0.1,  0.1])
+
+    References
+    ----------
+    Kingma and Ba, `Adam: A Method for Stochastic Optimization <https://arxiv.org/abs/1412.6980>`_.
+    """
+
+    slots = (
+        Slot("moment1"),
+        Slot("moment2"),
+        Slot("moment2_max", active="amsgrad", fallback="moment2"),
+    )
+    _setting_checks: ClassVar[dict[str, Check]] = {
+        "beta1": decay_rate,
+        "beta2": decay_rate,
+        "epsilon": non_negative,
+        "amsgrad": _checks.flag,
+    }
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        parameters: Iterable[Any] | None = None,
+        weight_decay: Decay = None,
+        *,
+        grad_clip: Clip | None = None,
+        amsgrad: bool = False,
+        use_multi_tensor: bool = False,
+        lazy_mode: bool = False,
+        multi_precision: bool = True,
+        use_lowprecision_moment: bool = False,
+        offload: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(**arguments(locals()))
+
+    @staticmethod
+    def coefficients(rate: float, step: float, beta1: float, beta2: float, epsilon: float) -> Any:
+        # The bias of the second moment is moved out of the root, which saves a division.
+        root = math.sqrt(1 - beta2**step)
+        return rate * root / (1 - beta1**step), beta1, 1 - beta1, beta2, 1 - beta2, epsilon * root
+
+    @staticmethod
+    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
+        rate, beta1, rest1, beta2, rest2, epsilon = coefficients
+        moment1 = beta1 * state[0] + rest1 * grad
+        moment2 = beta2 * state[1] + rest2 * grad * grad
+        largest = np.maximum(state[2], moment2)  # without amsgrad, state[2] is always zero
+        return param - rate * moment1 / (math.sqrt(largest) + epsilon), (moment1, moment2, largest)

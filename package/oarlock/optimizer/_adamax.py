@@ -1,0 +1,84 @@
+"""Adamax."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from oarlock._backend.engine import Slot
+from oarlock.nn.clip import Clip
+from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
+from oarlock.optimizer._declarations import Check, decay_rate, non_negative
+
+
+class Adamax(Optimizer):
+    r"""Adam with the infinity norm of recent gradients in place of the second moment.
+
+    .. math::
+
+        m &\leftarrow \beta_1 m + (1 - \beta_1) g \\
+        u &\leftarrow \max(\beta_2 u + \epsilon, \lvert g \rvert) \\
+        p &\leftarrow p - \frac{\eta}{1 - \beta_1^t} \, \frac{m}{u}
+
+    Parameters
+    ----------
+    beta1 : float, default 0.9
+        The exponential decay rate :math:`\beta_1` of the first moment.
+    beta2 : float, default 0.999
+        The exponential decay rate :math:`\beta_2` of the infinity norm.
+    epsilon : float, default 1e-08
+        A small number :math:`\epsilon` that keeps the divisor above zero.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import oarlock as ol
+    >>> w = np.zeros(1)
+    >>> opt = ol.optimizer.Adamax(0.1, parameters=[w])
+    >>> for gradient in (1.0, 100.0, 1.0):  # a spike sets the divisor, and then fades slowly
+    ...     opt.apply_gradients([(w, [gradient])])
+    ...     print(opt.state_dict()["state"]["0"]["inf_norm"].round(4))
+    [1.]
+    [100.]
+    [99.9]
+
+    References
+    ----------
+    Kingma and Ba, `Adam: A Method for Stochastic Optimization <https://arxiv.org/abs/1412.6980>`_.
+    """
+
+    slots = (Slot("moment"), Slot("inf_norm"))
+    _setting_checks: ClassVar[dict[str, Check]] = {
+        "beta1": decay_rate,
+        "beta2": decay_rate,
+        "epsilon": non_negative,
+    }
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        parameters: Iterable[Any] | None = None,
+        weight_decay: Decay = None,
+        *,
+        grad_clip: Clip | None = None,
+        lazy_mode: bool = False,
+        multi_precision: bool = True,
+        use_lowprecision_moment: bool = False,
+        offload: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(**arguments(locals()))
+
+    @staticmethod
+    def coefficients(rate: float, step: float, beta1: float, beta2: float, epsilon: float) -> Any:
+        return rate / (1 - beta1**step), beta1, 1 - beta1, beta2, epsilon
+
+    @staticmethod
+    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
+        rate, beta1, rest1, beta2, epsilon = coefficients
+        moment = beta1 * state[0] + rest1 * grad
+        inf_norm = np.maximum(beta2 * state[1] + epsilon, abs(grad))
+        return param - rate * moment / inf_norm, (moment, inf_norm)

@@ -1,0 +1,100 @@
+"""AdamW."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from oarlock.nn.clip import Clip
+from oarlock.optimizer._adam import Adam
+from oarlock.optimizer._base import Rate, arguments
+from oarlock.optimizer._declarations import callback, non_negative
+from oarlock.optimizer._groups import Member, name_for
+
+_adam_coefficients, _adam_rule = Adam.coefficients, Adam.rule
+
+
+class AdamW(Adam):
+    r"""Adam with a weight decay that is decoupled from the gradient.
+
+    .. math::
+
+        m &\leftarrow \beta_1 m + (1 - \beta_1) g \\
+        v &\leftarrow \beta_2 v + (1 - \beta_2) g^2 \\
+        u &\leftarrow \begin{cases} \max(u, v) & \mathtt{amsgrad} \\
+            v & \text{otherwise} \end{cases} \\
+        p &\leftarrow (1 - \eta \lambda) \, p
+            - \eta \, \frac{m / (1 - \beta_1^t)}{\sqrt{u / (1 - \beta_2^t)} + \epsilon}
+
+    Parameters
+    ----------
+    weight_decay : float, default 0.01
+        The strength :math:`\lambda` of the decoupled decay. A parameter's own regularizer
+        replaces it.
+    lr_ratio : callable, optional
+        Called once with each parameter; it returns a multiplier of that parameter's rate.
+    apply_decay_param_fun : callable, optional
+        Called once with each parameter's name; it returns whether that parameter decays.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import oarlock as ol
+    >>> weight, bias = np.ones(2), np.ones(2)
+    >>> opt = ol.optimizer.AdamW(
+    ...     0.1,
+    ...     parameters={"weight": weight, "bias": bias},
+    ...     weight_decay=0.5,
+    ...     apply_decay_param_fun=lambda name: name != "bias",
+    ... )
+    >>> gradient = np.array([0.0, 1.0])
+    >>> opt.apply_gradients([(weight, gradient), (bias, gradient)])
+    >>> weight.round(4), bias.round(4)  # the weight decays even where its gradient is zero
+    (array([0.95, 0.85]), array([1. , 0.9]))
+
+    References
+    ----------
+    Loshchilov and Hutter,
+    `Decoupled Weight Decay Regularization <https://arxiv.org/abs/1711.05101>`_.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        parameters: Iterable[Any] | None = None,
+        weight_decay: float = 0.01,
+        *,
+        lr_ratio: Callable[[Any], float] | None = None,
+        apply_decay_param_fun: Callable[[str], bool] | None = None,
+        grad_clip: Clip | None = None,
+        amsgrad: bool = False,
+        lazy_mode: bool = False,
+        multi_precision: bool = True,
+        use_lowprecision_moment: bool = False,
+        offload: bool = False,
+        name: str | None = None,
+    ) -> None:
+        given = arguments(locals())
+        self._ratio = callback("lr_ratio", given.pop("lr_ratio"))
+        self._decays = callback("apply_decay_param_fun", given.pop("apply_decay_param_fun"))
+        super().__init__(**given)
+
+    def _options_for(self, member: Member) -> dict[str, Any]:
+        options = dict(member.options)
+        if self._decays and not self._decays(name_for("apply_decay_param_fun", member)):
+            options["weight_decay"] = 0.0
+        if self._ratio:
+            ratio = non_negative("the result of lr_ratio", self._ratio(member.given))
+            options["rate_factors"] += (ratio,)
+        return options
+
+    @staticmethod
+    def coefficients(  # type: ignore[override]
+        rate: float, step: float, beta1: float, beta2: float, epsilon: float, weight_decay: float
+    ) -> Any:
+        return _adam_coefficients(rate, step, beta1, beta2, epsilon) + (rate * weight_decay,)  # noqa: RUF005
+
+    @staticmethod
+    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
+        return _adam_rule(param - coefficients[6] * param, grad, state, coefficients[:6])

@@ -1,0 +1,472 @@
+"""The base class of all optimizers."""
+
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
+
+from oarlock import _checks, autograd
+from oarlock._backend import engine
+from oarlock._backend.engine import Entry, Slot
+from oarlock.nn.clip import Clip
+from oarlock.optimizer import _checkpoint, _docstrings, _groups
+from oarlock.optimizer._declarations import Check, Declarations, non_negative
+from oarlock.optimizer._groups import Member
+from oarlock.optimizer._stepper import Stepper
+from oarlock.optimizer.lr import LRScheduler
+from oarlock.regularizer import Regularizer
+from oarlock.static import _training
+from oarlock.tensor import Tensor
+
+Rate = float | LRScheduler
+Decay = float | Regularizer | None
+Pairs = list[tuple[Any, Any]]
+
+
+def arguments(scope: dict[str, Any]) -> dict[str, Any]:
+    """Return a constructor's arguments from its ``locals()``, to hand on to the base class."""
+    return {k: v for k, v in scope.items() if k not in ("self", "__class__", "use_multi_tensor")}
+
+
+class Optimizer:
+    r"""The base class of optimizers, which update parameters in place from their gradients.
+
+    A step checks everything first, then makes one pass over all parameters. Each gradient is
+    unscaled, clipped and regularized, in that order, and is never modified.
+
+    A subclass declares ``slots``, a tuple of :class:`Slot`, and two static methods.
+    ``coefficients(rate, step, ...)`` runs once per parameter and step, in float64; its further
+    arguments are the optimizer's settings. ``rule(param, grad, state, coefficients)`` updates one
+    element and returns ``(param, state)``.
+
+    Parameters
+    ----------
+    learning_rate : float or LRScheduler
+        The learning rate :math:`\eta`, or a scheduler that gives it.
+    parameters : iterable, optional
+        What to update: tensors, arrays, ``(name, parameter)`` pairs, a dict by name, or groups.
+        A group is a dict with ``params`` and options of its own, in which ``learning_rate`` is a
+        multiplier. If omitted, :meth:`minimize` chooses them.
+    weight_decay : float or L1Decay or L2Decay, optional
+        A penalty added to the gradient; a number means ``L2Decay``. A parameter's own regularizer
+        replaces it.
+    grad_clip : ClipGradByValue or ClipGradByNorm or ClipGradByGlobalNorm, optional
+        A limit on the gradients.
+    lazy_mode : bool, default False
+        Whether a sparse gradient updates only its own rows. Otherwise it acts as its dense form.
+    multi_precision : bool, default True
+        Whether 16-bit parameters have float32 master weights. Otherwise they are rounded
+        stochastically.
+    use_lowprecision_moment : bool, default False
+        Whether moments are stored as bfloat16, rounded stochastically. It has no effect on float64
+        parameters.
+    offload : bool, default False
+        Whether the state of GPU parameters lives in host memory and is updated by the CPU.
+    name : str, optional
+        A label, which has no effect.
+    **settings
+        Values for the arguments of ``coefficients``.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import oarlock as ol
+    >>> class SignSGD(ol.optimizer.Optimizer):
+    ...     @staticmethod
+    ...     def coefficients(rate, step):
+    ...         return (rate,)
+    ...     @staticmethod
+    ...     def rule(param, grad, state, coefficients):
+    ...         return param - coefficients[0] * np.sign(grad), state
+    >>> w = np.zeros(3)
+    >>> SignSGD(0.1, [w]).apply_gradients([(w, np.array([5.0, -0.01, 0.0]))])
+    >>> w
+    array([-0.1,  0.1,  0. ])
+    """
+
+    slots: ClassVar[tuple[Slot, ...]] = ()
+    coefficients: ClassVar[Callable[..., Any]] = staticmethod(lambda rate, step: (rate,))
+    rule: ClassVar[Callable[..., Any]]
+    #: Declarations, which the class's docstring describes, and which users do not call.
+    _unlisted = ("coefficients", "direction", "rule")
+    #: The check of each setting that may not be just any number.
+    _setting_checks: ClassVar[dict[str, Check]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("oarlock."):
+            _docstrings.complete(cls)
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        parameters: Iterable[Any] | None = None,
+        weight_decay: Decay = None,
+        *,
+        grad_clip: Clip | None = None,
+        lazy_mode: bool = False,
+        multi_precision: bool = True,
+        use_lowprecision_moment: bool = False,
+        offload: bool = False,
+        name: str | None = None,
+        **settings: Any,
+    ) -> None:
+        scheduled = isinstance(learning_rate, LRScheduler)
+        self._rate = learning_rate if scheduled else non_negative("learning_rate", learning_rate)
+        self._declared = declared = Declarations(type(self))
+        self._checks = checks = declared.checks() | self._setting_checks
+        given = {"weight_decay": None} | declared.defaults | settings
+        given |= {"weight_decay": weight_decay} if weight_decay is not None else {}
+        given |= {"grad_clip": grad_clip, "lazy_mode": lazy_mode}
+        given |= {"multi_precision": multi_precision}
+        given |= {"use_lowprecision_moment": use_lowprecision_moment}
+        for key in given.keys() ^ checks.keys():
+            fault = "got the unexpected" if key in given else "needs the"
+            raise TypeError(f"{type(self).__name__} {fault} argument {key!r}")
+        self._defaults = {key: checks[key](key, value) for key, value in given.items()}
+        self._defaults["offload"] = _checks.flag("offload", offload)
+        self._open = parameters is None
+        self._stepper = Stepper([])
+        if parameters is not None:
+            self._take(parameters)
+
+    def _take(self, parameters: Any) -> None:
+        """Add parameters, or refuse them all."""
+        old = self._stepper
+        members = _groups.read(parameters, self._defaults, self._checks, self.get_lr(), old.members)
+        for member in members:
+            member.options = self._options_for(member)
+        stepper = Stepper(old.members + members)
+        engine.check_entries(stepper.entries(self._entry))
+        old.forget_plan()
+        stepper.skipped, self._stepper = old.skipped, stepper
+
+    def _options_for(self, member: Member) -> dict[str, Any]:
+        """Return a parameter's options; a subclass applies its callbacks here, once."""
+        return member.options
+
+    def _entry(self, member: Member, array: Any, options: dict[str, Any]) -> Entry:
+        return self._declared.entry(member.key, array, member.state, options)
+
+    def _update(self, gradients: list[Any] | None = None, unscale: float | None = None) -> Any:
+        """Step with a gradient or None for each parameter, by default the ones that they hold."""
+        stepper = self._stepper
+        if not stepper.members:
+            raise ValueError("the optimizer has no parameters; pass parameters= when making it")
+        if gradients is None:
+            gradients = stepper.holder.gradients()
+        rate = self._rate
+        return stepper.step(
+            self._entry, gradients, rate if type(rate) is float else self.get_lr(), unscale
+        )
+
+    def step(self) -> None:
+        """Update each parameter from the gradient that it holds.
+
+        A parameter that is frozen or has no gradient is left alone: it neither decays nor counts
+        a step.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> w = ol.Parameter([1.0, 2.0])
+        >>> opt = ol.optimizer.SGD(0.25, parameters=[w])
+        >>> (w * w).sum().backward()
+        >>> opt.step()
+        >>> w.tolist()
+        [0.5, 1.0]
+        """
+        self._update()
+
+    def apply_gradients(self, params_grads: Iterable[tuple[Any, Any]]) -> Any:
+        """Update parameters from gradients that you give.
+
+        Parameters
+        ----------
+        params_grads : iterable
+            ``(parameter, gradient)`` pairs. A gradient is an array of any float type and layout,
+            a ``SparseRows`` or None.
+
+        Returns
+        -------
+        list or None
+            In static mode, the update operations.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import oarlock as ol
+        >>> w = np.array([1.0, 2.0])
+        >>> opt = ol.optimizer.SGD(0.25, parameters=[w])
+        >>> opt.apply_gradients([(w, np.array([2.0, 4.0]))])
+        >>> w
+        array([0.5, 1. ])
+        """
+        pairs = list(params_grads)
+        first = pairs[0] if pairs and isinstance(pairs[0], tuple | list) else ()
+        if self._open and first:
+            self._include([pair[0] for pair in pairs])
+        if first and isinstance(first[-1], Tensor) and _training.is_symbolic(first[-1]):
+            return _training.append_update(pairs, self.apply_gradients)
+        self._update(self._stepper.arranged(pairs))
+        return None
+
+    def _include(self, parameters: list[Any]) -> None:
+        """Make sure of having these parameters, which only an optimizer given none may add."""
+        new = [p for p in parameters if self._stepper.position(p) is None]
+        if new and not self._open:
+            raise ValueError(f"{reprlib.repr(new[0])} is not among the optimizer's parameters")
+        if new:
+            self._take(new)
+
+    def _chosen(self, parameters: Any) -> list[Any] | None:
+        if parameters is None:
+            return None if self._open else [member.given for member in self._stepper.members]
+        members = self._stepper.members
+        by_name = {member.name: member.given for member in members if member.name}
+        if isinstance(parameters, list | tuple):
+            parameters = [by_name.get(p, p) if isinstance(p, str) else p for p in parameters]
+        chosen = [parameter for _, parameter in _groups.named(parameters)]
+        self._include(chosen)
+        return chosen
+
+    def backward(
+        self,
+        loss: Tensor,
+        startup_program: Any = None,
+        parameters: Iterable[Any] | None = None,
+        no_grad_set: Iterable[Any] | None = None,
+    ) -> Pairs:
+        """Compute the gradients of a loss, unless a backward pass has already gone through it.
+
+        Parameters
+        ----------
+        loss : Tensor
+            The value to make smaller.
+        startup_program : Program, optional
+            Has no effect, since state is made at the first step.
+        parameters : iterable, optional
+            The parameters to use, or their names. By default, all of them.
+        no_grad_set : iterable, optional
+            Tensors, or their names, to treat as constants.
+
+        Returns
+        -------
+        list
+            ``(parameter, gradient)`` pairs for :meth:`apply_gradients`.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> w = ol.Parameter([1.0, 2.0])
+        >>> opt = ol.optimizer.SGD(0.25, parameters=[w])
+        >>> [gradient.tolist() for _, gradient in opt.backward((w * w).sum())]
+        [[2.0, 4.0]]
+        """
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"loss must be an oarlock Tensor, not {reprlib.repr(loss)}")
+        chosen = self._chosen(parameters)
+        if _training.is_symbolic(loss):
+            return _training.append_backward(loss, chosen, no_grad_set)
+        if chosen is None:
+            raise ValueError("pass parameters= to the optimizer or to this call")
+        stopped = _groups.resolve(no_grad_set, self._stepper.members)
+        if not loss._backward_done:
+            autograd.backward(loss, stop_at=stopped)
+        left_out = set(map(id, stopped))
+        held = zip(self._stepper.members, self._stepper.holder.gradients(), strict=True)
+        live = {id(member.given) for member, gradient in held if gradient is not None} - left_out
+        return [(parameter, parameter.grad) for parameter in chosen if id(parameter) in live]
+
+    def minimize(
+        self,
+        loss: Tensor,
+        startup_program: Any = None,
+        parameters: Iterable[Any] | None = None,
+        no_grad_set: Iterable[Any] | None = None,
+    ) -> tuple[list[Any], Pairs]:
+        """Call :meth:`backward` and update the parameters, or in static mode append those steps.
+
+        Parameters
+        ----------
+        loss : Tensor
+            The value to make smaller.
+        startup_program : Program, optional
+            Has no effect, since state is made at the first step.
+        parameters : iterable, optional
+            The parameters to use, or their names. By default, all of them.
+        no_grad_set : iterable, optional
+            Tensors, or their names, to treat as constants.
+
+        Returns
+        -------
+        tuple
+            The update operations, of which eager mode has none, and the ``(parameter, gradient)``
+            pairs.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> w = ol.Parameter([1.0, 2.0])
+        >>> opt = ol.optimizer.SGD(0.25, parameters=[w])
+        >>> _, params_grads = opt.minimize((w * w).sum())
+        >>> w.tolist(), params_grads[0][1].tolist()
+        ([0.5, 1.0], [2.0, 4.0])
+        """
+        if isinstance(loss, Tensor) and _training.is_symbolic(loss):
+            chosen = self._chosen(parameters)
+            ops, pairs = _training.append_minimize(loss, chosen, no_grad_set, self.apply_gradients)
+            if pairs:
+                self._include([parameter for parameter, _ in pairs])
+            return ops, pairs
+        pairs = self.backward(loss, startup_program, parameters, no_grad_set)
+        self.apply_gradients(pairs)
+        return [], pairs
+
+    def clear_grad(self, set_to_zero: bool = False) -> None:
+        """Forget the gradient of every parameter.
+
+        Parameters
+        ----------
+        set_to_zero : bool, default False
+            Leave a gradient of zeros in place of None.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> w = ol.Parameter([1.0, 2.0])
+        >>> opt = ol.optimizer.SGD(0.25, parameters=[w])
+        >>> w.sum().backward()
+        >>> opt.clear_grad()
+        >>> print(w.grad)
+        None
+        """
+        self._stepper.holder.clear(set_to_zero)
+
+    clear_gradients = clear_grad
+
+    def get_lr(self) -> float:
+        """Return the learning rate that the next step will use.
+
+        Returns
+        -------
+        float
+            The rate, before any multiplier of a group or a parameter.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> scheduler = ol.optimizer.lr.StepDecay(0.5, step_size=1, gamma=0.5)
+        >>> opt = ol.optimizer.Adam(scheduler, parameters=[ol.Parameter([0.0])])
+        >>> scheduler.step()
+        >>> opt.get_lr()
+        0.25
+        """
+        rate = self._rate
+        return non_negative("the scheduler's rate", rate()) if callable(rate) else rate
+
+    def set_lr(self, value: float) -> None:
+        """Set the learning rate.
+
+        Parameters
+        ----------
+        value : float
+            The new rate.
+
+        Raises
+        ------
+        RuntimeError
+            If a scheduler gives the rate.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> opt = ol.optimizer.Adam(0.1, parameters=[ol.Parameter([0.0])])
+        >>> opt.set_lr(0.01)
+        >>> opt.get_lr()
+        0.01
+        """
+        if isinstance(self._rate, LRScheduler):
+            raise RuntimeError("a scheduler gives the rate; step it, or call set_lr_scheduler")
+        self._rate = non_negative("value", value)
+
+    def set_lr_scheduler(self, scheduler: LRScheduler) -> None:
+        """Take the learning rate from a scheduler from now on.
+
+        Parameters
+        ----------
+        scheduler : LRScheduler
+            The scheduler, which the optimizer reads and never advances.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> opt = ol.optimizer.Adam(0.1, parameters=[ol.Parameter([0.0])])
+        >>> opt.set_lr_scheduler(ol.optimizer.lr.CosineAnnealingDecay(0.5, T_max=10))
+        >>> opt.get_lr()
+        0.5
+        """
+        if not isinstance(scheduler, LRScheduler):
+            raise TypeError(f"scheduler must be an LRScheduler, not {reprlib.repr(scheduler)}")
+        self._rate = scheduler
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps were skipped for a gradient that was not finite."""
+        self._stepper.settle()
+        return self._stepper.skipped
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a snapshot from which training continues exactly.
+
+        Returns
+        -------
+        dict
+            Copies, as plain arrays and numbers. ``"state"`` is keyed by the parameters' names,
+            or by position where they have none.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import oarlock as ol
+        >>> w = np.zeros(2)
+        >>> opt = ol.optimizer.Momentum(0.1, parameters={"w": w})
+        >>> opt.apply_gradients([(w, np.array([1.0, 2.0]))])
+        >>> opt.state_dict()["state"]
+        {'w': {'step': 1, 'velocity': array([1., 2.])}}
+        """
+        rate, stepper = self._rate, self._stepper
+        with stepper.lock:
+            stepper.settle()
+            state = {member.key: _checkpoint.snapshot(member.state) for member in stepper.members}
+        scheduled = isinstance(rate, LRScheduler)
+        pace = {"LR_Scheduler": rate.state_dict()} if scheduled else {"learning_rate": rate}
+        return {**pace, "skipped_steps": stepper.skipped, "state": state}
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue from a snapshot, whose arrays are copied.
+
+        Parameters
+        ----------
+        state_dict : dict
+            What :meth:`state_dict` returned.
+
+        Raises
+        ------
+        ValueError
+            If it does not fit the parameters or the options. Nothing is changed.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import oarlock as ol
+        >>> w = np.zeros(2)
+        >>> opt = ol.optimizer.Momentum(0.1, momentum=0.5, parameters={"w": w})
+        >>> opt.set_state_dict({"state": {"w": {"step": 1, "velocity": np.array([2.0, 4.0])}}})
+        >>> opt.apply_gradients([(w, np.zeros(2))])
+        >>> w
+        array([-0.1, -0.2])
+        """
+        self._rate = _checkpoint.restore(state_dict, self._stepper, self._entry, self._rate)
+
+    def __repr__(self) -> str:
+        count = len(self._stepper.members)
+        return f"<{type(self).__name__} over {count} parameters, rate {self.get_lr():g}>"

@@ -1,0 +1,80 @@
+"""Gradient descent with momentum."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from oarlock import _checks
+from oarlock._backend.engine import Slot
+from oarlock.nn.clip import Clip
+from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
+from oarlock.optimizer._declarations import Check, share
+
+
+class Momentum(Optimizer):
+    r"""Step along a velocity that gathers past gradients.
+
+    .. math::
+
+        v &\leftarrow \mu v + s g \\
+        p &\leftarrow \begin{cases} p - \eta \, (s g + \mu v) & \mathtt{use\_nesterov} \\
+            p - \eta v & \text{otherwise} \end{cases}
+
+    Parameters
+    ----------
+    momentum : float, default 0.9
+        The share :math:`\mu` of the velocity that each step keeps.
+    use_nesterov : bool, default False
+        Whether to use Nesterov momentum, which looks one step ahead.
+    rescale_grad : float, default 1.0
+        A factor :math:`s` on the gradient, after clipping and before any penalty.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import oarlock as ol
+    >>> w = np.zeros(1)
+    >>> opt = ol.optimizer.Momentum(1.0, momentum=0.5, parameters=[w])
+    >>> for gradient in (1.0, 0.0, 0.0):  # it coasts after one push
+    ...     opt.apply_gradients([(w, [gradient])])
+    ...     print(w)
+    [-1.]
+    [-1.5]
+    [-1.75]
+    """
+
+    slots = (Slot("velocity"),)
+    _setting_checks: ClassVar[dict[str, Check]] = {
+        "momentum": share,
+        "use_nesterov": _checks.flag,
+        "rescale_grad": functools.partial(_checks.real, above=0),
+    }
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        momentum: float = 0.9,
+        parameters: Iterable[Any] | None = None,
+        *,
+        use_nesterov: bool = False,
+        weight_decay: Decay = None,
+        grad_clip: Clip | None = None,
+        rescale_grad: float = 1.0,
+        use_multi_tensor: bool = False,
+        lazy_mode: bool = False,
+        multi_precision: bool = True,
+        use_lowprecision_moment: bool = False,
+        offload: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(**arguments(locals()))
+
+    @staticmethod
+    def coefficients(rate: float, step: float, momentum: float, use_nesterov: float) -> Any:
+        return momentum, rate * use_nesterov, rate * (momentum if use_nesterov else 1.0)
+
+    @staticmethod
+    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
+        momentum, grad_rate, velocity_rate = coefficients
+        velocity = momentum * state[0] + grad
+        return param - (grad_rate * grad + velocity_rate * velocity), (velocity,)

@@ -1,0 +1,95 @@
+"""RMSProp."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from oarlock import _checks
+from oarlock._backend.engine import Slot
+from oarlock.nn.clip import Clip
+from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
+from oarlock.optimizer._declarations import Check, decay_rate, non_negative, share
+
+
+class RMSProp(Optimizer):
+    r"""Divide each gradient by the root of a moving average of its square.
+
+    .. math::
+
+        v &\leftarrow \rho v + (1 - \rho) g^2 \\
+        a &\leftarrow \begin{cases} \rho a + (1 - \rho) g & \mathtt{centered} \\
+            0 & \text{otherwise} \end{cases} \\
+        b &\leftarrow \mu b + \frac{\eta g}{\sqrt{v - a^2 + \epsilon}} \\
+        p &\leftarrow p - b
+
+    Parameters
+    ----------
+    rho : float, default 0.95
+        The exponential decay rate :math:`\rho` of the moving averages.
+    epsilon : float, default 1e-06
+        A small number :math:`\epsilon` that keeps the divisor above zero.
+    momentum : float, default 0.0
+        The share :math:`\mu` of the velocity that each step keeps.
+    centered : bool, default False
+        Whether to divide by the gradient's standard deviation, which takes one more array.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import oarlock as ol
+    >>> for centered in (False, True):  # a steady gradient has little variance
+    ...     w = np.zeros(1)
+    ...     opt = ol.optimizer.RMSProp(0.01, rho=0.5, centered=centered, parameters=[w])
+    ...     for _ in range(6):
+    ...         opt.apply_gradients([(w, [1.0])])
+    ...     print(w.round(3))
+    [-0.067]
+    [-0.253]
+    """
+
+    slots = (
+        Slot("mean_square"),
+        Slot("mean_grad", active="centered"),
+        Slot("momentum", active="momentum"),
+    )
+    _setting_checks: ClassVar[dict[str, Check]] = {
+        "rho": decay_rate,
+        "epsilon": non_negative,
+        "momentum": share,
+        "centered": _checks.flag,
+    }
+
+    def __init__(
+        self,
+        learning_rate: Rate,
+        rho: float = 0.95,
+        epsilon: float = 1e-6,
+        momentum: float = 0.0,
+        centered: bool = False,
+        parameters: Iterable[Any] | None = None,
+        weight_decay: Decay = None,
+        *,
+        grad_clip: Clip | None = None,
+        lazy_mode: bool = False,
+        multi_precision: bool = True,
+        use_lowprecision_moment: bool = False,
+        offload: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(**arguments(locals()))
+
+    @staticmethod
+    def coefficients(
+        rate: float, step: float, rho: float, epsilon: float, momentum: float, centered: float
+    ) -> Any:
+        return rate, rho, 1 - rho, centered * (1 - rho), epsilon, momentum
+
+    @staticmethod
+    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
+        rate, rho, rest, centering, epsilon, momentum = coefficients
+        mean_square = rho * state[0] + rest * grad * grad
+        mean = rho * state[1] + centering * grad
+        # Rounding can leave the variance of a steady gradient below zero.
+        divisor = math.sqrt(abs(mean_square - mean * mean) + epsilon)
+        velocity = momentum * state[2] + rate * grad / divisor
+        return param - velocity, (mean_square, mean, velocity)

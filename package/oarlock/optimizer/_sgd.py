@@ -1,0 +1,51 @@
+"""Plain gradient descent."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from oarlock.nn.clip import Clip
+from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
+
+
+class SGD(Optimizer):
+    r"""Step against the gradient, keeping no state.
+
+    .. math::
+
+        p &\leftarrow p - \eta g
+
+    Parameters
+    ----------
+    learning_rate : float or LRScheduler, default 0.001
+        The learning rate :math:`\eta`, or a scheduler that gives it.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import oarlock as ol
+    >>> w = np.ones(1, ol.bfloat16)
+    >>> opt = ol.optimizer.SGD(0.001, parameters=[w])
+    >>> for _ in range(100):  # each step is too small for bfloat16, yet none is lost
+    ...     opt.apply_gradients([(w, [1.0])])
+    >>> float(w[0])
+    0.8984375
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        parameters: Iterable[Any] | None = None,
+        weight_decay: Decay = None,
+        *,
+        grad_clip: Clip | None = None,
+        lazy_mode: bool = False,
+        multi_precision: bool = True,
+        use_lowprecision_moment: bool = False,
+        offload: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(**arguments(locals()))
+
+    @staticmethod
+    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
+        return param - coefficients[0] * grad, state

@@ -1,0 +1,122 @@
+"""An optimizer's parameters, joined to the engine's plan for them."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from oarlock._backend import devices, engine
+from oarlock.optimizer import _holders
+from oarlock.optimizer._groups import Member
+from oarlock.tensor import Tensor
+
+Describer = Callable[[Member, Any, dict[str, Any]], engine.Entry]
+
+
+class Stepper:
+    """Keeps a plan that matches the parameters, making a new one whenever they change."""
+
+    def __init__(self, members: list[Member]) -> None:
+        self.members = members
+        self.holder = _holders.hold([member.given for member in members])
+        self.lock = threading.RLock()
+        self.skipped = 0
+        self._positions = {id(member.given): index for index, member in enumerate(members)}
+        self._plan: engine.Plan | None = None
+        self._settings: list[Any] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.settle()
+        return Stepper, (self.members,), {"skipped": self.skipped}
+
+    def position(self, parameter: Any) -> int | None:
+        """Return the index of a parameter, which may be given as another view of its memory."""
+        index = self._positions.get(id(parameter))
+        if index is None and devices.is_array(parameter):
+            if len(self._positions) <= len(self.members):
+                for index, member in enumerate(self.members):
+                    self._positions[_holders.identity_of(member.given)] = index  # type: ignore[index]
+            index = self._positions.get(_holders.identity_of(parameter))  # type: ignore[call-overload]
+        return index
+
+    def arranged(self, pairs: Iterable[Any]) -> list[Any]:
+        """Return a gradient or None for each parameter, from (parameter, gradient) pairs."""
+        gradients: list[Any] = [None] * len(self.members)
+        positions = self._positions
+        for pair in pairs:
+            if type(pair) not in (tuple, list) or len(pair) != 2:
+                raise TypeError(
+                    "params_grads must be a list of (parameter, gradient) pairs, but holds a "
+                    f"{type(pair).__name__}"
+                )
+            parameter, gradient = pair
+            index = positions.get(id(parameter))
+            if index is None and (index := self.position(parameter)) is None:
+                raise ValueError(
+                    f"a {type(parameter).__name__} in params_grads is not among the optimizer's "
+                    "parameters; pass the very objects that it was given, not copies"
+                )
+            if type(gradient) is Tensor:
+                gradient = gradient._data
+            if gradients[index] is not None and gradients[index] is not gradient:
+                raise ValueError(
+                    f"parameter {self.members[index].key} has two gradients; pass their sum"
+                )
+            gradients[index] = gradient
+        return self.holder.unfrozen(gradients)
+
+    def entries(self, describe: Describer) -> list[engine.Entry]:
+        """Describe each parameter as it is now, with its own settings laid over its group's."""
+        entries = []
+        rows = zip(self.members, self.holder.arrays(), self.holder.settings(), strict=True)
+        for member, array, (need_clip, regularizer, rate) in rows:
+            options = member.options | {"regularizer": regularizer}
+            options["rate_factors"] += (rate,)
+            if not need_clip:
+                options["grad_clip"] = engine.Limits()
+            entries.append(describe(member, array, options))
+        return entries
+
+    def settle(self) -> None:
+        """Bring the members' states up to date."""
+        with self.lock:
+            if self._plan is not None:
+                self._plan.settle()
+
+    def forget_plan(self) -> None:
+        """Let the next step see changed options or states."""
+        with self.lock:
+            self.settle()
+            self._plan = None
+
+    def _clean(self, index: int, gradient: Any) -> Any:
+        assert self._plan is not None
+        return _holders.cleaned(self.members[index].key, gradient, self._plan.entries[index].array)
+
+    def step(
+        self, describe: Describer, gradients: list[Any], rate: float, unscale: float | None
+    ) -> Any:
+        """Update the parameters, and return what `Plan.step` does."""
+        holder = self.holder
+        with self.lock:
+            arrays, settings = holder.arrays(), holder.settings()
+            if self._plan is None or settings != self._settings:
+                self.forget_plan()
+                self._plan, self._settings = engine.make_plan(self.entries(describe)), settings
+                holder.watch(arrays)
+            try:
+                skipped = self._plan.step(arrays, gradients, self._clean, rate, unscale)
+            except engine.Outdated:
+                self.forget_plan()
+                return self.step(describe, gradients, rate, unscale)
+            if skipped:
+                self._count_skip(expected=unscale is not None)
+            else:
+                holder.written(gradients)
+        return skipped
+
+    def _count_skip(self, *, expected: bool) -> None:
+        self.skipped += 1
+        if not expected:
+            message = "a gradient was not finite, so the optimizer skipped a step"
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
