@@ -7,6 +7,7 @@ from oarlock import nn as nn
 from oarlock import optimizer as optimizer
 from oarlock import regularizer as regularizer
 from oarlock import static as static
+from oarlock import testing as testing
 from oarlock._backend.pool import get_num_threads, set_num_threads
 from oarlock._dtypes import bfloat16 as bfloat16
 from oarlock._dtypes import float16 as float16

@@ -34,8 +34,9 @@ class Primitive:
     #: The names of the attributes that ``forward`` takes.
     settings: tuple[str, ...] = ()
     #: "widened": 16-bit operands are given as float32, and the result is rounded once.
+    #: "unrounded": the same, but the result stays in float32 for the walk to sum and round.
     #: "stored": operands are given as they are. "raw": the same, and no place is checked.
-    takes: Literal["widened", "stored", "raw"] = "widened"
+    takes: Literal["widened", "unrounded", "stored", "raw"] = "widened"
     #: Whether ``infer`` can refuse operands, so that eager mode must call it too.
     checks: bool = False
     #: Whether ``derivative`` leaves the broadcast axes for the walk to sum.
@@ -45,6 +46,11 @@ class Primitive:
 def like(position: int) -> Callable[..., Signature]:
     """Return the shape rule of a result that has the type of one operand."""
     return lambda *operands, **_: (operands[position].shape, operands[position].dtype)
+
+
+def wide_like(position: int) -> Callable[..., Signature]:
+    """Return the shape rule of an "unrounded" result that has the shape of one operand."""
+    return lambda *operands, **_: (operands[position].shape, COMPUTE[operands[0].dtype])
 
 
 def run(primitive: Primitive, *arrays: Any, **attributes: Any) -> Any:
@@ -71,6 +77,7 @@ def _run_anywhere(primitive: Primitive, arrays: tuple[Any, ...], attributes: dic
     with devices.using(place):
         if primitive.takes == "widened":
             narrow = next((a.dtype for a in arrays if a.itemsize == 2 and a.dtype in COMPUTE), None)
+        if primitive.takes != "stored":
             arrays = tuple(map(widen, arrays))
         result = primitive.forward(devices.namespace(placed[0]), *arrays, **attributes)
         if not hasattr(result, "dtype"):  # SparseRows

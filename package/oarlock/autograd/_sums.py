@@ -3,11 +3,9 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from oarlock._backend import devices
-from oarlock._dtypes import COMPUTE, float32, float64
-from oarlock.autograd._primitive import Primitive, like
+from oarlock._dtypes import float32, float64
+from oarlock.autograd._primitive import Primitive, like, wide_like
 from oarlock.ir import Dims
 from oarlock.tensor._convert import convert, widen
 from oarlock.tensor._sparse import SparseRows
@@ -56,15 +54,13 @@ def _cast_like(xp: Any, gradient: Any, operand: Any) -> Any:
 
 
 def _ones_like(xp: Any, operand: Any) -> Any:
-    ones = np.empty(operand.shape, operand.dtype) if xp is np else xp.empty_like(operand)
+    ones = xp.empty(operand.shape, operand.dtype)
     ones.fill(1)
     return ones
 
 
-SUM_LIKE = Primitive("sum_like", like(1), _sum_like)
+SUM_LIKE = Primitive("sum_like", wide_like(1), _sum_like, takes="unrounded")
 # The running sum of a 16-bit gradient stays in float32 until `CAST_LIKE` rounds it.
-ACCUMULATE = Primitive(
-    "accumulate", lambda a, b: (a.shape, COMPUTE[a.dtype]), _accumulate, takes="raw"
-)
+ACCUMULATE = Primitive("accumulate", wide_like(0), _accumulate, takes="raw")
 CAST_LIKE = Primitive("cast_like", like(1), _cast_like, takes="raw")
 ONES_LIKE = Primitive("ones_like", like(0), _ones_like)

@@ -7,7 +7,7 @@ import numpy as np
 
 from oarlock._dtypes import COMPUTE, float32, int64
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import RESULT, Emit, Primitive, like
+from oarlock.autograd._primitive import RESULT, Emit, Primitive, like, wide_like
 from oarlock.ir import Signature
 from oarlock.ops._operands import as_type, broadcast, floating, operand, pair
 from oarlock.tensor._tensor import Tensor, method, wrap
@@ -36,7 +36,10 @@ def binary(
 ) -> Primitive:
     """Define f(x, y). Each gradient is a formula of g and the operands it lists, or None for g."""
     rules = {
-        i: (Primitive(f"{name}_grad_{'xy'[i]}", like(0), gradient[0]), gradient[1])
+        i: (
+            Primitive(f"{name}_grad_{'xy'[i]}", wide_like(0), gradient[0], takes="unrounded"),
+            gradient[1],
+        )
         for i, gradient in enumerate(gradients)
         if gradient
     }

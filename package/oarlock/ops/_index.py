@@ -39,8 +39,9 @@ def _infer(x: Any, *arrays: Any, index: tuple[Any, ...]) -> Signature:
     # A length is known if it comes out the same for two choices of whatever is not.
     parts = [(i.start, i.stop, i.step) if isinstance(i, slice) else (i,) for i in index]
     reach = 2 + sum(abs(number) for part in parts for number in part if type(number) is int)
-    first, second = (_probe(x, arrays, index, n * reach, n == 1) for n in (1, 2))
-    return tuple(a if a == b else UNKNOWN for a, b in zip(first, second, strict=True)), x.dtype
+    long = _probe(x, arrays, index, reach, True)
+    short = _probe(x, arrays, tuple(0 if type(i) is int else i for i in index), 1, False)
+    return tuple(a if a == b else UNKNOWN for a, b in zip(long, short, strict=True)), x.dtype
 
 
 def _gather(xp: Any, x: Any, *arrays: Any, index: tuple[Any, ...]) -> Any:

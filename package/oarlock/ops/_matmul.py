@@ -95,7 +95,7 @@ def _swap(emit: Emit, x: Any) -> Any:
 
 
 def _batched_derivative(emit: Emit, i: int, g: Any, result: Any, x: Any, y: Any) -> Any:
-    return emit(BATCHED, _swap(emit, x), g) if i else emit(BATCHED, g, _swap(emit, y))
+    return emit(BATCHED_GRAD, *((_swap(emit, x), g) if i else (g, _swap(emit, y))))
 
 
 # When y is one matrix or vector, all the rows of x go through a single product.
@@ -118,6 +118,12 @@ BATCHED = Primitive(
     _READS,
     checks=True,
     broadcasts=True,
+)
+BATCHED_GRAD = Primitive(
+    "batched_matmul_grad",
+    lambda x, y: (_infer_matmul(x, y)[0], COMPUTE[x.dtype]),
+    BATCHED.forward,
+    takes="unrounded",
 )
 
 
