@@ -18,6 +18,7 @@ SAMPLE_SECONDS = 0.001  # shorter calls are timed in a loop of this length
 TURN_SECONDS = 0.04
 WORKLOAD_SECONDS = 2.5  # all turns together, unless the fewest rounds take longer
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 12
+TIMEOUT_SECONDS = 180  # for one setup or turn; the row fails and the run goes on
 
 # In a library's process: each label's call, and its rough time.
 _prepared: dict[str, tuple[Callable[[], object], float]] = {}
@@ -67,7 +68,7 @@ class _Process:
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         os.kill(self._pid, signal.SIGCONT)
-        result = self._executor.submit(function, *args).result()
+        result = self._executor.submit(function, *args).result(TIMEOUT_SECONDS)
         os.kill(self._pid, signal.SIGSTOP)
         return result
 

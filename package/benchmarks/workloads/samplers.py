@@ -81,6 +81,7 @@ def numpy_weighted(n, draws, replacement):
 
 RANDPERM = {label: partial(randperm, label) for label in MODULES} | {"numpy": numpy_randperm}
 SUBSET = each_library(subset_epoch)
+del SUBSET["paddle"]  # it indexes a tensor for each item, which takes far too long to repeat
 WEIGHTED = each_library(weighted_epoch) | {"numpy": numpy_weighted}
 
 WORKLOADS = [

@@ -258,7 +258,6 @@ class BatchSampler(Sampler):
         >>> batches.state_dict(consumed=1)
         {'seed': 0, 'epoch': 0, 'position': 2}
         """
-        state: dict[str, Any]
         if consumed is None:
             state = self._forward("state_dict")()
         elif self._can_seek():
@@ -267,7 +266,7 @@ class BatchSampler(Sampler):
             raise TypeError(
                 f"consumed needs a built-in sampler's order, not {type(self.sampler).__name__}'s"
             )
-        return state
+        return dict(state)
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass continue from a saved state, without replaying what came before.

@@ -69,7 +69,7 @@ def as_indices(name: str, values: Any) -> Indices:
         wanted = f"whole numbers (below {limit:.0f} if held as {array.dtype})"
         array = array.astype(float64)
         _require(name, array, (array == np.floor(array)) & (np.abs(array) < limit), wanted)
-    indices = array.astype(int64)
+    indices: Array = array.astype(int64)
     if isinstance(values, Set):  # it has no order of its own to depend on
         indices.sort()
     indices.flags.writeable = False
