@@ -34,7 +34,7 @@ _DEPTH = 256
 _TILE_COLUMNS = PANELS * LANES
 _BLOCK_ROWS, _BLOCK_COLUMNS = 512, 8 * _TILE_COLUMNS  # the right panels fit the second cache
 _STRIP_ROWS = 64  # left rows packed at a time
-_TASK_PRODUCTS = 1 << 22  # less than this is not worth waking a thread
+_TASK_PRODUCTS = 1 << 21  # less than this is not worth waking a thread
 
 # A thread's scratch memory. The spare vectors keep panels and rows on different cache sets.
 _PANEL_STEP = (_DEPTH + 1) * VECTOR

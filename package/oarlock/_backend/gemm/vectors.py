@@ -20,6 +20,7 @@ LANES = 16 if cpu_has(cpu_target.target_context, "avx512f") else 8
 VECTOR = 4 * LANES
 #: A tile of sums is ROWS by PANELS vectors: three quarters of the registers of AVX2 or AVX-512.
 ROWS, PANELS = LANES // 2, 3
+_ROWS_AHEAD = 8
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -49,6 +50,11 @@ def _instructions(emit: Callable[..., None]) -> Any:
     return primitive()(typer)
 
 
+def _call(builder: Any, name: str, result: Any, operands: list[Any]) -> Any:
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+
+
 def _at(builder: Any, address: Any, index: Any, step: Any) -> Any:
     index, step = (_I64(value) if isinstance(value, int) else value for value in (index, step))
     return builder.add(address, builder.mul(index, step))
@@ -60,6 +66,11 @@ def _load(builder: Any, address: Any, kind: Any) -> Any:
 
 def _store(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    operands = [builder.inttoptr(address, _I16.as_pointer()), _I32(0), _I32(3), _I32(1)]
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), operands)  # data to read, in every cache
 
 
 def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
@@ -83,6 +94,8 @@ def _lines(builder: Any, source: Any, step: Any, count: Any) -> list[Any]:
 @_instructions
 def pack_adjacent(builder: Any, target: Any, first: Any, second: Any) -> None:
     """Write one vector of a panel whose lines lie side by side in memory."""
+    for source in (first, second):  # the hardware does not foresee a jump to the next row
+        _prefetch(builder, _at(builder, source, builder.sub(second, first), _ROWS_AHEAD))
     halves = [_load(builder, source, _HALVES) for source in (first, second)]
     _store(builder, target, _interleave(builder, halves[0], halves[1], 0, LANES))
 
@@ -108,9 +121,7 @@ def _add_products(builder: Any, total: Any, left: Any, right: Any, dot: bool) ->
     else:
         name, kind = f"llvm.fmuladd.v{LANES}f32", _FLOATS
     factors = [builder.bitcast(left, kind), builder.bitcast(right, kind)]
-    operands = [total, *factors] if dot else [*factors, total]
-    signature = ir.FunctionType(_FLOATS, [operand.type for operand in operands])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+    return _call(builder, name, _FLOATS, [total, *factors] if dot else [*factors, total])
 
 
 def _tile(rows: int, panels: int, dot: bool) -> Callable[..., None]:
