@@ -35,7 +35,7 @@ def test_a_gradient_that_is_5_percent_wrong_fails(dtype, where):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_autograd_that_is_5_percent_wrong_fails(dtype):
-    with pytest.raises(AssertionError, match="relative error of 0.0[45]"):
+    with pytest.raises(AssertionError, match=r"relative error of 0\.0[45]"):
         check_grad(lambda x: x * 0.95 + x.detach() * 0.05, [factors(dtype)["x"]])
 
 

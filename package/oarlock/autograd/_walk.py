@@ -46,7 +46,7 @@ def trace(loss: Tensor, stops: Collection[int]) -> list[Tensor]:
     reached, seen = [loss], {id(loss), *stops}
     for tensor in reached:
         op = tensor._op
-        if not op._serial:
+        if not op._serial or op._primitive.derivative is None:
             continue
         if eager and not op._operands:
             raise RuntimeError(
@@ -80,7 +80,7 @@ def walk(
         tensor._backward_done = True
         if type(gradient) is not SparseRows and gradient.dtype != tensor._data.dtype:
             gradient = emit(CAST_LIKE, gradient, tensor._data if eager else tensor)
-        if not op._serial or not op._operands:
+        if not op._serial or op._primitive.derivative is None:
             leaves.append((tensor, gradient))
             continue
         if id(tensor) in keep:

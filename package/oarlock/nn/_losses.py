@@ -257,7 +257,7 @@ def _general(
     label = as_type(label, logs.dtype) if soft else label
     settings = {"ignore_index": ignore_index, "soft": soft, "smoothing": smoothing}
     target, keepdim = apply(TARGET, label, logs.detach(), **settings), label.ndim == logs.ndim
-    losses: Tensor = -apply(WEIGH, target, logs).sum(-1, keepdim=keepdim)
+    losses: Tensor = 0 - apply(WEIGH, target, logs).sum(-1, keepdim=keepdim)
     if weight is not None:
         weight = as_type(operand("weight", weight, logs), logs.dtype)
         if not agree(weight._data.shape, logs._data.shape[-1:]):

@@ -5,7 +5,6 @@ from typing import Any
 
 from oarlock import _checks
 from oarlock._backend import devices
-from oarlock._dtypes import float64
 from oarlock.autograd._apply import apply, is_symbolic
 from oarlock.autograd._mode import no_grad
 from oarlock.autograd._primitive import Emit, Primitive, like
@@ -19,8 +18,11 @@ from oarlock.ops._operands import (
     integers,
     operand,
 )
-from oarlock.tensor._convert import as_array, as_dtype
+from oarlock.tensor._convert import as_dtype
 from oarlock.tensor._tensor import Tensor, method
+
+# Each part's gradient looks at the parts before it, so a long list is joined in stages.
+_MOST_PARTS = 64
 
 
 def _infer_reshape(x: Any, shape: Dims) -> Signature:
@@ -62,14 +64,16 @@ def _concat_grad(xp: Any, g: Any, *parts: Any, axis: int) -> Any:
     return g[(slice(None),) * axis + (slice(stop - parts[-1].shape[axis], stop),)]
 
 
-RESHAPE_GRAD = Primitive("reshape_grad", like(1), lambda xp, g, x: g.reshape(x.shape), takes="raw")
+RESHAPE_GRAD = Primitive(
+    "reshape_grad", like(1), lambda xp, g, x: g.reshape(x.shape), takes="stored"
+)
 RESHAPE = Primitive(
     "reshape",
     _infer_reshape,
     lambda xp, x, shape: x.reshape(_infer_reshape(x, shape)[0]),
     lambda emit, i, g, result, x, shape: emit(RESHAPE_GRAD, g, x),
     settings=("shape",),
-    takes="raw",
+    takes="stored",
 )
 TRANSPOSE = Primitive(
     "transpose",
@@ -185,7 +189,11 @@ def concat(x: Any, axis: int = 0) -> Tensor:
     beside = next((part for part in given if isinstance(part, Tensor)), None)
     parts = [operand("x", part, beside) for part in given]
     dtype, axis = common_type(*{part.dtype for part in parts}), axis_of("axis", axis, parts[0].ndim)
-    return apply(CONCAT, *[as_type(part, dtype) for part in parts], axis=axis)
+    parts = [as_type(part, dtype) for part in parts]
+    while len(parts) > _MOST_PARTS:
+        starts = range(0, len(parts), _MOST_PARTS)
+        parts = [apply(CONCAT, *parts[i : i + _MOST_PARTS], axis=axis) for i in starts]
+    return apply(CONCAT, *parts, axis=axis)
 
 
 @method("cast", "astype")
@@ -206,7 +214,7 @@ def cast(x: Any, dtype: Any) -> Tensor:
     [1.0, 1.0078125]
     """
     dtype = as_dtype(dtype)
-    return as_type(operand("x", x if isinstance(x, Tensor) else as_array("x", x, float64)), dtype)
+    return as_type(x, dtype) if isinstance(x, Tensor) else Tensor(x, dtype)
 
 
 @method("clone")

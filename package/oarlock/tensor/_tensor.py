@@ -22,12 +22,22 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 #: need_clip, regularizer and learning_rate, as optimizers read them.
 DEFAULT_SETTINGS: Settings = (True, None, 1.0)
 
+_REFLECTED: dict[np.ufunc, str] = {
+    np.add: "__radd__",
+    np.subtract: "__rsub__",
+    np.multiply: "__rmul__",
+    np.divide: "__rtruediv__",
+    np.power: "__rpow__",
+    np.matmul: "__rmatmul__",
+}
+
 
 class Tensor(Value):
     """An array that remembers how it was computed, so that gradients can flow back.
 
     It supports ``+ - * / ** @``, comparisons and NumPy's indexing. On the CPU,
-    ``numpy.asarray(tensor)`` shares its memory.
+    ``numpy.asarray(tensor)`` shares its memory. NumPy's functions take it as a plain array, and
+    pass no gradient back.
 
     Parameters
     ----------
@@ -51,7 +61,6 @@ class Tensor(Value):
     """
 
     __slots__ = ("_backward_done", "_grad", "_settings", "name")
-    __array_priority__ = 100  # so that array + tensor is a Tensor
 
     name: str | None
     _grad: Any
@@ -255,6 +264,15 @@ class Tensor(Value):
             array, copy = devices.move(array, "cpu"), None
         return np.array(array, dtype, copy=copy)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, how: str, *inputs: Any, **options: Any) -> Any:
+        # So that array * tensor is a Tensor, while array -= tensor still writes into the array.
+        if ufunc in _REFLECTED and how == "__call__" and not options and inputs[0] is not self:
+            return getattr(self, _REFLECTED[ufunc])(inputs[0])
+        return self.__array_function__(getattr(ufunc, how), (), inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return function(*_as_numpy(args), **{key: _as_numpy(options[key]) for key in options})
+
     def __dlpack__(self, **options: Any) -> Any:
         return contents(self).__dlpack__(**options)
 
@@ -297,6 +315,17 @@ class Tensor(Value):
             values = np.array2string(widen(self.__array__()), separator=", ", prefix=prefix)
             place = f"place={self.place}, "
         return f"{prefix}{values}, dtype={self.dtype}, {place}stop_gradient={self.stop_gradient})"
+
+
+def _as_numpy(item: Any) -> Any:
+    """Replace the tensors among NumPy's arguments by read-only arrays, so no write goes unseen."""
+    if isinstance(item, Tensor):
+        view = item.__array__().view()
+        view.flags.writeable = False
+        return view
+    if isinstance(item, list | tuple):
+        return (list if isinstance(item, list) else tuple)(map(_as_numpy, item))
+    return item
 
 
 def wrap(array: Any) -> Tensor:

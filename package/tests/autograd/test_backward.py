@@ -170,3 +170,12 @@ def test_memory_stays_flat_over_10000_steps_with_no_cycle_collector():
     finally:
         gc.enable()
     assert after - before < 1000  # one object left by each step would be 10,000
+
+
+def test_a_step_between_forward_and_backward_is_an_error():
+    w = ol.Parameter([1.0])
+    optimizer = ol.optimizer.SGD(0.1, parameters=[w])
+    first, second = w * w, w * w
+    optimizer.minimize(first)
+    with pytest.raises(RuntimeError, match="optimizer step"):
+        second.backward()

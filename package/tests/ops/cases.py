@@ -115,7 +115,7 @@ CASES = {
     "mse_loss": Case(F.mse_loss, lambda x, y: ((x - y) ** 2).mean(), ((3, 4), (3, 4))),
     "cross_entropy": entropy(HOT, np.mean),
     "cross_entropy, sum": entropy(HOT, np.sum, reduction="sum"),
-    "cross_entropy, column": entropy(HOT, np.vstack, label=np.vstack(LABELS), reduction="none"),
+    "cross_entropy, column": entropy(HOT, np.vstack, label=[[2], [0], [3]], reduction="none"),
     "cross_entropy, ignored": entropy(HOT * KEPT, lambda r: r.sum() / 2, ignore_index=0),
     "cross_entropy, smoothed": entropy(
         (0.8 * HOT + 0.05) * KEPT, lambda r: r.sum() / 2, ignore_index=0, label_smoothing=0.2

@@ -63,6 +63,13 @@ def test_a_gradient_has_the_type_of_its_tensor():
     assert (w.grad.dtype, w.grad.tolist()) == (ol.bfloat16, [[1], [2]])
 
 
+def test_a_long_concat_keeps_its_order():
+    parts = [ol.Parameter([float(i)]) for i in range(5000)]
+    joined = ol.concat(parts)
+    joined.backward(joined)
+    assert joined.tolist() == [part.grad.item() for part in parts] == list(range(5000))
+
+
 def test_integer_arithmetic():
     x = ol.arange(3)
     assert ((x * 2).dtype, (x / 2).tolist(), (x + 0.5).dtype) == (ol.int64, [0, 0.5, 1], ol.float32)

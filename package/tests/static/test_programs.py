@@ -78,6 +78,14 @@ def test_only_the_wanted_gradients_are_appended(program):
     assert "relu_grad" not in [op.name() for op in program.global_block().ops]
 
 
+def test_a_detached_value_can_be_a_leaf(program):
+    w = ol.Parameter([3.0])
+    leaf = w.detach()
+    leaf.stop_gradient = False
+    pairs = static.append_backward(leaf * leaf * w, [w, leaf])
+    assert run(program, fetch_list=[gradient for _, gradient in pairs]) == [9, 18]
+
+
 def test_fc_flattens_and_adds_its_inputs(program):
     x, ones = static.data("x", [None, 2, 3]), ol.nn.initializer.Assign(np.ones(3))
     y = static.nn.fc([x, x], 1, -1, ones, ol.nn.initializer.Assign([0.5]))

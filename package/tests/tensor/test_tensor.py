@@ -40,6 +40,14 @@ def test_an_array_on_the_left_gives_a_tensor():
     assert w.grad.tolist() == [3, 4]
 
 
+def test_numpy_takes_a_tensor_as_an_array():
+    array, x = np.ones(2), ol.to_tensor([1.0, 3.0])
+    alias = array
+    alias -= x
+    assert (array.tolist(), np.mean(x), np.concatenate([x, x]).max()) == ([0, -2], 2, 3)
+    assert np.isfinite(x).all()
+
+
 def test_assignment_is_refused_where_it_would_lose_a_gradient():
     w, x = ol.Parameter([1.0, 2.0]), ol.zeros([2])
     for target, value in (w, 0), (x, w[0]):
