@@ -46,8 +46,8 @@ class Value:
     --------
     >>> import oarlock as ol
     >>> y = ol.exp(ol.ones([2, 3]))
-    >>> isinstance(y, ol.ir.Value), y.shape, y.get_defining_op().name()
-    (True, [2, 3], 'exp')
+    >>> isinstance(y, ol.ir.Value), y.shape, y.ndim, y.dtype, y.stop_gradient
+    (True, [2, 3], 2, dtype('float32'), True)
     """
 
     __slots__ = ("__weakref__", "_data", "_index", "_op", "_stop_flags")
@@ -128,8 +128,8 @@ class Operation:
     >>> w = ol.Parameter([[1.0], [2.0]])
     >>> y = ol.matmul_with_flatten(ol.ones([3, 2]), w)
     >>> op = y.get_defining_op()
-    >>> op.attribute("stop_gradient")
-    [False]
+    >>> isinstance(op, ol.ir.Operation), op.attribute("stop_gradient")
+    (True, [False])
     >>> y.stop_gradient = True
     >>> op.attribute("stop_gradient")
     [True]

@@ -62,6 +62,13 @@ class Layer:
     def forward(self, *inputs: Any, **options: Any) -> Any:
         """Compute the output; calling the layer calls this.
 
+        Parameters
+        ----------
+        *inputs : object
+            The positional arguments of the call.
+        **options : object
+            The keyword arguments of the call.
+
         Examples
         --------
         >>> import oarlock as ol

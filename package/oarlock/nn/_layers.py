@@ -64,6 +64,19 @@ class Linear(Layer):
             self.bias = create_parameter([columns], dtype, None, bias_attr, True, place=place)
 
     def forward(self, input: Any) -> Tensor:
+        """Compute the output; calling the layer calls this.
+
+        Parameters
+        ----------
+        input : Tensor or array_like
+            The input.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.nn.Linear(3, 2).forward(ol.ones([5, 4, 3])).shape
+        [5, 4, 2]
+        """
         x, weight = pair(input, self.weight, ("input", "weight"))
         if x._data.shape[-1:] not in (weight._data.shape[:1], (UNKNOWN,)):
             raise ValueError(
@@ -172,6 +185,19 @@ class Embedding(Layer):
                 self.weight._data[padding_idx] = 0
 
     def forward(self, x: Any) -> Tensor:
+        """Compute the output; calling the layer calls this.
+
+        Parameters
+        ----------
+        x : Tensor or array_like
+            The ids, in any shape.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.nn.Embedding(9, 2, padding_idx=0).forward([[0]]).tolist()
+        [[[0.0, 0.0]]]
+        """
         ids = index_operand("x", x, self.weight)
         return apply(
             EMBEDDING, self.weight, ids, padding_idx=self._padding_idx, sparse=self._sparse
@@ -195,6 +221,19 @@ class ReLU(Layer):
         super().__init__()
 
     def forward(self, x: Any) -> Tensor:
+        """Compute the output; calling the layer calls this.
+
+        Parameters
+        ----------
+        x : Tensor or array_like
+            The input.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.nn.ReLU().forward([-1.0, 2.0]).tolist()
+        [0.0, 2.0]
+        """
         return relu(x)
 
 
@@ -235,6 +274,19 @@ class Sequential(Layer):
         return {name: layer for name, layer in vars(self).items() if isinstance(layer, Layer)}
 
     def forward(self, input: Any) -> Any:
+        """Compute the output; calling the layer calls this.
+
+        Parameters
+        ----------
+        input : Tensor or array_like
+            The input.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.nn.Sequential(ol.nn.Linear(3, 2), ol.nn.Linear(2, 1)).forward(ol.ones([3])).shape
+        [1]
+        """
         for layer in self._layers().values():
             input = layer(input)
         return input

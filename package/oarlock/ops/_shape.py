@@ -212,6 +212,8 @@ def cast(x: Any, dtype: Any) -> Tensor:
     >>> import oarlock as ol
     >>> ol.cast(ol.to_tensor([1.0, 1.01]), "bfloat16").tolist()
     [1.0, 1.0078125]
+    >>> ol.to_tensor([1.9, -1.9]).astype("int64").tolist()
+    [1, -1]
     """
     dtype = as_dtype(dtype)
     return as_type(x, dtype) if isinstance(x, Tensor) else Tensor(x, dtype)

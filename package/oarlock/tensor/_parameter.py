@@ -54,6 +54,8 @@ class Parameter(Tensor):
     >>> w.set_value([5.0, 6.0])
     >>> array
     array([5., 6.])
+    >>> w.trainable, w.need_clip, w.regularizer, w.learning_rate
+    (True, True, None, 1.0)
     """
 
     __slots__ = ()

@@ -58,6 +58,8 @@ class Tensor(Value):
     >>> (x * x).sum().backward()
     >>> x.grad
     Tensor([2., 4.], dtype=float32, place=cpu, stop_gradient=True)
+    >>> x.size, x.place, ol.ones([2, 3]).T.shape
+    (2, 'cpu', [3, 2])
     """
 
     __slots__ = ("_backward_done", "_grad", "_settings", "name")
@@ -161,6 +163,9 @@ class Tensor(Value):
         >>> import oarlock as ol
         >>> w = ol.Parameter([1.0, 2.0])
         >>> w.sum().backward()
+        >>> w.clear_gradient(set_to_zero=True)  # a second name
+        >>> w.grad.tolist()
+        [0.0, 0.0]
         >>> w.clear_grad()
         >>> print(w.grad)
         None
