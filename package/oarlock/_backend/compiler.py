@@ -30,7 +30,8 @@ def kernel(function: Any = None, **options: Any) -> Any:
     if function is None:
         return functools.partial(kernel, **options)
     cache = DiskCache(_named(function) + repr(options))
-    dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, **_OPTIONS, **options)(function)
+    options = {"nogil": True, **_OPTIONS, **options}
+    dispatcher = numba.njit(no_cfunc_wrapper=True, **options)(function)
     dispatcher._cache = cache
     return dispatcher
 

@@ -10,6 +10,7 @@ from oarlock._backend.engine import Entry, Slot
 from oarlock.nn.clip import Clip
 from oarlock.optimizer import _checkpoint, _docstrings, _groups
 from oarlock.optimizer._declarations import Check, Declarations, non_negative
+from oarlock.optimizer._frameworks import framework_of
 from oarlock.optimizer._groups import Member
 from oarlock.optimizer._stepper import Stepper
 from oarlock.optimizer.lr import LRScheduler
@@ -261,19 +262,26 @@ class Optimizer:
         >>> [gradient.tolist() for _, gradient in opt.backward((w * w).sum())]
         [[2.0, 4.0]]
         """
-        if not isinstance(loss, Tensor):
-            raise TypeError(f"loss must be an oarlock Tensor, not {reprlib.repr(loss)}")
+        ours = isinstance(loss, Tensor)
+        if not ours and not framework_of(loss):
+            raise TypeError(f"loss must be a Tensor, not {reprlib.repr(loss)}")
         chosen = self._chosen(parameters)
-        if _training.is_symbolic(loss):
+        if ours and _training.is_symbolic(loss):
             return _training.append_backward(loss, chosen, no_grad_set)
         if chosen is None:
             raise ValueError("pass parameters= to the optimizer or to this call")
         stopped = _groups.resolve(no_grad_set, self._stepper.members)
-        if not loss._backward_done:
+        if ours and not loss._backward_done:
             autograd.backward(loss, stop_at=stopped)
         left_out = set(map(id, stopped))
         held = zip(self._stepper.members, self._stepper.holder.gradients(), strict=True)
-        live = {id(member.given) for member, gradient in held if gradient is not None} - left_out
+        live = {id(member.given) for member, gradient in held if gradient is not None}
+        if not ours and not live:
+            raise RuntimeError(
+                f"no parameter has a gradient; for a {framework_of(loss)} loss, call "
+                "loss.backward() first"
+            )
+        live -= left_out
         return [(parameter, parameter.grad) for parameter in chosen if id(parameter) in live]
 
     def minimize(

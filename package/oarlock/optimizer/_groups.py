@@ -25,6 +25,8 @@ class Member:
     #: What state dicts and errors call it.
     key: str
     options: dict[str, Any]
+    #: The options of its group, before any callback: one object for the whole group.
+    group: dict[str, Any]
     state: State = dataclasses.field(default_factory=State)
 
 
@@ -92,7 +94,8 @@ def read(
         options["rate_factors"] = (options.pop("learning_rate", 1.0),)
         for name, parameter in named(group["params"]):
             own, stable = own_name(parameter)
-            member = Member(parameter, name or own, name or own if name or stable else "", options)
+            key = name or own if name or stable else ""
+            member = Member(parameter, name or own, key, options, options)
             first = members.setdefault(identity_of(parameter), member)
             if first is member:
                 chosen.append(name)

@@ -5,8 +5,9 @@ from collections.abc import Hashable
 from typing import Any
 
 from oarlock import _writes
-from oarlock._backend import devices
+from oarlock._backend import devices, engine
 from oarlock._dtypes import COMPUTE, float64
+from oarlock.optimizer._frameworks import HOLDERS, PaddleHolder, TorchHolder, framework_of, unpacked
 from oarlock.tensor import Parameter, SparseRows, Tensor
 from oarlock.tensor._convert import as_array, check_range, contents, convert
 from oarlock.tensor._tensor import Settings, wrap
@@ -14,7 +15,7 @@ from oarlock.tensor._tensor import Settings, wrap
 
 def identity_of(parameter: Any) -> Hashable:
     """Return what two mentions of one parameter share: for bare arrays, their memory."""
-    if isinstance(parameter, Tensor):
+    if isinstance(parameter, Tensor) or framework_of(parameter):
         return id(parameter)
     array = devices.adopt(parameter)
     if not array.size:
@@ -24,7 +25,9 @@ def identity_of(parameter: Any) -> Hashable:
 
 def own_name(parameter: Any) -> tuple[Any, bool]:
     """Return the name that a parameter carries, and whether every run would give it that name."""
-    return (parameter.name, True) if isinstance(parameter, Tensor) else (None, False)
+    if isinstance(parameter, Tensor):
+        return parameter.name, True
+    return parameter.name if framework_of(parameter) == "paddle" else None, False
 
 
 def _as_tensor(parameter: Any) -> Tensor:
@@ -44,6 +47,7 @@ def _as_tensor(parameter: Any) -> Tensor:
 def cleaned(name: str, gradient: Any, array: Any) -> Any:
     """Return a gradient as the engine takes it, having checked it against its parameter."""
     label, place = f"the gradient of parameter {name}", devices.place_of(array)
+    gradient = unpacked(gradient)
     if isinstance(gradient, SparseRows):
         gradient = SparseRows(gradient.rows, gradient.values)  # its fields may have been changed
         values = gradient.values
@@ -110,12 +114,25 @@ class Holder:
         """Note the arrays that later steps will write."""
         self._stamps = [_writes.stamp_of(array) for array in arrays]
 
+    def run(
+        self,
+        plan: engine.Plan,
+        arrays: list[Any],
+        gradients: list[Any],
+        clean: engine.Cleaner,
+        rate: float,
+        unscale: float | None,
+    ) -> Any:
+        """Take a plan's step."""
+        return plan.step(arrays, gradients, clean, rate, unscale)
+
     def written(self, gradients: list[Any]) -> None:
         """Tell autograd that each parameter with a gradient has changed."""
         updated = [gradient is not None for gradient in gradients]
         _writes.record(itertools.compress(self._stamps, updated))
 
 
-def hold(parameters: list[Any]) -> Holder:
+def hold(parameters: list[Any]) -> Holder | TorchHolder | PaddleHolder:
     """Return the holder for these parameters."""
-    return Holder(parameters)
+    framework = next(filter(None, map(framework_of, parameters)), None)
+    return HOLDERS[framework](parameters) if framework else Holder(parameters)

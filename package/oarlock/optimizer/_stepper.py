@@ -105,7 +105,7 @@ class Stepper:
                 self._plan, self._settings = engine.make_plan(self.entries(describe)), settings
                 holder.watch(arrays)
             try:
-                skipped = self._plan.step(arrays, gradients, self._clean, rate, unscale)
+                skipped = holder.run(self._plan, arrays, gradients, self._clean, rate, unscale)
             except engine.Outdated:
                 self.forget_plan()
                 return self.step(describe, gradients, rate, unscale)

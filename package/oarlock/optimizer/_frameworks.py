@@ -1,0 +1,178 @@
+"""The holders of PyTorch's and Paddle's tensors. Neither framework is ever imported here."""
+
+import importlib
+import reprlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from oarlock import regularizer
+from oarlock._backend import devices, engine
+from oarlock.optimizer._declarations import non_negative
+from oarlock.tensor import SparseRows
+from oarlock.tensor._tensor import Settings
+
+_PLAIN: Settings = (True, None, 1.0)
+
+
+def framework_of(value: Any) -> str | None:
+    """Return ``"torch"`` or ``"paddle"`` for one of their tensors."""
+    for name in HOLDERS:
+        if name in sys.modules and isinstance(value, getattr(sys.modules[name], "Tensor", ())):
+            return name
+    return None
+
+
+def unpacked(gradient: Any) -> Any:
+    """Return a framework's sparse gradient as `SparseRows` or dense, and any other as it is."""
+    framework = framework_of(gradient)
+    if framework == "paddle" and gradient.is_selected_rows():
+        values = gradient._get_tensor_from_selected_rows()
+        return SparseRows(np.array(gradient.rows(), np.int64), values)
+    if framework != "torch":
+        return gradient
+    if gradient.is_sparse and gradient.sparse_dim() == 1:
+        return SparseRows(gradient._indices()[0], gradient._values())
+    return gradient.to_dense().resolve_neg()
+
+
+class FrameworkHolder:
+    """What the two share. The methods are those of `Holder`."""
+
+    _name: str
+
+    def __init__(self, parameters: list[Any]) -> None:
+        for parameter in parameters:
+            if framework_of(parameter) != self._name:
+                raise TypeError(
+                    f"parameters mixes {self._name} tensors with {reprlib.repr(parameter)}; "
+                    "give each kind its own optimizer"
+                )
+            if not parameter.is_leaf:
+                raise ValueError(
+                    "a tensor among the parameters was computed from others, so it gets no "
+                    "gradient; pass the model's own parameters, or detach it"
+                )
+        self._library = library = sys.modules[self._name]
+        self._tensors = parameters
+        # A plain tensor that never took gradients is like a bare array: it cannot be frozen.
+        self._rows = [(p, not (p.requires_grad or self._is_parameter(p))) for p in parameters]
+        self._exchange = exchange = importlib.import_module("oarlock._backend.exchange")
+        self._views = exchange.Views(library.Tensor, len(parameters))
+        self._windows = exchange.Windows(library.Tensor, len(parameters))
+        self._settings = [_PLAIN] * len(parameters)
+        self._place = "cpu"
+
+    def _is_parameter(self, tensor: Any) -> bool:
+        raise NotImplementedError
+
+    def _stream(self) -> int:
+        raise NotImplementedError
+
+    def arrays(self) -> list[Any]:
+        arrays: list[Any] = self._views.of(self._tensors)
+        return arrays
+
+    def settings(self) -> list[Settings]:
+        return self._settings
+
+    def gradients(self) -> list[Any]:
+        return [p.grad if p.requires_grad or bare else None for p, bare in self._rows]
+
+    def unfrozen(self, gradients: list[Any]) -> list[Any]:
+        pairs = zip(self._rows, gradients, strict=True)
+        return [gradient if p.requires_grad or bare else None for (p, bare), gradient in pairs]
+
+    def watch(self, arrays: list[Any]) -> None:
+        self._place = devices.place_of(arrays[0])
+
+    def run(self, plan: engine.Plan, arrays: list[Any], gradients: list[Any], *rest: Any) -> Any:
+        if self._place == "cpu":
+            return plan.step(arrays, self._windows.of(gradients), *rest)
+        with self._exchange.in_order(self._stream(), self._place):
+            return plan.step(arrays, self._windows.of(gradients), *rest)
+
+    def _updated(self, gradients: list[Any]) -> list[Any]:
+        return [p for p, g in zip(self._tensors, gradients, strict=True) if g is not None]
+
+
+class TorchHolder(FrameworkHolder):
+    """PyTorch's tensors."""
+
+    _name = "torch"
+
+    def _is_parameter(self, tensor: Any) -> bool:
+        return isinstance(tensor, self._library.nn.Parameter)
+
+    def _stream(self) -> int:
+        return int(self._library.cuda.current_stream(self._tensors[0].device).cuda_stream)
+
+    def clear(self, set_to_zero: bool) -> None:
+        for tensor in self._tensors:
+            if not set_to_zero:
+                tensor.grad = None
+            elif tensor.grad is not None:  # zeroed in place: it may be a view of a DDP bucket
+                gradient = tensor.grad
+                (gradient.detach_() if gradient.grad_fn else gradient).requires_grad_(False).zero_()
+
+    def written(self, gradients: list[Any]) -> None:
+        self._library.autograd.graph.increment_version(self._updated(gradients))
+
+
+def _penalty(given: Any) -> regularizer.Regularizer | None:
+    if given is None or isinstance(given, regularizer.Regularizer):
+        return given
+    for kind in (regularizer.L1Decay, regularizer.L2Decay):
+        if type(given) is getattr(sys.modules["paddle"].regularizer, kind.__name__):
+            return kind(given._coeff)
+    raise TypeError(f"a parameter's regularizer must be L1Decay or L2Decay, not {given!r}")
+
+
+class PaddleHolder(FrameworkHolder):
+    """Paddle's tensors."""
+
+    _name = "paddle"
+
+    def __init__(self, parameters: list[Any]) -> None:
+        super().__init__(parameters)
+        self._attributes = [vars(p) if self._is_parameter(p) else None for p in parameters]
+        self._seen: list[Any] = []
+
+    def _is_parameter(self, tensor: Any) -> bool:
+        return hasattr(tensor, "optimize_attr")
+
+    def _stream(self) -> int:
+        return int(self._library.device.current_stream(self._place).stream_base.cuda_stream)
+
+    def settings(self) -> list[Settings]:
+        seen = [
+            (own["need_clip"], own["regularizer"], own["optimize_attr"].get("learning_rate", 1.0))
+            if own
+            else _PLAIN
+            for own in self._attributes
+        ]
+        if seen != self._seen:
+            self._settings = [
+                (bool(clip), _penalty(penalty), non_negative("a parameter's learning_rate", rate))
+                for clip, penalty, rate in seen
+            ]
+            self._seen = seen
+        return self._settings
+
+    def gradients(self) -> list[Any]:
+        return [None if p.stop_gradient and not bare else p.grad for p, bare in self._rows]
+
+    def clear(self, set_to_zero: bool) -> None:
+        for tensor in self._tensors:
+            tensor.clear_gradient(bool(set_to_zero))
+
+    def written(self, gradients: list[Any]) -> None:
+        for tensor in self._updated(gradients):
+            tensor._bump_inplace_version()
+
+
+HOLDERS: dict[str, type[TorchHolder | PaddleHolder]] = {
+    "torch": TorchHolder,
+    "paddle": PaddleHolder,
+}
