@@ -59,27 +59,16 @@ def torch_eager(*args):
     return eager(torch, torch.from_numpy, adamw, "zero_grad", *args)
 
 
-def static(name):
-    def setup(widths, batch_size):
-        library = importlib.import_module(name)
-        main, startup = library.static.Program(), library.static.Program()
-        library.enable_static()
-        try:
-            with library.static.program_guard(main, startup):
-                x = library.static.data("x", [None, widths[0]], "float32")
-                labels = library.static.data("labels", [None], "int64")
-                loss = library.nn.functional.cross_entropy(
-                    perceptron(library.nn, widths)(x), labels
-                )
-                library.optimizer.AdamW(RATE).minimize(loss)
-            executor = library.static.Executor("cpu")
-            executor.run(startup)
-        finally:
-            library.disable_static()
-        feeds = cycle([{"x": x, "labels": y} for x, y in batches(widths, batch_size)])
-        return lambda: executor.run(main, next(feeds), [loss])
+def static(widths, batch_size):
+    import oarlock as ol
 
-    return setup
+    with ol.static.program_guard(program := ol.static.Program()):
+        scores = perceptron(ol.nn, widths)(ol.static.data("x", [None, widths[0]]))
+        loss = ol.nn.functional.cross_entropy(scores, ol.static.data("labels", [None], "int64"))
+        ol.optimizer.AdamW(RATE).minimize(loss)
+    feeds = cycle([{"x": x, "labels": labels} for x, labels in batches(widths, batch_size)])
+    executor = ol.static.Executor()
+    return lambda: executor.run(program, next(feeds), [loss])
 
 
 EAGER = {
@@ -87,12 +76,7 @@ EAGER = {
     "torch fused": torch_eager,
     "paddle": paddle_style("paddle"),
 }
-STATIC = {
-    "oarlock": static("oarlock"),
-    "oarlock eager": EAGER["oarlock"],
-    "torch fused": torch_eager,
-    "paddle static": static("paddle"),
-}
+STATIC = EAGER | {"oarlock": static, "oarlock eager": EAGER["oarlock"]}
 MODELS = [((64, 128, 10), 32, 2), ((784, 1024, 1024, 10), 128, 1.4)]
 
 WORKLOADS = [
