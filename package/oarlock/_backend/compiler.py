@@ -41,7 +41,7 @@ def native(function: Any) -> Any:
     arguments = (numba.int64,) * function.__code__.co_argcount
     cache = DiskCache(_named(function))
     options = {**_OPTIONS, "forceinline": True, "_nrt": False}
-    compiled = ccallback.CFunc(function, (arguments, numba.void), {}, options)
+    compiled: Any = ccallback.CFunc(function, (arguments, numba.void), {}, options)
     compiled._cache = cache
     compiled.compile()
     return compiled

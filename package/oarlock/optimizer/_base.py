@@ -445,8 +445,7 @@ class Optimizer:
         with stepper.lock:
             stepper.settle()
             state = {member.key: _checkpoint.snapshot(member.state) for member in stepper.members}
-        scheduled = isinstance(rate, LRScheduler)
-        pace = {"LR_Scheduler": rate.state_dict()} if scheduled else {"learning_rate": rate}
+        pace = {"LR_Scheduler": rate.state_dict()} if callable(rate) else {"learning_rate": rate}
         return {**pace, "skipped_steps": stepper.skipped, "state": state}
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -116,7 +116,7 @@ def coalesce(rows: Array, values: Array, height: int) -> tuple[Array, Array]:
     """Return the distinct rows in order, and the sum of each one's values in the order given."""
     count, rows = len(rows), np.array(rows)
     width = int(np.prod(values.shape[1:]))
-    values = np.require(values, COMPUTE[values.dtype], "CAW").reshape(count, width)
+    values = np.require(values, COMPUTE[values.dtype], ["C", "A", "W"]).reshape(count, width)
     if height * count < 2**63:  # NumPy's plain sort is many times faster than its stable one
         order = np.sort(rows * count + np.arange(count)) % max(count, 1)
     else:

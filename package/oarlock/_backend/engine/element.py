@@ -155,7 +155,8 @@ def _is_noisy(variant: Variant) -> bool:
 def _conditioner(variant: Variant) -> Scalar:
     """Return the function from stored values to the first three arguments of a rule."""
     real, penalized, end = variant.real.type, variant.penalized, 3 + len(variant.slots)
-    has_master, nearest = variant.master, codecs.NEAREST.get(variant.param)
+    has_master = variant.master
+    nearest: Any = codecs.NEAREST.get(variant.param)
 
     @scalar
     def conditioned(values: Any, constants: Any) -> Any:
@@ -185,7 +186,7 @@ def update_pass(variant: Variant) -> Pass:
     """Return the pass that applies the rule."""
     rule, conditioned = foreign(variant.rule.update), _conditioner(variant)
     transformed = variant.rule.direction is not None and not variant.rule.reduces
-    stochastic = None if variant.master else codecs.STOCHASTIC.get(variant.param)
+    stochastic: Any = None if variant.master else codecs.STOCHASTIC.get(variant.param)
     rounds, noisy, real = stochastic is not None, _is_noisy(variant), variant.real.type
     keep0, keep1, keep2, keep3 = (
         _keeper(kind or variant.real, position)
@@ -200,7 +201,7 @@ def update_pass(variant: Variant) -> Pass:
         else:
             new, kept = rule(param, grad, state, constants[2])
         noise = _scrambled(index + constants[3]) if noisy else constants[3]
-        weight = stochastic(real(new), noise) if rounds else real(new)  # type: ignore[misc]
+        weight = stochastic(real(new), noise) if rounds else real(new)
         slots = kept + (grad, grad, grad, grad)  # the padding is never stored
         first = (grad, weight, weight, keep0(slots[0], noise), keep1(slots[1], noise))
         return first + (keep2(slots[2], noise), keep3(slots[3], noise), grad)

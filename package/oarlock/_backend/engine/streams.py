@@ -96,7 +96,8 @@ def tuple_reader(kind: DType, count: int) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         stored, word = _stored(context, kind), args[0].type
-        sources = [memory.pointer(context, builder, *args, word(at), stored) for at in range(count)]
+        indices = map(word, range(count))
+        sources = [memory.pointer(context, builder, args[0], at, stored) for at in indices]
         return context.make_tuple(builder, result, [builder.load(source) for source in sources])
 
     @primitive(lambda address: tuple(memory.window(address, at, kind)[0] for at in range(count)))

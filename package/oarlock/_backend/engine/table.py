@@ -38,8 +38,9 @@ ROW = np.dtype(
     align=True,
 )
 ROW_BYTES = ROW.itemsize
+assert ROW.fields is not None
 KERNELS, SETTINGS, WIDE, NARROW = (
-    (ROW.fields or {})[name][1] for name in ("kernels", "settings", "wide", "narrow")
+    ROW.fields[name][1] for name in ("kernels", "settings", "wide", "narrow")
 )
 
 JOB = np.dtype(

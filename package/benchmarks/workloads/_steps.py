@@ -1,0 +1,190 @@
+"""One optimizer step in each library, on the same model."""
+
+from dataclasses import dataclass, field
+from itertools import cycle
+
+import ml_dtypes
+import numpy as np
+
+_BLOCK = [(512, 1536), (1536,), (512, 512), (512,), (512, 2048), (2048,), (2048, 512), (512,)]
+MODELS = {
+    "tiny": [(64, 32), (32,), (32, 10), (10,)],
+    "300 small tensors": [(32, 32)] * 300,
+    "1M": [(512, 512), (512,)] * 4,
+    "25M": [(50000, 128), *(_BLOCK + [(512,)] * 4) * 6],
+    "5M, ragged": [(37 * n + 1, 211 - 3 * n) for n in range(1, 48)] + [(n,) for n in range(1, 48)],
+}
+# The other libraries' names for an optimizer, where they have one.
+TORCH = {"RMSProp": "RMSprop", "Momentum": "SGD", "ASGD": None, "Lion": None}
+OPTAX = {"Momentum": "sgd", "ASGD": None}
+TORCH_FUSES = {"Adam", "AdamW", "Adagrad", "Momentum", "SGD"}
+
+
+@dataclass(frozen=True)
+class Step:
+    optimizer: str
+    model: str
+    clip: bool = False
+    dtype: str = "float32"
+    #: Whether each step has other gradient arrays than the last.
+    fresh: bool = False
+    #: For Oarlock alone.
+    options: dict = field(default_factory=dict)
+
+    def arrays(self, seed, dtype=None):
+        random, dtype = np.random.default_rng(seed), dtype or self.dtype
+        kind = ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype
+        return [random.standard_normal(s, np.float32).astype(kind) for s in MODELS[self.model]]
+
+    @property
+    def momentum(self):
+        return {"momentum": 0.9} if self.optimizer == "Momentum" else {}
+
+
+def _stepping(step, parameters, make_gradients, call):
+    """Return the timed call, which first hands out the next gradients if they are to change."""
+    turns = cycle([make_gradients(seed) for seed in range(1, 2 + step.fresh)])
+
+    def with_new_gradients():
+        for parameter, gradient in zip(parameters, next(turns), strict=True):
+            parameter.grad = gradient
+        call()
+
+    with_new_gradients()
+    return with_new_gradients if step.fresh else call
+
+
+def _our_optimizer(step, parameters):
+    import oarlock as ol
+
+    clip = ol.nn.ClipGradByGlobalNorm(1.0) if step.clip else None
+    kind = getattr(ol.optimizer, step.optimizer)
+    return kind(1e-3, parameters=parameters, grad_clip=clip, **step.options)
+
+
+def ours(step):
+    import oarlock as ol
+
+    parameters = [ol.Parameter(array) for array in step.arrays(0)]
+    return _stepping(step, parameters, step.arrays, _our_optimizer(step, parameters).step)
+
+
+def ours_on_arrays(step):
+    weights = step.arrays(0)
+    optimizer = _our_optimizer(step, weights)
+    pairs = list(zip(weights, step.arrays(1), strict=True))
+    return lambda: optimizer.apply_gradients(pairs)
+
+
+def _tensors(step, seed, dtype):
+    import torch
+
+    return [torch.from_numpy(a).to(getattr(torch, dtype)) for a in step.arrays(seed, "float32")]
+
+
+def torch_step(step, mode, dtype="float32"):
+    """``mode`` is fused, foreach, single or compile."""
+    import torch
+
+    parameters = [tensor.requires_grad_() for tensor in _tensors(step, 0, dtype)]
+    options = {"fused": True} if mode == "fused" else {"foreach": mode != "single"}
+    kind = getattr(torch.optim, TORCH.get(step.optimizer, step.optimizer))
+    optimizer = kind(parameters, lr=1e-3, **step.momentum, **options)
+    update = torch.compile(optimizer.step) if mode == "compile" else optimizer.step
+
+    def clipped():
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+        update()
+
+    call = clipped if step.clip else update
+    return _stepping(step, parameters, lambda seed: _tensors(step, seed, dtype), call)
+
+
+def torch_with_masters(step):
+    """The usual recipe: widen the gradients, clip, step float32 copies and round them back."""
+    import torch
+
+    weights, gradients = _tensors(step, 0, step.dtype), _tensors(step, 1, step.dtype)
+    masters = [weight.float().requires_grad_() for weight in weights]
+    for master in masters:
+        master.grad = torch.empty_like(master)
+    optimizer, wide = torch.optim.AdamW(masters, fused=True), [master.grad for master in masters]
+
+    @torch.no_grad()
+    def call():
+        torch._foreach_copy_(wide, gradients)
+        if step.clip:
+            torch.nn.utils.clip_grad_norm_(masters, 1.0, foreach=True)
+        optimizer.step()
+        torch._foreach_copy_(weights, masters)
+
+    return call
+
+
+def deepspeed_step(step):
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    parameters = [tensor.requires_grad_() for tensor in _tensors(step, 0, "float32")]
+    call = DeepSpeedCPUAdam(parameters, weight_decay=0.01).step
+    return _stepping(step, parameters, lambda seed: _tensors(step, seed, "float32"), call)
+
+
+def paddle_step(step):
+    import paddle
+
+    parameters = [
+        paddle.create_parameter(
+            a.shape, "float32", default_initializer=paddle.nn.initializer.Assign(a)
+        )
+        for a in step.arrays(0)
+    ]
+    clip = paddle.nn.ClipGradByGlobalNorm(1.0) if step.clip else None
+    optimizer = getattr(paddle.optimizer, step.optimizer)(
+        1e-3, parameters=parameters, grad_clip=clip
+    )
+
+    def gradients(seed):
+        return [paddle.to_tensor(array) for array in step.arrays(seed)]
+
+    return _stepping(step, parameters, gradients, optimizer.step)
+
+
+def optax_step(step):
+    import jax
+    import optax
+
+    rule = getattr(optax, OPTAX.get(step.optimizer, step.optimizer.lower()))(1e-3, **step.momentum)
+    if step.clip:
+        rule = optax.chain(optax.clip_by_global_norm(1.0), rule)
+    weights, gradients = (list(map(jax.numpy.array, step.arrays(seed))) for seed in (0, 1))
+
+    def update(carried, gradients):
+        changes, state = rule.update(gradients, carried[1], carried[0])
+        return optax.apply_updates(carried[0], changes), state
+
+    compiled, box = jax.jit(update, donate_argnums=0), [(weights, rule.init(weights))]
+
+    def call():
+        box[0] = compiled(box[0], gradients)
+        box[0][0][-1].block_until_ready()
+
+    return call
+
+
+def bare_loop(step, slots):
+    """Read a float32 gradient, and read and write a weight and ``slots`` more arrays."""
+    import numba
+
+    @numba.njit(parallel=True)
+    def loop(grad, weight, first, second):
+        for index in numba.prange(len(grad)):
+            value = grad[index]
+            weight[index] += value
+            if slots > 0:
+                first[index] += value
+            if slots > 1:
+                second[index] += value
+
+    size = sum(map(np.prod, MODELS[step.model]))
+    arrays = [np.random.default_rng(seed).random(size, np.float32) for seed in range(4)]
+    return lambda: loop(*arrays)

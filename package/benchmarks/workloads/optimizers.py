@@ -1,0 +1,83 @@
+"""The public ``step()`` of each element-wise optimizer. `_steps.MODELS` gives the shapes."""
+
+from functools import partial
+
+from benchmarks import Workload
+from benchmarks.workloads import _steps
+from benchmarks.workloads._steps import Step, torch_step
+
+SLOTS = {
+    "SGD": 0,
+    "Momentum": 1,
+    "Adagrad": 1,
+    "RMSProp": 1,
+    "Lion": 1,
+    "Adam": 2,
+    "Adamax": 2,
+    "Adadelta": 2,
+    "NAdam": 2,
+    "RAdam": 2,
+    "Rprop": 2,
+    "ASGD": 2,
+}
+FUSED = {"torch fused": partial(torch_step, mode="fused")}
+COMPILED = {"torch compile": partial(torch_step, mode="compile")}
+DEEPSPEED = {"deepspeed": _steps.deepspeed_step}
+
+
+def peers(optimizer):
+    found = {} if optimizer == "Lion" else {"paddle": _steps.paddle_step}
+    if _steps.OPTAX.get(optimizer, True):
+        found["optax"] = _steps.optax_step
+    if optimizer in _steps.TORCH_FUSES:
+        found |= FUSED
+    elif _steps.TORCH.get(optimizer, True):
+        found |= {f"torch {mode}": partial(torch_step, mode=mode) for mode in ("single", "foreach")}
+    return found
+
+
+def limit(slots):
+    return {"limit": partial(_steps.bare_loop, slots=slots)}
+
+
+def adamw(model, target=None, note="", more=None, ours=_steps.ours, **options):
+    setups = {"oarlock": ours, **peers("AdamW"), **(more or {})}
+    return Workload(f"AdamW, {model}{note}", setups, (Step("AdamW", model, **options),), target)
+
+
+def narrow(note, setups, target, dtype="bfloat16", **options):
+    step = Step("AdamW", "25M", dtype=dtype, **options)
+    return Workload(
+        f"AdamW, 25M, {dtype}, {note}", {"oarlock": _steps.ours, **setups}, (step,), target
+    )
+
+
+def other(optimizer, model):
+    setups, target = {"oarlock": _steps.ours, **peers(optimizer)}, {}
+    if model == "25M":
+        if optimizer not in _steps.TORCH_FUSES:
+            target = {label: 2 for label in setups if label.startswith(("torch", "paddle"))}
+        setups |= limit(SLOTS[optimizer]) | (COMPILED if optimizer == "RMSProp" else {})
+        target["limit"] = 0.9
+    return Workload(f"{optimizer}, {model}", setups, (Step(optimizer, model),), target)
+
+
+MASTERS = {"torch fused": _steps.torch_with_masters}
+LEAN = {"multi_precision": False, "use_lowprecision_moment": True}
+
+WORKLOADS = [
+    adamw("tiny", 5),
+    adamw("tiny", 5, ", bare arrays", ours=_steps.ours_on_arrays),
+    adamw("300 small tensors", 10),
+    adamw("300 small tensors", 5, ", new gradients", fresh=True),
+    adamw("300 small tensors", 5, ", bare arrays", ours=_steps.ours_on_arrays),
+    adamw("300 small tensors", note=", global-norm clip", clip=True),
+    adamw("1M", {"torch fused": 1.5}, more=DEEPSPEED | COMPILED | limit(2)),
+    adamw("5M, ragged", more=limit(2)),
+    adamw("25M", {"limit": 0.9}, more=DEEPSPEED | COMPILED | limit(2)),
+    adamw("25M", 1.3, ", global-norm clip", clip=True),
+    narrow("master weights, global-norm clip", MASTERS, 2, clip=True),
+    narrow("master weights", MASTERS, None, "float16"),
+    narrow("bfloat16 moments", {"torch fused float32": FUSED["torch fused"]}, 1.6, options=LEAN),
+    *(other(optimizer, model) for optimizer in SLOTS for model in ("tiny", "25M")),
+]
