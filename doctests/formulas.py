@@ -17,12 +17,13 @@ STEPS = 12
 SCALES = (1.0, 1e-3, 1e-7)
 TOLERANCE = 1e-10
 
+MATH = re.compile(r"^\.\. math::(.*(?:\n(?: .*)?$)*)", re.MULTILINE)
 _ROLE = re.compile(r":math:`([^`]+)`")
 
 
 def printed(name: Name) -> str:
     """The displayed math of a docstring, as one list of assignments."""
-    blocks = re.findall(r"^\.\. math::(.*(?:\n(?: .*)?$)*)", name.docstring, re.MULTILINE)
+    blocks = MATH.findall(name.docstring)
     return r" \\ ".join(block.strip() for block in blocks)
 
 

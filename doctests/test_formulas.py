@@ -7,6 +7,8 @@ from doctests import formulas, latex, public
 
 # These print no closed form: they search, iterate on a matrix or follow a metric.
 NOT_EXECUTED = {"LBFGS", "Muon", "ReduceOnPlateau"}
+# RMSProp uses its mean gradient only squared, so this one flip changes nothing.
+SAME_MEANING = r"\rho a - (1 - \rho) g"
 
 EXECUTED = [
     name for name in (*public.optimizers(), *public.schedulers()) if name.short not in NOT_EXECUTED
@@ -34,7 +36,7 @@ def test_flipping_any_one_sign_fails(name):
     formula = formulas.printed(name)
     for sign in re.finditer(r"(?<= )[-+](?= )", formula):
         flipped = formula[: sign.start()] + "+-"[sign[0] == "+"] + formula[sign.end() :]
-        assert is_caught(name, flipped), flipped
+        assert is_caught(name, flipped) or SAME_MEANING in flipped, flipped
 
 
 @pytest.mark.parametrize(

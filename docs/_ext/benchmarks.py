@@ -70,7 +70,7 @@ def benchmark_machines(page: Page) -> str:
         [
             escape(f"{each['cpu']} ({each['system']})"),
             str(each["cores"]),
-            each["date"],
+            f"<time>{each['date']}</time>",
             ", ".join(f"{name} {version}" for name, version in each["versions"].items()),
         ]
         for each in _results()["machines"].values()

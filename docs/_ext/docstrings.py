@@ -79,7 +79,7 @@ class LayOutEntries(SphinxPostTransform):
         return [nodes.rubric("", translate(title)), items]
 
     def type(self, kind: str) -> list[nodes.Node]:
-        text = translate(kind) if _docstrings.type_is_prose(kind) else kind
+        text = _docstrings.translate_type(kind, translate)
         return [
             addnodes.pending_xref(
                 "", nodes.Text(word), refdomain="py", reftype="obj", reftarget=word

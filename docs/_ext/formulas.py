@@ -1,4 +1,4 @@
-"""Serve MathJax from the site itself: only the files that a page can load, 2 of its 24 MB."""
+"""Explain the symbols that formulas share, and serve MathJax from the site itself."""
 
 import shutil
 from importlib import resources
@@ -6,7 +6,25 @@ from pathlib import Path
 
 from sphinx.application import Sphinx
 
+from doctests import formulas, public
+
+# All that a page can load: 2 of MathJax's 24 MB.
 FOLDERS = ("output/chtml/fonts/woff-v2", "input/tex/extensions")
+UPDATE_LEGEND = (
+    "Here :math:`p` is the parameter, :math:`g` its gradient and :math:`t` the step, counted from "
+    "1. State starts at zero unless a first value is given."
+)
+SCHEDULE_LEGEND = "Here :math:`t` is the epoch, counted from 0."
+
+
+def explain(app: Sphinx, what: str, path: str, value: object, _: object, lines: list[str]) -> None:
+    legends = {name.path: UPDATE_LEGEND for name in public.optimizers()}
+    legends |= {name.path: SCHEDULE_LEGEND for name in public.schedulers()}
+    if path in legends:
+        text = "\n".join(lines)
+        lines[:] = formulas.MATH.sub(
+            lambda math: f"{math[0]}\n{legends[path]}\n", text, 1
+        ).splitlines()
 
 
 def copy_mathjax(app: Sphinx, error: Exception | None) -> None:
@@ -27,4 +45,5 @@ def setup(app: Sphinx) -> None:
         # Without this package an unknown command is an error that the browser test can see.
         "tex": {"packages": {"[-]": ["noundefined"]}},
     }
+    app.connect("autodoc-process-docstring", explain, priority=300)
     app.connect("build-finished", copy_mathjax)

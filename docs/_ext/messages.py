@@ -1,4 +1,4 @@
-"""Decide what is translated: prose, labels and comments are; code, formulas and names never are."""
+"""Decide what is translated: prose, labels and comments are; code, symbols and names never are."""
 
 import re
 from html import escape
@@ -65,6 +65,12 @@ def translate_comments(app: Sphinx, doctree: nodes.document, docname: str) -> No
         block["language"] = language or "text"
 
 
+def translate_words_in_math(app: Sphinx, doctree: nodes.document, docname: str) -> None:
+    for block in doctree.findall(nodes.math_block):
+        latex = re.sub(r"(?<=\\text\{)[^}]+", lambda words: translate(words[0]), block.astext())
+        block[:] = [nodes.Text(latex)]
+
+
 def extract_labels(app: Sphinx, doctree: nodes.document, docname: str) -> None:
     if app.builder.name == "gettext":
         for text in _labels:
@@ -91,4 +97,5 @@ def setup(app: Sphinx) -> None:
     app.connect("builder-inited", load_catalog)
     app.connect("html-page-context", offer_to_theme)
     app.connect("doctree-resolved", translate_comments)
+    app.connect("doctree-resolved", translate_words_in_math)
     app.connect("doctree-resolved", extract_labels, priority=900)

@@ -49,7 +49,7 @@ def _path(name: public.Name, rate: float) -> np.ndarray:
 def _path_card(name: public.Name) -> tuple[str, str]:
     paths = {rate: _path(name, rate) for rate in RATES}
     inside = [rate for rate in RATES if np.abs(paths[rate] - (0, 0.75)).max() < 2]
-    rate = min(inside, key=lambda rate: _valley(*paths[rate][-1])[0])
+    rate = min(inside, key=lambda rate: sum(_valley(*point)[0] for point in paths[rate][-30:]))
     path = paths[rate]
     parts = [
         '<use href="#valley"/>',
@@ -86,12 +86,17 @@ def _bytes(state: object) -> int:
 
 
 def _state_bytes(name: public.Name) -> str:
-    if "history_size" in inspect.signature(name.value).parameters:
+    if _takes(name, "history_size"):
         return say("grows with {option}", option="<code>history_size</code>")
     weight = ol.Parameter(np.ones((32, 32), np.float32))
     optimizer = name.value(learning_rate=0.1, parameters=[weight])
     _step(optimizer, weight, lambda w: (float((w * w).sum()), 2 * w))
     return str(round(_bytes(optimizer.state_dict()) / weight.numpy().size))
+
+
+def _takes(name: public.Name, option: str) -> bool:
+    """Whether an argument's name ends so: ``lamb_weight_decay`` is a weight decay."""
+    return any(word.endswith(option) for word in inspect.signature(name.value).parameters)
 
 
 def optimizer_table(page: Page) -> str:
@@ -101,12 +106,13 @@ def optimizer_table(page: Page) -> str:
         "multi_precision": say("Master weights"),
         "use_lowprecision_moment": say("16-bit state"),
         "lazy_mode": say("Lazy sparse rows"),
+        "offload": say("Offload"),
     }
     rows = [
         [
             f'<a href="{page.url(name)}"><code>{name.short}</code></a>',
             _state_bytes(name),
-            *("\N{CHECK MARK}" * (x in inspect.signature(name.value).parameters) for x in options),
+            *("\N{CHECK MARK}" * _takes(name, x) for x in options),
         ]
         for name in public.optimizers()
     ]

@@ -4,6 +4,7 @@ import inspect
 import re
 import sys
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
 
 ENTRY_SECTIONS = ("Parameters", "Attributes", "Returns", "Yields", "Raises", "Warns")
@@ -52,10 +53,14 @@ def summary(docstring: str) -> str:
     return " ".join(docstring.split("\n\n")[0].split())
 
 
-def type_is_prose(kind: str) -> bool:
-    """Tell ``list of arrays``, which needs translating, from ``float`` and ``Tensor``."""
+def translate_type(kind: str, translate: Callable[[str], str]) -> str:
+    """Translate ``list of arrays`` and the ``or`` of a choice, but not ``float`` or ``Tensor``."""
+    first, joint, second = kind.partition(" or ")
+    if joint and " of " not in kind:
+        first, second = translate_type(first, translate), translate_type(second, translate)
+        return translate("{first} or {second}").format(first=first, second=second)
     words = re.findall(r"(?<![\w.'\"])[a-z_]+(?![\w.'\"])", kind)
-    return not _PLAIN_TYPES.issuperset(words)
+    return kind if _PLAIN_TYPES.issuperset(words) else translate(kind)
 
 
 def members(owner: object) -> list[str]:

@@ -50,7 +50,7 @@ def _examples(text: str, translate: Translate) -> Iterator[str]:
 
 def _entries(title: str, text: str, translate: Translate) -> Iterator[str]:
     for entry in _docstrings.entries(title, text):
-        kind = translate(entry.type)
+        kind = _docstrings.translate_type(entry.type, translate)
         if entry.optional:
             kind = translate(_docstrings.OPTIONAL).format(type=kind)
         elif entry.default:
