@@ -19,7 +19,7 @@ from oarlock._dtypes import Array, int64
 #: n, the bits in a column number, the number of rows, and four keys of two rounds each.
 Network: TypeAlias = tuple[int, int, int, int, int, int, int]
 
-_BLOCK = 1024  # positions between checks for results beyond n
+_BLOCK = 256  # positions that go through the rounds together
 _CHUNK = 1 << 18  # positions in one task of the pool
 _GPU_THREADS, _GPU_POSITIONS = 256, 8  # threads in a block, and positions for each
 
@@ -51,15 +51,22 @@ def _two_rounds(row: Any, column: Any, column_bits: Any, rows: Any, key: Any) ->
 
 
 @scalar
+def _split(position: Any, column_bits: Any) -> Any:
+    return np.uint32(position >> column_bits), np.uint32(position & ((1 << column_bits) - 1))
+
+
+@scalar
+def _join(row: Any, column: Any, column_bits: Any) -> Any:
+    return (np.int64(row) << column_bits) | np.int64(column)
+
+
+@scalar
 def _through(position: Any, network: Network) -> Any:
     _, column_bits, rows, key1, key2, key3, key4 = network
-    row = np.uint32(position >> column_bits)
-    column = np.uint32(position & ((1 << column_bits) - 1))
-    row, column = _two_rounds(row, column, column_bits, rows, key1)
-    row, column = _two_rounds(row, column, column_bits, rows, key2)
-    row, column = _two_rounds(row, column, column_bits, rows, key3)
-    row, column = _two_rounds(row, column, column_bits, rows, key4)
-    return (np.int64(row) << column_bits) | np.int64(column)
+    row, column = _split(position, column_bits)
+    for key in key1, key2, key3, key4:
+        row, column = _two_rounds(row, column, column_bits, rows, key)
+    return _join(row, column, column_bits)
 
 
 @scalar
@@ -71,16 +78,26 @@ def _walk(item: Any, network: Network) -> Any:
 
 @kernel
 def _fill(out: Array, start: int, network: Network) -> None:
+    """Do `_through` a stage at a time: one loop through all rounds would wait on each multiply."""
+    n, column_bits, rows, key1, key2, key3, key4 = network
+    row, column = np.empty(_BLOCK, np.uint32), np.empty(_BLOCK, np.uint32)
     for first in range(0, len(out), _BLOCK):
         block = out[first : first + _BLOCK]
-        largest = 0
-        for i in range(len(block)):  # no walking here, so that it vectorises
-            block[i] = item = _through(start + first + i, network)
-            largest = max(largest, item)
-        if largest >= network[0]:
+        for i in range(len(block)):
+            row[i], column[i] = _split(start + first + i, column_bits)
+        for key in key1, key2, key3, key4:
             for i in range(len(block)):
-                if block[i] >= network[0]:
-                    block[i] = _walk(block[i], network)
+                row[i], column[i] = _two_rounds(row[i], column[i], column_bits, rows, key)
+        beyond = 0
+        for i in range(len(block)):
+            block[i] = item = _join(row[i], column[i], column_bits)
+            beyond += item >= n
+        i = 0
+        while beyond:
+            if block[i] >= n:
+                block[i] = _walk(block[i], network)
+                beyond -= 1
+            i += 1
 
 
 def read(network: Network, start: int, stop: int) -> Array:

@@ -80,7 +80,7 @@ def take(indices: Indices, positions: Array) -> Array:
     """Return the indices at the given positions."""
     if isinstance(indices, range):
         return positions * indices.step + indices.start
-    return indices.take(positions)
+    return np.take(indices, positions)
 
 
 def as_weights(values: Any) -> Array:
