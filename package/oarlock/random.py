@@ -38,11 +38,11 @@ class Generator:
     >>> import oarlock as ol
     >>> generator = ol.Generator(7)
     >>> list(ol.io.RandomSampler(range(6), generator=generator))
-    []
+    [4, 0, 1, 2, 5, 3]
     >>> list(ol.io.RandomSampler(range(6), generator=generator))  # the stream has moved on
-    []
+    [3, 4, 1, 5, 0, 2]
     >>> list(ol.io.RandomSampler(range(6), generator=ol.Generator(7)))
-    []
+    [4, 0, 1, 2, 5, 3]
     """
 
     def __init__(self, seed: int | None = None) -> None:
@@ -89,7 +89,7 @@ class Generator:
         >>> generator = ol.Generator()
         >>> generator.set_state_dict({"seed": 7, "position": 1})
         >>> list(ol.io.RandomSampler(range(6), generator=generator))
-        []
+        [3, 4, 1, 5, 0, 2]
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, not {reprlib.repr(state_dict)}")
@@ -149,10 +149,10 @@ def seed(seed: int) -> Generator:
     >>> sampler = ol.io.RandomSampler(range(6))
     >>> _ = ol.seed(0)
     >>> list(sampler), list(sampler)
-    []
+    ([1, 2, 5, 4, 0, 3], [1, 2, 4, 0, 5, 3])
     >>> _ = ol.seed(0)
     >>> list(sampler)
-    []
+    [1, 2, 5, 4, 0, 3]
     """
     global _seeding
     value = _checks.integer("seed", seed)
@@ -197,9 +197,9 @@ def permutation(n: int, generator: GeneratorLike | None = None, place: str = "cp
         return streams.order(stream, n)(0, n)
     if n <= streams.SMALL:
         return devices.move(streams.order(stream, n)(0, n), place)
-    from oarlock._backend import shuffle
+    from oarlock._backend import shuffle_gpu
 
-    return shuffle.on_gpu(stream, n, place)
+    return shuffle_gpu.permutation(stream, n, place)
 
 
 class SamplerStream:

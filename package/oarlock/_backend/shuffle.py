@@ -7,12 +7,11 @@ a row, and the few results beyond ``n`` are sent through again (cycle walking).
 Orders are promised across releases, so none of this arithmetic can change.
 """
 
-import functools
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from oarlock._backend import devices, memory, pool, streams
+from oarlock._backend import memory, pool, streams
 from oarlock._backend.compiler import kernel, scalar
 from oarlock._dtypes import Array, int64
 
@@ -21,7 +20,6 @@ Network: TypeAlias = tuple[int, int, int, int, int, int, int]
 
 _BLOCK = 256  # positions that go through the rounds together
 _CHUNK = 1 << 18  # positions in one task of the pool
-_GPU_THREADS, _GPU_POSITIONS = 256, 8  # threads in a block, and positions for each
 
 
 def network(stream: bytes, n: int) -> Network:
@@ -120,29 +118,3 @@ def fill_as_thread(address: int, thread: int, threads: int, network: Network) ->
     """Write one GPU thread's share of a permutation; neighbouring threads write neighbours."""
     for position in range(thread, network[0], threads):
         memory.store(address, position, _walk(_through(position, network), network))
-
-
-@functools.cache
-def gpu_kernel() -> Any:
-    """Return the CUDA kernel, whose arguments are an address and a network's seven numbers."""
-    cuda = devices.cuda()
-
-    def randperm(
-        address: int, n: int, column_bits: int, rows: int, k1: int, k2: int, k3: int, k4: int
-    ) -> None:
-        thread = np.int64(cuda.blockIdx.x) * cuda.blockDim.x + cuda.threadIdx.x
-        threads = np.int64(cuda.gridDim.x) * cuda.blockDim.x
-        fill_as_thread(address, thread, threads, (n, column_bits, rows, k1, k2, k3, k4))
-
-    return cuda.jit(randperm)
-
-
-def on_gpu(stream: bytes, n: int, place: str) -> Any:
-    """Return the whole permutation, made on a GPU."""
-    out = devices.empty(n, int64, place)
-    blocks, threads = -(-n // (_GPU_THREADS * _GPU_POSITIONS)), _GPU_THREADS
-    if devices.simulated():  # each of its threads is a Python thread
-        blocks, threads = 2, 4
-    with devices.using(place):
-        devices.launch(gpu_kernel(), blocks, threads, devices.address(out), *network(stream, n))
-    return out

@@ -175,10 +175,10 @@ class Seekable(Sampler):
         >>> import oarlock as ol
         >>> sampler = ol.io.RandomSampler(range(6), generator=0)
         >>> list(sampler), list(sampler)
-        []
+        ([3, 0, 5, 1, 2, 4], [3, 2, 1, 0, 4, 5])
         >>> sampler.set_epoch(1)
         >>> list(sampler)
-        []
+        [3, 2, 1, 0, 4, 5]
         """
         epoch = _checks.integer("epoch", epoch, at_least=0)
         self._follow_global_seed()
@@ -206,7 +206,7 @@ class Seekable(Sampler):
         >>> sampler = ol.io.RandomSampler(range(6), generator=0)
         >>> indices = iter(sampler)
         >>> next(indices), next(indices)
-        []
+        (3, 0)
         >>> sampler.state_dict()
         {'seed': 0, 'epoch': 0, 'position': 2}
         """
@@ -229,11 +229,11 @@ class Seekable(Sampler):
         --------
         >>> import oarlock as ol
         >>> list(ol.io.RandomSampler(range(6), generator=0))
-        []
+        [3, 0, 5, 1, 2, 4]
         >>> sampler = ol.io.RandomSampler(range(6))
         >>> sampler.set_state_dict({"seed": 0, "epoch": 0, "position": 2})
         >>> list(sampler)
-        []
+        [5, 1, 2, 4]
         """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, not {reprlib.repr(state_dict)}")

@@ -71,7 +71,7 @@ class BatchSampler(Sampler):
     [[0, 1], [2, 3], [4]]
     >>> subset = ol.io.SubsetRandomSampler([2, 3, 5, 7, 11], generator=0)
     >>> list(ol.io.BatchSampler(sampler=subset, batch_size=2, drop_last=True))
-    []
+    [[7, 2], [3, 5]]
     """
 
     #: The number of ranks that take a batch at each step.
@@ -219,10 +219,10 @@ class BatchSampler(Sampler):
         >>> import oarlock as ol
         >>> batches = ol.io.BatchSampler(range(4), shuffle=True, batch_size=2, generator=0)
         >>> list(batches), list(batches)
-        []
+        ([[3, 0], [1, 2]], [[3, 2], [1, 0]])
         >>> batches.set_epoch(1)
         >>> list(batches)
-        []
+        [[3, 2], [1, 0]]
         """
         self._forward("set_epoch")(epoch)
 
@@ -254,7 +254,7 @@ class BatchSampler(Sampler):
         >>> batches = ol.io.BatchSampler(range(8), shuffle=True, batch_size=2, generator=0)
         >>> ahead = iter(batches)
         >>> next(ahead), next(ahead), next(ahead)
-        []
+        ([7, 3], [0, 5], [1, 2])
         >>> batches.state_dict(consumed=1)
         {'seed': 0, 'epoch': 0, 'position': 2}
         """
@@ -287,6 +287,6 @@ class BatchSampler(Sampler):
         >>> batches = ol.io.BatchSampler(range(8), shuffle=True, batch_size=2)
         >>> batches.set_state_dict({"seed": 0, "epoch": 0, "position": 2})
         >>> list(batches)
-        []
+        [[0, 5], [1, 2], [6, 4]]
         """
         self._forward("set_state_dict")(state_dict)

@@ -68,9 +68,9 @@ class RandomSampler(Seekable):
     >>> import oarlock as ol
     >>> sampler = ol.io.RandomSampler(range(6), generator=0)
     >>> list(sampler), list(sampler)
-    []
+    ([3, 0, 5, 1, 2, 4], [3, 2, 1, 0, 4, 5])
     >>> list(ol.io.RandomSampler(range(10**9), num_samples=3, generator=0))
-    []
+    [213790280, 557394873, 250268925]
     """
 
     def __init__(
@@ -137,7 +137,7 @@ class SubsetRandomSampler(Seekable):
     >>> import oarlock as ol
     >>> sampler = ol.io.SubsetRandomSampler([2, 3, 5, 7, 11], generator=0)
     >>> list(sampler), list(sampler)
-    []
+    ([7, 2, 3, 5, 11], [7, 5, 3, 2, 11])
     >>> sorted(ol.io.SubsetRandomSampler([False, False, True, True]))
     [2, 3]
     """
@@ -192,9 +192,9 @@ class WeightedRandomSampler(Seekable):
     >>> import oarlock as ol
     >>> sampler = ol.io.WeightedRandomSampler([1, 0, 3], 1000, generator=0)
     >>> np.bincount(list(sampler)).tolist()
-    []
+    [249, 0, 751]
     >>> list(ol.io.WeightedRandomSampler([1, 0, 3], 2, replacement=False, generator=0))
-    []
+    [0, 2]
 
     References
     ----------

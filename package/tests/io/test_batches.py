@@ -56,7 +56,9 @@ def check(batches, expected):
     ("n", "size"), [(0, 3), (2, 3), (6, 3), (7, 1), (40_000, 999), (40_000, 17_000)]
 )
 def test_batches_are_the_epoch_cut_up(n, size, drop_last):
-    check(BatchSampler(range(n), None, False, size, drop_last), chunks([*range(n)], size, drop_last))
+    check(
+        BatchSampler(range(n), None, False, size, drop_last), chunks([*range(n)], size, drop_last)
+    )
     batches = BatchSampler(range(n), None, True, size, drop_last, generator=1)
     assert list(batches) == chunks(reference.order(n, 1, 0), size, drop_last)
     arrays = [array.tolist() for array in list(batches.arrays())]

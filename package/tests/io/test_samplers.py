@@ -44,10 +44,26 @@ def test_an_epoch_is_the_promised_permutation(n):
 def test_the_end_of_a_huge_epoch_is_reached_at_once(n):
     sampler = RandomSampler(range(n))
     sampler.set_state_dict({"seed": 3, "epoch": 9, "position": n - 100})
-    assert list(itertools.islice(sampler, 101)) == reference.feistel(n, 3, 9, range(n - 100, n)).tolist()
+    assert (
+        list(itertools.islice(sampler, 101))
+        == reference.feistel(n, 3, 9, range(n - 100, n)).tolist()
+    )
 
 
-PINNED = {('random', 10): '8cbc8a380f19', ('random', 5000): '0d85958c5e64', ('replacement', 10): '1c62e631a6c1', ('replacement', 5000): 'c9f2b63c4155', ('subset', 10): '9619a1408393', ('subset', 5000): '928626a09445', ('weighted', 10): '627047832b38', ('weighted', 5000): '5988348fb4dd', ('weighted once', 10): '404407c5a4b1', ('weighted once', 5000): 'fe9735ad9d7b', ('batch', 10): 'e22c072f8823', ('batch', 5000): '187e7399c8ce'}
+PINNED = {
+    ("random", 10): "8cbc8a380f19",
+    ("random", 5000): "0d85958c5e64",
+    ("replacement", 10): "1c62e631a6c1",
+    ("replacement", 5000): "c9f2b63c4155",
+    ("subset", 10): "9619a1408393",
+    ("subset", 5000): "928626a09445",
+    ("weighted", 10): "627047832b38",
+    ("weighted", 5000): "5988348fb4dd",
+    ("weighted once", 10): "404407c5a4b1",
+    ("weighted once", 5000): "fe9735ad9d7b",
+    ("batch", 10): "e22c072f8823",
+    ("batch", 5000): "187e7399c8ce",
+}
 
 
 @pytest.mark.parametrize(("kind", "n"), PINNED)

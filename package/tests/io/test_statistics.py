@@ -189,7 +189,9 @@ def by_sequence(weights, count, draw):
     sequences = list(itertools.permutations(np.flatnonzero(weights).tolist(), count))
     assert set(seen) <= set(sequences)
     chances = [
-        math.prod(weights[i] / (weights.sum() - weights[list(s[:k])].sum()) for k, i in enumerate(s))
+        math.prod(
+            weights[i] / (weights.sum() - weights[list(s[:k])].sum()) for k, i in enumerate(s)
+        )
         for s in sequences
     ]
     return deviation([seen[s] for s in sequences], np.array(chances) * seen.total())

@@ -10,11 +10,11 @@ def test_the_shuffle_compiles_to_integer_arithmetic_in_registers(capability, mon
     cuda = devices.cuda()
     from numba import int64
 
-    from oarlock._backend import shuffle
-
     device = SimpleNamespace(compute_capability=capability)
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)
-    ptx, _ = cuda.compile_ptx(shuffle.gpu_kernel().py_func, (int64,) * 8, cc=capability)
+    from oarlock._backend import shuffle_gpu
+
+    ptx, _ = cuda.compile_ptx(shuffle_gpu.fill, (int64,) * 8, cc=capability)
 
     assert ".target sm_{}{}".format(*capability) in ptx
     assert "st.global" in ptx

@@ -1,0 +1,36 @@
+"""The launch of `shuffle`'s network on a GPU."""
+
+from typing import Any
+
+import numpy as np
+
+from oarlock._backend import devices, shuffle
+from oarlock._dtypes import int64
+
+cuda = devices.cuda()  # a global, since that is where the simulator looks for it
+
+_THREADS, _POSITIONS = 256, 8  # threads in a block, and positions for each
+
+
+def fill(
+    address: int, n: int, column_bits: int, rows: int, key1: int, key2: int, key3: int, key4: int
+) -> None:
+    """Write a network's permutation; a launch passes only scalars."""
+    network = n, column_bits, rows, key1, key2, key3, key4
+    thread = np.int64(cuda.blockIdx.x) * cuda.blockDim.x + cuda.threadIdx.x
+    threads = np.int64(cuda.gridDim.x) * cuda.blockDim.x
+    shuffle.fill_as_thread(address, thread, threads, network)
+
+
+_kernel = cuda.jit(fill)
+
+
+def permutation(stream: bytes, n: int, place: str) -> Any:
+    """Return the whole order of a stream, made on ``place``."""
+    network, out = shuffle.network(stream, n), devices.empty(n, int64, place)
+    blocks, threads = -(-n // (_THREADS * _POSITIONS)), _THREADS
+    if devices.simulated():  # each of its threads is a Python thread
+        blocks, threads = 2, 4
+    with devices.using(place):
+        devices.launch(_kernel, blocks, threads, devices.address(out), *network)
+    return out
