@@ -1,10 +1,7 @@
 """What holds for every optimizer."""
 
 import copy
-import os
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -20,6 +17,7 @@ from tests.optimizer.common import (
     train,
     trained,
 )
+from tests.processes import python
 
 SHAPES = [(130, 131), (67,), (), (0, 3), (3, 4, 5)]  # the first is more than one chunk
 CASES = [case for case in reference.CASES if hasattr(ol.optimizer, case.optimizer)]
@@ -182,7 +180,6 @@ def test_a_new_process_resumes_bit_for_bit(tmp_path):
     runs = [resume.Run(*choice) for choice in resume.RUNS]
     for run in runs:
         ol.save(run.advance(range(3)), tmp_path / run.name)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-m", resume.__name__, tmp_path], env=environment, check=True)
+    python("-m", resume.__name__, tmp_path)
     for run in runs:
         assert_identical(ol.load(tmp_path / run.name), run.advance(range(3, 7)))
