@@ -99,6 +99,10 @@ class Seekable(Sampler):
         self._pass: Pass | None = None  # the latest
 
     def __len__(self) -> int:
+        return self._size()
+
+    def _size(self) -> int:
+        """Return the length of an epoch, whatever a subclass that filters it makes of `len`."""
         return len(self.data_source)
 
     def _reader(self, stream: bytes, size: int) -> streams.Reader:
@@ -111,7 +115,7 @@ class Seekable(Sampler):
 
     def _begin(self) -> Pass:
         self._follow_global_seed()
-        (epoch, start), size = self._next, len(self)
+        (epoch, start), size = self._next, self._size()
         read = self._reader(streams.name(self._seed, epoch), size)
         self._pass = run = Pass(epoch, start, size, read)
         self._next = (epoch + self._spends_epoch_at_start, 0)
@@ -245,9 +249,9 @@ class Seekable(Sampler):
         seed = _checks.integer("state_dict['seed']", state_dict["seed"])
         epoch = _checks.integer("state_dict['epoch']", state_dict["epoch"], at_least=0)
         position = _checks.integer("state_dict['position']", state_dict["position"], at_least=0)
-        if position > len(self):
+        if position > self._size():
             raise ValueError(
-                f"state_dict['position'] is {position}, but an epoch has {len(self)} indices; "
+                f"state_dict['position'] is {position}, but an epoch has {self._size()} indices; "
                 "the state is of a sampler over other data"
             )
         self._follow_global_seed()  # so that an earlier call of `seed` does not undo this

@@ -28,7 +28,7 @@ class _Listed(Seekable):
     def _indices(self) -> _inputs.Indices:
         return _inputs.as_indices("sampler", self.data_source)
 
-    def __len__(self) -> int:
+    def _size(self) -> int:
         return len(self._indices())
 
     def _reader(self, stream: bytes, size: int) -> streams.Reader:

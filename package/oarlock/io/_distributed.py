@@ -114,7 +114,9 @@ class DistributedBatchSampler(BatchSampler):
         seed = _checks.integer("seed", seed)
         generator = seed if _checks.flag("shuffle", shuffle) else None
         super().__init__(dataset, None, shuffle, batch_size, drop_last, generator=generator)
-        self.dataset = dataset
+        # For subclasses written for Paddle, which share out the items themselves.
+        self.dataset, self.num_samples = dataset, -(-len(dataset) // self.nranks)
+        self.total_size = self.num_samples * self.nranks
         # One rank may peek at a batch, and must not get an epoch ahead by it.
         self.sampler._spends_epoch_at_start = False
 

@@ -80,7 +80,8 @@ def take(indices: Indices, positions: Array) -> Array:
     """Return the indices at the given positions."""
     if isinstance(indices, range):
         return positions * indices.step + indices.start
-    return np.take(indices, positions)
+    taken: Array = indices.take(positions)
+    return taken
 
 
 def as_weights(values: Any) -> Array:

@@ -102,7 +102,7 @@ class RandomSampler(Seekable):
         """The number of indices in an epoch."""
         return len(self.data_source) if self._num_samples is None else self._num_samples
 
-    def __len__(self) -> int:
+    def _size(self) -> int:
         return self.num_samples
 
     def _reader(self, stream: bytes, size: int) -> streams.Reader:
@@ -155,7 +155,7 @@ class SubsetRandomSampler(Seekable):
     def indices(self, indices: Any) -> None:
         self._indices = _inputs.as_indices("indices", indices)
 
-    def __len__(self) -> int:
+    def _size(self) -> int:
         return len(self._indices)
 
     def _reader(self, stream: bytes, size: int) -> streams.Reader:
@@ -238,7 +238,7 @@ class WeightedRandomSampler(Seekable):
         self._table: Array | None = None
         self._positive: tuple[Array, Array] | None = None
 
-    def __len__(self) -> int:
+    def _size(self) -> int:
         return self.num_samples
 
     def _reader(self, stream: bytes, size: int) -> streams.Reader:

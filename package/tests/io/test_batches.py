@@ -78,7 +78,10 @@ class Own(ol.io.Sampler):
 
 class Overriding(RandomSampler):
     def __iter__(self):
-        return (2 * index for index in sorted(super().__iter__(), reverse=True))
+        return (index for index in sorted(super().__iter__(), reverse=True) if index % 2 == 0)
+
+    def __len__(self):
+        return 3
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
@@ -86,7 +89,7 @@ class Overriding(RandomSampler):
     "sampler",
     [
         Own(),
-        Overriding(range(3)),
+        Overriding(range(6)),
         [4, 2, 0],
         range(4, -1, -2),
         np.uint8([4, 2, 0]),
@@ -171,6 +174,17 @@ def test_ranks_share_an_epoch(n, size, ranks, shuffle, drop_last, pad):
 def test_evaluation_sees_each_item_once(n):
     ranks = [DistributedBatchSampler(range(n), 3, 4, rank, True, pad=False) for rank in range(4)]
     assert sorted(flat(flat(rank.arrays() for rank in ranks))) == list(range(n))
+
+
+def test_a_subclass_can_share_out_the_items_from_paddles_attributes():
+    class Strided(DistributedBatchSampler):
+        def __iter__(self):
+            places = range(self.local_rank, self.total_size, self.nranks)
+            yield [(place + self.epoch) % len(self.dataset) for place in places]
+            self.epoch += 1
+
+    batches = Strided(range(5), 3, 2, 1)
+    assert (batches.num_samples, list(batches), list(batches)) == (3, [[1, 3, 0]], [[2, 4, 1]])
 
 
 def test_a_peek_or_a_global_seed_leaves_a_rank_in_step():
