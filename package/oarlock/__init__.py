@@ -1,6 +1,8 @@
 """Fused optimizers, the ``matmul_with_flatten`` operator and samplers, compiled by Numba."""
 
 from oarlock import _framework, _help, random, serialization
+from oarlock import distributed as distributed
+from oarlock import interop as interop
 from oarlock import io as io
 from oarlock import ir as ir
 from oarlock import nn as nn

@@ -454,7 +454,8 @@ class Optimizer:
         Parameters
         ----------
         state_dict : dict
-            What :meth:`state_dict` returned.
+            What :meth:`state_dict` returned, or that of PyTorch's or Paddle's Adam, AdamW or
+            momentum SGD.
 
         Raises
         ------

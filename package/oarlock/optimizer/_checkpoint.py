@@ -10,6 +10,7 @@ from oarlock import _checks
 from oarlock._backend import devices
 from oarlock._backend.engine import Entry, State
 from oarlock._dtypes import COMPUTE, FLOAT_NAMES, float64
+from oarlock.optimizer import _imports
 from oarlock.optimizer._stepper import Describer, Stepper
 from oarlock.optimizer.lr import LRScheduler
 from oarlock.tensor._convert import as_array
@@ -66,6 +67,7 @@ def restored(entry: Entry, saved: Any) -> State:
 def restore(state_dict: Any, stepper: Stepper, describe: Describer, rate: Any) -> Any:
     """Load a whole state dict, or none of it, and return the rate or scheduler to go on with."""
     scheduled = isinstance(rate, LRScheduler)
+    state_dict = _imports.translated(state_dict, stepper.members, scheduled=scheduled)
     pace = "LR_Scheduler" if scheduled else "learning_rate"
     cure = (
         "it must come from state_dict(), of an optimizer that has a scheduler only if this one "

@@ -34,7 +34,8 @@ def _is_pair(item: Any) -> bool:
     return isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)
 
 
-def _items(parameters: Any) -> list[Any]:
+def listed(parameters: Any) -> list[Any]:
+    """Return the items of the argument: parameters, pairs or groups."""
     if devices.is_array(parameters) or _is_pair(parameters):
         return [parameters]
     if isinstance(parameters, Mapping):
@@ -51,7 +52,7 @@ def _items(parameters: Any) -> list[Any]:
 
 def named(parameters: Any) -> Iterator[tuple[str | None, Any]]:
     """Yield the name, if one is given, and the object of each parameter outside any group."""
-    for item in _items(parameters):
+    for item in listed(parameters):
         name, parameter = item if _is_pair(item) else (None, item)
         if not devices.is_array(parameter) or isinstance(parameter, np.generic):
             raise TypeError(
@@ -84,7 +85,7 @@ def read(
     earlier: list[Member],
 ) -> list[Member]:
     """Return each distinct parameter, with the options of its group laid over the defaults."""
-    items = _items(parameters)
+    items = listed(parameters)
     grouped = any(isinstance(item, Mapping) for item in items)
     members: dict[Any, Member] = {}
     chosen: list[str | None] = []

@@ -1,5 +1,6 @@
 """An optimizer's parameters, joined to the engine's plan for them."""
 
+import math
 import threading
 import warnings
 from collections.abc import Callable, Iterable
@@ -88,6 +89,15 @@ class Stepper:
         with self.lock:
             self.settle()
             self._plan = None
+
+    def retune(self, rows: list[int], settings: dict[int, float]) -> None:
+        """Let the next step see these members' new rate factors, and new settings by position."""
+        with self.lock:
+            if self._plan is not None:
+                members, own = self.members, self._settings
+                factors = [math.prod(members[i].options["rate_factors"]) * own[i][2] for i in rows]
+                if not self._plan.retune(rows, factors, settings):
+                    self.forget_plan()
 
     def _clean(self, index: int, gradient: Any) -> Any:
         assert self._plan is not None

@@ -93,6 +93,10 @@ class Plan(abc.ABC):
         for entry, step in zip(self.entries, self.table["step"].tolist(), strict=True):
             entry.state.step = step
 
+    def retune(self, rows: list[int], factors: list[float], settings: dict[int, float]) -> bool:
+        """Give rows new rate factors and settings, or say that this takes a new plan."""
+        return False
+
     def attach_state(self, index: int, place: str) -> None:
         """Make a row's state if it has none yet, and point the row at it."""
         entry, row = self.entries[index], self.table[index]

@@ -1,0 +1,301 @@
+"""An Oarlock optimizer as a ``torch.optim.Optimizer``."""
+
+import copy
+import functools
+import inspect
+import reprlib
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from oarlock._dtypes import bfloat16
+from oarlock.interop import _options
+from oarlock.optimizer import Optimizer, _imports
+from oarlock.optimizer._frameworks import TorchHolder
+from oarlock.optimizer.lr import LRScheduler
+
+_LISTS = ("params", "param_names")
+
+
+@functools.cache
+def _joined(cls: type) -> type:
+    """Give a class torch's base only now, so that importing Oarlock needs no torch."""
+    base = sys.modules["torch"].optim.Optimizer
+    bases = (cls,) if issubclass(cls, base) else (cls, base)
+    return type(cls.__name__, bases, {"__module__": cls.__module__, "_public": cls})
+
+
+def _as_tensors(value: Any) -> Any:
+    """Replace the arrays in a snapshot, which ``torch.load`` would refuse."""
+    torch = sys.modules["torch"]
+    if isinstance(value, dict):
+        return {key: _as_tensors(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_tensors(item) for item in value]
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype == bfloat16:
+        return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(value)
+
+
+class TorchOptimizer:
+    """Make an optimizer a ``torch.optim.Optimizer``, for PyTorch's schedulers and GradScaler.
+
+    Each group appears in ``param_groups`` with its own ``lr`` and, where the optimizer has them,
+    ``betas``, ``momentum``, ``eps`` and ``weight_decay``. A step follows any change to these.
+
+    Parameters
+    ----------
+    optimizer : Optimizer
+        An optimizer of PyTorch tensors. It is kept as the attribute ``optimizer``.
+
+    Examples
+    --------
+    >>> import torch
+    >>> import oarlock as ol
+    >>> w = torch.zeros(1, requires_grad=True)
+    >>> opt = ol.interop.TorchOptimizer(ol.optimizer.SGD(1.0, parameters=[w]))
+    >>> scheduler = torch.optim.lr_scheduler.ExponentialLR(opt, gamma=0.5)
+    >>> for _ in range(3):
+    ...     opt.zero_grad()
+    ...     w.sum().backward()
+    ...     opt.step()
+    ...     scheduler.step()
+    >>> w.item(), opt.param_groups[0]["lr"]
+    (-1.75, 0.125)
+    """
+
+    param_groups: list[dict[str, Any]]
+    _public: type
+    #: GradScaler then leaves unscaling to the step, which float16 gradients need.
+    _step_supports_amp_scaling = True
+
+    def __new__(cls, optimizer: Optimizer, *args: Any, **kwargs: Any) -> "TorchOptimizer":
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"optimizer must be one of Oarlock's, not {reprlib.repr(optimizer)}")
+        if not isinstance(optimizer._stepper.holder, TorchHolder):
+            raise ValueError("optimizer must have PyTorch tensors as its parameters")
+        return object.__new__(_joined(cls))  # type: ignore[arg-type]
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self._groups: list[_options.Group] = []
+        self._rate: float | None = None  # the optimizer's, when param_groups last agreed with it
+        self._closure = "closure" in inspect.signature(optimizer.step).parameters
+        defaults = _options.shown(optimizer, optimizer._defaults)
+        super().__init__([{"params": []}], defaults)  # type: ignore[call-arg]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kept = ("_groups", "_rate", "_closure", "optimizer", "defaults", "state", "param_groups")
+        state = {name: getattr(self, name) for name in kept}
+        return self._public.__new__, (self._public, self.optimizer), state
+
+    def _show_new_groups(self) -> None:
+        for group in _options.groups_of(self.optimizer, sum(len(g.rows) for g in self._groups)):
+            shown = {"params": [member.given for member in group.members], **group.keys}
+            if all(member.name for member in group.members):
+                shown["param_names"] = [member.name for member in group.members]
+            if "name" in group.options:
+                shown["name"] = group.options["name"]
+            self._groups.append(group)
+            self.param_groups.append(shown)
+
+    def _agree(self) -> None:
+        """Carry changes of ``param_groups`` to the optimizer, or else its new rate to them."""
+        optimizer, groups, shown = self.optimizer, self._groups, self.param_groups
+        if len(groups) != len(shown):
+            raise RuntimeError("param_groups has changed length; add groups with add_param_group")
+        pairs = list(zip(groups, shown, strict=True))
+        if not all(group.keys.items() <= keys.items() for group, keys in pairs):
+            found = _options.changes(optimizer, groups, shown)
+            rates = any(g.keys["lr"] != rate for g, (rate, _) in zip(groups, found, strict=True))
+            _options.apply(optimizer, groups, found, rates=rates)
+            for (group, keys), (rate, _) in zip(pairs, found, strict=True):
+                # A copy, since a scheduler fills a tensor in place.
+                group.keys = {k: copy.copy(keys.get(k, old)) for k, old in group.keys.items()}
+                group.keys["lr"] = rate
+            if rates:
+                self._rate = optimizer.get_lr()
+        if (rate := optimizer.get_lr()) != self._rate:
+            self._rate = rate
+            for group, keys in pairs:
+                keys["lr"] = group.keys["lr"] = rate * group.options["rate_factors"][0]
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter from the gradient that it holds.
+
+        Parameters
+        ----------
+        closure : callable, optional
+            Computes the gradients and returns the loss.
+
+        Returns
+        -------
+        Tensor or None
+            The loss, if there is a closure.
+
+        Examples
+        --------
+        >>> import torch
+        >>> import oarlock as ol
+        >>> w = torch.ones(1, dtype=torch.float16, requires_grad=True)
+        >>> opt = ol.interop.TorchOptimizer(ol.optimizer.SGD(0.25, parameters=[w]))
+        >>> scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+        >>> scaler.scale(w.float().sum()).backward()
+        >>> scaler.step(opt)
+        >>> w.item()
+        0.75
+        """
+        optimizer, loss = self.optimizer, None
+        self._agree()
+        if closure is not None:
+            closure = sys.modules["torch"].enable_grad()(closure)
+        if self._closure:
+            return optimizer.step(closure)  # type: ignore[call-arg]
+        if closure is not None:
+            loss = closure()
+        scale = getattr(self, "grad_scale", None)
+        if getattr(self, "found_inf", False):
+            optimizer._stepper.skipped += 1
+        elif scale is None:
+            optimizer.step()
+        else:
+            optimizer._update(unscale=1 / float(scale))
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the gradient of every parameter.
+
+        Parameters
+        ----------
+        set_to_none : bool, default True
+            Leave None in place of a gradient of zeros.
+
+        Examples
+        --------
+        >>> import torch
+        >>> import oarlock as ol
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> opt = ol.interop.TorchOptimizer(ol.optimizer.SGD(0.1, parameters=[w]))
+        >>> w.sum().backward()
+        >>> opt.zero_grad(set_to_none=False)
+        >>> w.grad
+        tensor([0., 0.])
+        """
+        self.optimizer.clear_grad(not set_to_none)
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Add parameters, with options of their own.
+
+        Parameters
+        ----------
+        param_group : dict
+            ``params`` and any options, under PyTorch's names or Oarlock's.
+
+        Examples
+        --------
+        >>> import torch
+        >>> import oarlock as ol
+        >>> head, body = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+        >>> opt = ol.interop.TorchOptimizer(ol.optimizer.Adam(0.1, parameters=head.parameters()))
+        >>> opt.add_param_group({"params": body.parameters(), "lr": 0.01})
+        >>> [group["lr"] for group in opt.param_groups]
+        [0.1, 0.01]
+        """
+        if self._groups:  # otherwise torch's constructor is calling
+            self._agree()
+            _options.add(self.optimizer, param_group)
+        self._show_new_groups()
+        self._agree()
+        if "lr" in param_group:
+            self.param_groups[-1]["lr"] = param_group["lr"]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a snapshot from which training continues exactly.
+
+        Returns
+        -------
+        dict
+            The optimizer's own, with tensors for arrays and with ``"param_groups"``.
+
+        Examples
+        --------
+        >>> import torch
+        >>> import oarlock as ol
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> opt = ol.interop.TorchOptimizer(ol.optimizer.Momentum(0.1, parameters={"w": w}))
+        >>> w.sum().backward()
+        >>> opt.step()
+        >>> torch.save(opt.state_dict(), "optimizer.pt")
+        >>> torch.load("optimizer.pt")["state"]
+        {'w': {'step': 1, 'velocity': tensor([1., 1.])}}
+        """
+        for hook in vars(self)["_optimizer_state_dict_pre_hooks"].values():
+            hook(self)
+        self._agree()
+        snapshot: dict[str, Any] = _as_tensors(self.optimizer.state_dict())
+        snapshot["param_groups"] = [
+            copy.deepcopy({**keys, "params": [member.key for member in group.members]})
+            for group, keys in zip(self._groups, self.param_groups, strict=True)
+        ]
+        return self._hooked("_optimizer_state_dict_post_hooks", snapshot)
+
+    def _hooked(self, hooks: str, state_dict: dict[str, Any]) -> dict[str, Any]:
+        for hook in vars(self)[hooks].values():
+            result = hook(self, state_dict)
+            state_dict = state_dict if result is None else result
+        return state_dict
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue from a snapshot, with the options of its ``param_groups``.
+
+        Parameters
+        ----------
+        state_dict : dict
+            What :meth:`state_dict` returned, or that of PyTorch's Adam, AdamW or momentum SGD.
+
+        Raises
+        ------
+        ValueError
+            If it does not fit the parameters or the options. Nothing is changed.
+
+        Examples
+        --------
+        >>> import torch
+        >>> import oarlock as ol
+        >>> w = torch.zeros(1, requires_grad=True)
+        >>> theirs = torch.optim.SGD([w], lr=1.0, momentum=0.5)
+        >>> w.sum().backward()
+        >>> theirs.step()
+        >>> opt = ol.interop.TorchOptimizer(ol.optimizer.Momentum(parameters=[w]))
+        >>> opt.load_state_dict(theirs.state_dict())
+        >>> opt.step()
+        >>> w.item()
+        -2.5
+        """
+        optimizer = self.optimizer
+        saved = self._hooked("_optimizer_load_state_dict_pre_hooks", dict(state_dict))
+        self._agree()
+        if "param_groups" not in saved:
+            optimizer.set_state_dict(saved)
+        else:
+            pairs = _imports.torch_pairs(saved, optimizer._stepper.members)
+            sources = [[pairs[row][2] for row in group.rows] for group in self._groups]
+            if any(source is not each[0] for each in sources for source in each):
+                raise ValueError("state_dict has other parameter groups; build the same ones")
+            wanted = [{k: v for k, v in each[0].items() if k not in _LISTS} for each in sources]
+            _options.changes(optimizer, self._groups, wanted)
+            rest = {key: value for key, value in saved.items() if key != "param_groups"}
+            optimizer.set_state_dict(rest | {"state": _imports.torch_state(saved, pairs)})
+            self._agree()
+            scheduled = isinstance(optimizer._rate, LRScheduler)
+            for keys, loaded in zip(self.param_groups, wanted, strict=True):
+                # Of torch's own options, keep those that we follow, and what schedulers added.
+                foreign = loaded.keys() & _options.TORCH_ONLY | ({"lr"} if scheduled else set())
+                keys.update(copy.deepcopy({k: v for k, v in loaded.items() if k not in foreign}))
+        self._agree()
+        for hook in vars(self)["_optimizer_load_state_dict_post_hooks"].values():
+            hook(self)

@@ -1,0 +1,149 @@
+"""The state dicts of PyTorch's and Paddle's Adam, AdamW and momentum SGD, turned into ours."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from oarlock import _checks
+from oarlock._backend import devices
+from oarlock._dtypes import float64
+from oarlock.optimizer._frameworks import framework_of
+from oarlock.optimizer._groups import Member
+from oarlock.tensor._convert import as_array
+
+_TORCH_SLOTS = {
+    "exp_avg": "moment1",
+    "exp_avg_sq": "moment2",
+    "max_exp_avg_sq": "moment2_max",
+    "momentum_buffer": "velocity",
+}
+_PADDLE_KEY = re.compile(
+    r"(.+?)(?:_fp32_master_\d+)?_(moment1|moment2|moment2_max|velocity|beta[12]_pow_acc)_\d+"
+)
+_PADDLE_EXTRAS = ("LR_Scheduler", "master_weights", "StructuredToParameterName@@")
+
+
+def translated(state_dict: Any, members: list[Member], *, scheduled: bool) -> Any:
+    """Return a framework's state dict in our form, and anything else as it is."""
+    if not isinstance(state_dict, Mapping):
+        return state_dict
+    if "param_groups" in state_dict:
+        pairs = torch_pairs(state_dict, members)
+        pace = {} if scheduled else {"learning_rate": _torch_rate(pairs)}
+        return {"state": torch_state(state_dict, pairs), **pace}
+    if "state" not in state_dict and any(_PADDLE_KEY.fullmatch(str(key)) for key in state_dict):
+        pace = {key: state_dict[key] for key in state_dict.keys() & {"LR_Scheduler"}}
+        return {"state": _paddle_state(state_dict, members), **pace}
+    return state_dict
+
+
+def torch_pairs(state_dict: Any, members: list[Member]) -> list[tuple[Member, Any, Any]]:
+    """Return each member with its key and its group in a dict that has ``param_groups``."""
+    saved: dict[Any, tuple[Any, Any]] = {}
+    for group in state_dict["param_groups"]:
+        for option in ("maximize", "dampening"):
+            if group.get(option):
+                raise ValueError(f"the saved run has {option}={group[option]}, which Oarlock lacks")
+        names = group.get("param_names", group["params"])
+        for key, name in zip(group["params"], names, strict=True):
+            saved.setdefault(key, (name, group))
+    if len(saved) != len(members):
+        raise ValueError(
+            f"state_dict has {len(saved)} parameters but the optimizer has {len(members)}; give "
+            "it the same parameters"
+        )
+    keys, by_name = list(saved), {name: key for key, (name, _) in saved.items()}
+    if by_name.keys() == {member.key for member in members}:
+        keys = [by_name[member.key] for member in members]
+    elif all(m.name == m.key for m in members) and not any(str(n).isdecimal() for n in by_name):
+        unknown = sorted(by_name.keys() - {member.key for member in members})
+        raise ValueError(
+            f"state_dict names the parameter {unknown[0]!r}, which the optimizer lacks; name "
+            "them in the same way, or pass them without names to match by position"
+        )
+    return [(member, key, saved[key][1]) for member, key in zip(members, keys, strict=True)]
+
+
+def torch_state(state_dict: Any, pairs: list[tuple[Member, Any, Any]]) -> dict[str, Any]:
+    """Return the state of each member."""
+    state = {}
+    for member, key, group in pairs:
+        saved = state_dict["state"].get(key, {})
+        slots = {_TORCH_SLOTS.get(name, name): v for name, v in saved.items() if v is not None}
+        if "exp_avg" in saved:
+            # torch's Adam and AdamW save the same slots, and differ only in this flag.
+            decoupled = type(member.group["weight_decay"]) is float
+            if group.get("weight_decay") and group.get("decoupled_weight_decay") is (not decoupled):
+                wanted = "Adam" if decoupled else "AdamW"
+                raise ValueError(f"the saved run decays its weights as {wanted} does; use {wanted}")
+        if "momentum_buffer" in saved:
+            nesterov = group.get("nesterov", False)
+            if nesterov != member.options.get("use_nesterov", nesterov):
+                raise ValueError(f"the saved run has nesterov={nesterov}; set use_nesterov so too")
+        for name, value in slots.items():
+            if getattr(value, "is_sparse", False):
+                slots[name] = value.to_dense()
+        state[member.key] = {"step": int(bool(slots))} | slots  # momentum SGD counts no steps
+    return state
+
+
+def _torch_rate(pairs: list[tuple[Member, Any, Any]]) -> float:
+    rates = [(_checks.real("lr", g["lr"]), m.options["rate_factors"][0]) for m, _, g in pairs]
+    base = next((rate / multiplier for rate, multiplier in rates if multiplier), 0.0)
+    if not all(math.isclose(rate, base * multiplier, rel_tol=1e-6) for rate, multiplier in rates):
+        raise ValueError(
+            f"the saved groups have the rates {sorted({rate for rate, _ in rates})}, which the "
+            "learning_rate multipliers of this optimizer's groups cannot give; match them, or "
+            "load it through oarlock.interop.TorchOptimizer"
+        )
+    return base
+
+
+def _paddle_step(member: Member, slots: dict[str, Any]) -> int:
+    """Take out the powers beta ** (step + 1), which are all that Paddle keeps of the count."""
+    counts: dict[tuple[float, str], float] = {}
+    least = 1.0
+    for name in ("beta1", "beta2"):
+        power, beta = slots.pop(f"{name}_pow_acc", None), member.options.get(name)
+        if power is not None and beta:
+            power = float(devices.move(as_array(name, power, float64), "cpu").flat[0])
+            if power > 1e-30:  # below this, float32 is about to lose it
+                counts[beta, name] = math.log(power) / math.log(np.float32(beta)) - 1
+            else:
+                least = max(least, math.log(1e-30) / math.log(beta))
+    exact = [count for _, count in sorted(counts.items())]
+    if exact and not math.isclose(exact[0], exact[-1], rel_tol=0.01, abs_tol=0.1):
+        raise ValueError("the saved run has other values of beta1 and beta2; use the same")
+    return round(exact[-1] if exact else least)
+
+
+def _paddle_state(state_dict: Any, members: list[Member]) -> dict[str, Any]:
+    saved: dict[str, dict[str, Any]] = {}
+    for key, value in state_dict.items():
+        if match := _PADDLE_KEY.fullmatch(str(key)):
+            saved.setdefault(match[1], {})[match[2]] = value
+        elif key not in _PADDLE_EXTRAS:
+            raise ValueError(
+                f"state_dict has the unexpected {key!r}; of Paddle's optimizers, only Adam, AdamW "
+                "and Momentum can be continued"
+            )
+    for name, master in state_dict.get("master_weights", {}).items():
+        saved.setdefault(name, {})["master"] = master
+    # Paddle numbers its names through the process, so a model built later has others.
+    owners = {m.given.name if framework_of(m.given) == "paddle" else m.name: m for m in members}
+    if not saved.keys() <= owners.keys():
+        live = [m for m in members if not getattr(m.given, "stop_gradient", False)]
+        if len(live) != len(saved):
+            raise ValueError(
+                f"state_dict has {len(saved)} parameters, such as {next(iter(saved))!r}, which "
+                f"match this optimizer's {len(live)} neither by name nor by position"
+            )
+        owners = dict(zip(saved, live, strict=True))
+    state: dict[str, Any] = {member.key: {"step": 0} for member in members}
+    for name, slots in saved.items():
+        step = _paddle_step(owners[name], slots)
+        state[owners[name].key] = {"step": step, **slots}
+    return state
