@@ -11,6 +11,7 @@ packages.docs := -e ".[docs]"
 packages.test := -e ".[docs,test]"
 packages.browser := -e ".[docs,test]" playwright axe-playwright-python
 packages.peers := -e ".[mpi,test]" $(PEERS) mpich
+packages.bench := -e . $(PEERS) deepspeed==0.20.4
 packages.ptx := -e ".[test]" "numba-cuda[cu13]>=0.30.4,<0.31" $(CUDA)
 packages.gpu := -e ".[cuda,test]"
 
@@ -64,8 +65,8 @@ test-gpu: .venvs/gpu/ready ## Run the GPU tests on a card
 test-browser: .venvs/browser/ready ## Crawl both languages in the Chromium on the path
 	$(call in,browser) pytest doctests/browser $(ARGS)
 
-bench: .venvs/peers/ready ## Time Oarlock against its peers on the CPU
-	cd package && $(call in,peers) python -m benchmarks $(ARGS)
+bench: .venvs/bench/ready ## Time Oarlock against its peers on the CPU
+	cd package && $(call in,bench) python -m benchmarks $(ARGS)
 
 bench-gpu: .venvs/gpu/ready ## Time Oarlock on a card
 	$(call in,gpu) python package/benchmarks/gpu.py $(ARGS)

@@ -64,7 +64,7 @@ class Optimizer:
         Whether the state of GPU parameters lives in host memory and is updated by the CPU.
     name : str, optional
         A label, which has no effect.
-    **settings
+    **settings : float
         Values for the arguments of ``coefficients``.
 
     Examples
@@ -349,7 +349,24 @@ class Optimizer:
         """
         self._stepper.holder.clear(set_to_zero)
 
-    clear_gradients = clear_grad
+    def clear_gradients(self, set_to_zero: bool = False) -> None:
+        """Another name for :meth:`clear_grad`.
+
+        Parameters
+        ----------
+        set_to_zero : bool, default False
+            Leave a gradient of zeros in place of None.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> w = ol.Parameter([1.0, 2.0])
+        >>> w.sum().backward()
+        >>> ol.optimizer.SGD(parameters=[w]).clear_gradients(set_to_zero=True)
+        >>> w.grad.tolist()
+        [0.0, 0.0]
+        """
+        self.clear_grad(set_to_zero)
 
     def get_lr(self) -> float:
         """Return the learning rate that the next step will use.
@@ -418,7 +435,18 @@ class Optimizer:
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps were skipped for a gradient that was not finite."""
+        """How many steps were skipped for a gradient that was not finite.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> w = ol.Parameter([1.0])
+        >>> opt, scaler = ol.optimizer.SGD(0.1, parameters=[w]), ol.amp.GradScaler()
+        >>> w.grad = [float("inf")]
+        >>> scaler.step(opt)
+        >>> opt.skipped_steps, w.tolist()
+        (1, [1.0])
+        """
         self._stepper.settle()
         return self._stepper.skipped
 

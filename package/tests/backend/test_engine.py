@@ -2,6 +2,7 @@
 
 import re
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oarlock as ol
+from oarlock._backend.cache import DiskCache
 from oarlock._backend.engine import cpu_kernels, element, layout
 from tests.optimizer.common import assert_identical, each_optimizer, normal, train
 from tests.processes import python
@@ -17,8 +19,9 @@ from tests.processes import python
 def generated(optimizer, weight):
     optimizer.apply_gradients([(weight, np.ones_like(weight))])
     variant = optimizer._stepper._plan.variant(0, weight.dtype)
-    module = cpu_kernels.chunk_kernel(element.update_pass(variant)).inspect_llvm()
-    return re.search(r"^define [^\n]*@cfunc.*?^}", module, re.DOTALL | re.MULTILINE)[0]
+    # The cache holds only machine code, so compile anew.
+    with mock.patch.object(DiskCache, "load_overload", return_value=None):
+        return cpu_kernels.chunk_kernel.__wrapped__(element.update_pass(variant)).inspect_llvm()
 
 
 @each_optimizer

@@ -37,9 +37,18 @@ class Slot:
 
     Examples
     --------
+    >>> import numpy as np
     >>> import oarlock as ol
-    >>> {slot.name: slot.active for slot in ol.optimizer.Adam.slots}
-    {'moment1': True, 'moment2': True, 'moment2_max': 'amsgrad'}
+    >>> class Tally(ol.optimizer.Optimizer):
+    ...     slots = (ol.optimizer.Slot("total", initial=10.0),)
+    ...     @staticmethod
+    ...     def rule(param, grad, state, coefficients):
+    ...         return param, (state[0] + grad,)
+    >>> w = np.zeros(2)
+    >>> opt = Tally(0.1, {"w": w})
+    >>> opt.apply_gradients([(w, [1.0, 2.0])])
+    >>> opt.state_dict()["state"]["w"]["total"]
+    array([11., 12.])
     """
 
     name: str
