@@ -12,6 +12,8 @@ import importlib.util
 import os
 import re
 import sys
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -192,10 +194,41 @@ def adopt(obj: Any) -> Any:
     return array.view(bfloat16) if export.relabelled else array
 
 
+def jit(function: Any) -> Any:
+    """Compile a kernel for the current device now. Its arguments are annotated int or float."""
+    if simulated():
+        return cuda().jit(function)
+    with cuda().gpus[_cupy().cuda.runtime.getDevice()]:
+        return cuda().jit(signature_of(function))(function)
+
+
+def signature_of(function: Any) -> str:
+    """Return the signature, for Numba, of a kernel whose arguments are annotated int or float."""
+    kinds = [kind for name, kind in function.__annotations__.items() if name != "return"]
+    return f"void({', '.join(f'{kind.__name__}64' for kind in kinds)})"
+
+
+def fence() -> Callable[[], object]:
+    """Return a function that waits for all that is now queued on the current stream."""
+    return (lambda: None) if simulated() else _cupy().cuda.get_current_stream().record().synchronize
+
+
+def _simulate(kernel: Any, *arguments: int | float) -> None:
+    # The simulator spins while its threads wait for the GIL, so let it go sooner.
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    try:
+        # Its threads compute with NumPy's scalars, which warn of an overflow where a GPU does not.
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            kernel(*arguments)
+    finally:
+        sys.setswitchinterval(interval)
+
+
 def launch(kernel: Any, blocks: Any, threads: Any, *arguments: int | float) -> None:
     """Start a ``cuda.jit`` kernel on the current device and stream, without waiting for it."""
     if simulated():
-        kernel[blocks, threads](*arguments)
+        _simulate(kernel[blocks, threads], *arguments)
         return
     cupy, numba_cuda = _cupy(), cuda()
     config = numba_cuda.config

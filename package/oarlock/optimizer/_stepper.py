@@ -83,6 +83,7 @@ class Stepper:
         with self.lock:
             if self._plan is not None:
                 self._plan.settle()
+                self._count_skips(*self._plan.take_skips(), depth=4)
 
     def forget_plan(self) -> None:
         """Let the next step see changed options or states."""
@@ -96,8 +97,7 @@ class Stepper:
             if self._plan is not None:
                 members, own = self.members, self._settings
                 factors = [math.prod(members[i].options["rate_factors"]) * own[i][2] for i in rows]
-                if not self._plan.retune(rows, factors, settings):
-                    self.forget_plan()
+                self._plan.retune(rows, factors, settings)
 
     def _clean(self, index: int, gradient: Any) -> Any:
         assert self._plan is not None
@@ -119,14 +119,15 @@ class Stepper:
             except engine.Outdated:
                 self.forget_plan()
                 return self.step(describe, gradients, rate, unscale)
-            if skipped:
-                self._count_skip(expected=unscale is not None)
+            if type(skipped) is int and skipped:  # a GPU's skips are counted by `settle`
+                self._count_skips(unscale is None, unscale is not None, depth=5)
             else:
                 holder.written(gradients)
         return skipped
 
-    def _count_skip(self, *, expected: bool) -> None:
-        self.skipped += 1
-        if not expected:
-            message = "a gradient was not finite, so the optimizer skipped a step"
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
+    def _count_skips(self, unexpected: int, expected: int, depth: int) -> None:
+        self.skipped += unexpected + expected
+        if unexpected:
+            steps = "a step" if unexpected == 1 else f"{unexpected} steps"
+            message = f"a gradient was not finite, so the optimizer skipped {steps}"
+            warnings.warn(message, RuntimeWarning, stacklevel=depth)

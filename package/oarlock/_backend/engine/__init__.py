@@ -4,6 +4,7 @@ An optimizer describes each parameter in an `Entry`. A `Plan` turns the entries 
 a row for each, and runs compiled kernels over the table at every step.
 """
 
+from oarlock._backend import devices
 from oarlock._backend.engine.description import MAX_SLOTS as MAX_SLOTS
 from oarlock._backend.engine.description import Entry as Entry
 from oarlock._backend.engine.description import Limits as Limits
@@ -18,6 +19,14 @@ from oarlock._backend.engine.state import State as State
 
 def make_plan(entries: list[Entry]) -> Plan:
     """Return a plan for parameters that are all in one place. The first call imports Numba."""
-    from oarlock._backend.engine.cpu import CpuPlan
+    if devices.place_of(entries[0].array) == "cpu":
+        from oarlock._backend.engine.cpu import CpuPlan
 
-    return CpuPlan(entries)
+        return CpuPlan(entries)
+    if entries[0].offload:
+        from oarlock._backend.engine.offload import OffloadPlan
+
+        return OffloadPlan(entries)
+    from oarlock._backend.engine.cuda import CudaPlan
+
+    return CudaPlan(entries)

@@ -68,13 +68,6 @@ class CpuPlan(Plan):
                 self._transform()
         return skipped
 
-    def retune(self, rows: list[int], factors: list[float], settings: dict[int, float]) -> bool:
-        indices = np.array(rows)
-        self.table["rate_factor"][indices] = factors
-        for position, value in settings.items():
-            self.table["settings"][indices, position] = value
-        return True
-
     def _step(
         self, arrays: list[Any], gradients: list[Any], clean: Cleaner, rate: float, unscale: float
     ) -> int:

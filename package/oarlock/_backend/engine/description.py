@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from oarlock._backend import devices
 from oarlock._dtypes import COMPUTE, DType, bfloat16, float32
 
 if TYPE_CHECKING:
@@ -112,6 +113,11 @@ class Entry:
     def has_master(self) -> bool:
         """Whether a float32 copy of the weights is kept."""
         return self.multi_precision and self.array.itemsize == 2
+
+    @property
+    def offloaded(self) -> bool:
+        """Whether the parameter is on a GPU and its state is on the host."""
+        return self.offload and devices.place_of(self.array) != "cpu"
 
     def slot_type(self, slot: Slot) -> DType:
         """Return the type in which a slot is stored."""

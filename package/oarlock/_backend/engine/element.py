@@ -230,22 +230,45 @@ def direction_pass(variant: Variant) -> Pass:
     return Pass(reads, writes, variant.real, _constants(variant), probe)
 
 
-def measurer(work: Pass) -> Scalar:
-    """Return ``measure(addresses, constants, start, stop)``: the two norms over a range."""
-    read, element = streams.reader(work.reads, work.real), work.element
-    may_overflow = work.real == float64
+@functools.cache
+def squares_adder(real: DType) -> Scalar:
+    """Return ``add(totals, pair, shrink)``, which adds two squares to two float64 totals."""
+    may_overflow = real == float64
 
     @scalar
-    def measure(where: Any, constants: Any, start: int, stop: int) -> Any:
+    def add(totals: Any, pair: Any, shrink: float) -> Any:
+        first = add_square(totals[0], pair[0] * shrink if may_overflow else pair[0])
+        return first, add_square(totals[1], pair[1] * shrink if may_overflow else pair[1])
+
+    return add
+
+
+def rooted(squares: Scalar, real: DType) -> Scalar:
+    """Turn a function that sums squares, whose last argument is ``shrink``, into one for norms."""
+    may_overflow = real == float64
+
+    @scalar
+    def measure(where: Any, constants: Any, one: int, other: int) -> Any:
         shrink = 1.0
         while True:
-            first = second = 0.0
-            for index in range(start, stop):
-                a, b = element(read(where, index), constants, index)
-                first = add_square(first, a * shrink if may_overflow else a)
-                second = add_square(second, b * shrink if may_overflow else b)
+            first, second = squares(where, constants, one, other, shrink)
             if not may_overflow or shrink < 1.0 or first + second < math.inf:
                 return math.sqrt(first) / shrink, math.sqrt(second) / shrink
             shrink = 2.0**-600
 
     return measure
+
+
+def measurer(work: Pass) -> Scalar:
+    """Return ``measure(addresses, constants, start, stop)``: the two norms over a range."""
+    read, element = streams.reader(work.reads, work.real), work.element
+    add = squares_adder(work.real)
+
+    @scalar
+    def squares(where: Any, constants: Any, start: int, stop: int, shrink: float) -> Any:
+        totals = (0.0, 0.0)
+        for index in range(start, stop):
+            totals = add(totals, element(read(where, index), constants, index), shrink)
+        return totals
+
+    return rooted(squares, work.real)

@@ -17,6 +17,11 @@ def memory_order(array: Any) -> tuple[int, ...]:
     return tuple(sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis])))
 
 
+def inverse(order: Sequence[int]) -> list[int]:
+    """Return the order of axes that undoes a transposition by ``order``."""
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
 def is_dense(array: Any, order: Sequence[int]) -> bool:
     """Say whether the elements are adjacent when the axes are taken in ``order``."""
     return bool(array.transpose(order).flags.c_contiguous)

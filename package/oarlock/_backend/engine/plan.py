@@ -93,9 +93,19 @@ class Plan(abc.ABC):
         for entry, step in zip(self.entries, self.table["step"].tolist(), strict=True):
             entry.state.step = step
 
-    def retune(self, rows: list[int], factors: list[float], settings: dict[int, float]) -> bool:
-        """Give rows new rate factors and settings, or say that this takes a new plan."""
-        return False
+    def retune(self, rows: list[int], factors: list[float], settings: dict[int, float]) -> None:
+        """Give rows new rate factors and settings."""
+        indices = np.array(rows)
+        self.table["rate_factor"][indices] = factors
+        for position, value in settings.items():
+            self.table["settings"][indices, position] = value
+
+    def take_skips(self) -> tuple[int, int]:
+        """Return the skips that `settle` has found since the last call, without and with a scaler.
+
+        A step whose result was a plain int is not among them.
+        """
+        return 0, 0
 
     def attach_state(self, index: int, place: str) -> None:
         """Make a row's state if it has none yet, and point the row at it."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._backend import devices
+from oarlock._backend import devices, transfers
 from oarlock._backend.engine import layout
 from oarlock._backend.engine.description import Entry
 from oarlock._dtypes import DType, bfloat16, float32
@@ -26,23 +26,34 @@ def order_of(entry: Entry) -> tuple[int, ...]:
     return layout.memory_order(entry.array)
 
 
-def allocate(shape: Sequence[int], dtype: DType, order: Sequence[int], place: str) -> Any:
+def allocate(
+    shape: Sequence[int], dtype: DType, order: Sequence[int], place: str, pinned: bool = False
+) -> Any:
     """Return zeros that are dense in ``order`` and start on a cache line."""
     stored = [shape[axis] for axis in order]
     if place == "cpu":
         size = math.prod(shape) * dtype.itemsize
-        block = np.zeros(size + _CACHE_LINE, np.uint8)  # a page costs nothing until it is used
+        # A page of np.zeros costs nothing until it is used.
+        block = (
+            transfers.pinned(size + _CACHE_LINE) if pinned else np.zeros(size + _CACHE_LINE, "B")
+        )
         start = -block.ctypes.data % _CACHE_LINE
         array = block[start : start + size].view(dtype).reshape(stored)
     else:
         array = devices.empty(stored, dtype, place)
         with devices.using(place):
             array.fill(0)
-    return array.transpose(sorted(range(len(order)), key=order.__getitem__))
+    return array.transpose(layout.inverse(order))
 
 
 def _fitted(
-    value: Any, shape: tuple[int, ...], dtype: DType, order: Sequence[int], place: str, copy: bool
+    value: Any,
+    shape: tuple[int, ...],
+    dtype: DType,
+    order: Sequence[int],
+    place: str,
+    copy: bool,
+    pinned: bool,
 ) -> Any:
     """Return ``value``, an array or a number to fill with, in the form that the kernels need."""
     is_array = not isinstance(value, float)
@@ -51,7 +62,7 @@ def _fitted(
         if same and not copy and layout.is_dense(value, order):
             return value
         value = devices.move(value, place)
-    array = allocate(shape, dtype, order, place)
+    array = allocate(shape, dtype, order, place, pinned)
     if is_array or value:
         with devices.using(place):
             array[...] = value
@@ -68,6 +79,7 @@ class State:
     def fit(self, entry: Entry, place: str, *, copy: bool = False) -> None:
         """Make the arrays that ``entry`` needs, on ``place``, keeping the values of any there."""
         order, old, new = order_of(entry), self.arrays, {}
+        how = place, copy, entry.offloaded
         for slot in entry.slots:
             if not slot.active:
                 continue
@@ -80,10 +92,10 @@ class State:
                     f"state of shape {list(value.shape)} does not fit; make a new optimizer"
                 )
             axes = order if slot.history is None else (0, *(axis + 1 for axis in order))
-            new[slot.name] = _fitted(value, shape, entry.slot_type(slot), axes, place, copy)
+            new[slot.name] = _fitted(value, shape, entry.slot_type(slot), axes, *how)
         if entry.has_master:
             master = old.get("master")
             if master is None or master.shape != entry.array.shape:
                 master = entry.array
-            new["master"] = _fitted(master, entry.array.shape, float32, order, place, copy)
+            new["master"] = _fitted(master, entry.array.shape, float32, order, *how)
         self.arrays = new

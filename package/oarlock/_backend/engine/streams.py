@@ -17,10 +17,17 @@ from oarlock._backend.compiler import primitive
 from oarlock._dtypes import COMPUTE, DType
 
 Kinds = tuple[DType | None, ...]
+VECTOR_BYTES = 16
+_I32 = ir.IntType(32)
 
 
 def _stored(context: Any, kind: DType) -> Any:
     return ir.IntType(16) if kind.itemsize == 2 else context.get_value_type(numba.from_dtype(kind))
+
+
+def _storable(context: Any, builder: Any, kind: DType, value: Any, given: Any) -> Any:
+    value = context.cast(builder, value, given, numba.from_dtype(COMPUTE[kind]))
+    return codecs.encode(context, builder, kind, value) if kind.itemsize == 2 else value
 
 
 def _label(made: Any, *details: Any) -> Any:
@@ -76,9 +83,7 @@ def writer(kinds: Kinds) -> Any:
             kinds, addresses, values, signature.args[2], strict=True
         ):
             if kind is not None:
-                value = context.cast(builder, value, given, numba.from_dtype(COMPUTE[kind]))
-                if kind.itemsize == 2:
-                    value = codecs.encode(context, builder, kind, value)
+                value = _storable(context, builder, kind, value, given)
                 target = memory.pointer(context, builder, address, args[1], value.type)
                 builder.store(value, target, align=memory.alignment(context, kind.itemsize))
 
@@ -135,3 +140,96 @@ def add_square(typing: Any, total: Any, value: Any) -> Any:
         return builder.fadd(args[0], square, flags=("reassoc", "contract"))
 
     return types.float64(types.float64, types.float64), emit
+
+
+def lanes_of(*groups: Kinds | None) -> int:
+    """Return how many elements fill a 128-bit access of the narrowest stream."""
+    used = [kind for kinds in groups for kind in kinds or () if kind is not None]
+    return VECTOR_BYTES // min(kind.itemsize for kind in used)
+
+
+def _vectors(context: Any, builder: Any, kind: DType, address: Any, index: Any, lanes: int) -> Any:
+    """Emit a pointer to each 128-bit piece of ``lanes`` elements."""
+    start = memory.pointer(context, builder, address, index, _stored(context, kind))
+    # Words, since NVVM splits a vector of eight 16-bit numbers.
+    vector = ir.PointerType(ir.VectorType(ir.IntType(32), 4), start.type.addrspace)
+    first = builder.bitcast(start, vector)
+    pieces = range(lanes * kind.itemsize // VECTOR_BYTES)
+    return [builder.gep(first, [index.type(piece)], inbounds=True) for piece in pieces]
+
+
+@functools.cache
+def lanes_reader(kinds: Kinds, absent: DType, lanes: int) -> Any:
+    """Return ``read(addresses, index)``, which gives what `reader` does for ``lanes`` elements.
+
+    It makes 128-bit accesses, so each stream must be aligned for them at ``index``.
+    """
+    reals = [absent if kind is None else COMPUTE[kind] for kind in kinds]
+    one = types.Tuple([numba.from_dtype(real) for real in reals])
+    result = types.UniTuple(one, lanes)
+
+    def body(addresses: Any, index: Any) -> Any:
+        columns = [
+            (np.zeros(lanes) if kind is None else memory.window(at, index, kind, lanes)).astype(
+                real
+            )
+            for kind, real, at in zip(kinds, reals, addresses, strict=True)
+        ]
+        return tuple(zip(*columns, strict=True))
+
+    def column(context: Any, builder: Any, kind: DType | None, address: Any, index: Any) -> Any:
+        if kind is None:
+            return [_stored(context, absent)(0)] * lanes
+        shape, values = ir.VectorType(_stored(context, kind), VECTOR_BYTES // kind.itemsize), []
+        for source in _vectors(context, builder, kind, address, index, lanes):
+            vector = builder.bitcast(builder.load(source, align=VECTOR_BYTES), shape)
+            values += [builder.extract_element(vector, _I32(at)) for at in range(shape.count)]
+        narrow = kind.itemsize == 2
+        return [codecs.decode(context, builder, kind, v) for v in values] if narrow else values
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sources = zip(kinds, cgutils.unpack_tuple(builder, args[0]), strict=True)
+        columns = [column(context, builder, kind, address, args[1]) for kind, address in sources]
+        each = [context.make_tuple(builder, one, lane) for lane in zip(*columns, strict=True)]
+        return context.make_tuple(builder, result, each)
+
+    @primitive(body)
+    def read_lanes(typing: Any, addresses: Any, index: Any) -> Any:
+        return result(types.UniTuple(types.int64, len(kinds)), types.int64), emit
+
+    return _label(read_lanes, kinds, absent, lanes)
+
+
+@functools.cache
+def lanes_writer(kinds: Kinds, lanes: int) -> Any:
+    """Return ``write(addresses, index, values)``, the counterpart of `lanes_reader`."""
+    written = [(stream, kind) for stream, kind in enumerate(kinds) if kind is not None]
+
+    @np.errstate(over="ignore")
+    def body(addresses: Any, index: Any, values: Any) -> None:
+        for stream, kind in written:
+            column = np.array([lane[stream] for lane in values], COMPUTE[kind])
+            memory.window(addresses[stream], index, kind, lanes)[:] = column
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        for stream, kind in written:
+            shape = ir.VectorType(_stored(context, kind), VECTOR_BYTES // kind.itemsize)
+            address = builder.extract_value(args[0], stream)
+            for piece, target in enumerate(
+                _vectors(context, builder, kind, address, args[1], lanes)
+            ):
+                vector = shape(ir.Undefined)
+                for at in range(shape.count):
+                    lane = piece * shape.count + at
+                    value = builder.extract_value(args[2], (lane, stream))
+                    value = _storable(
+                        context, builder, kind, value, signature.args[2][lane][stream]
+                    )
+                    vector = builder.insert_element(vector, value, _I32(at))
+                builder.store(builder.bitcast(vector, target.type.pointee), target, VECTOR_BYTES)
+
+    @primitive(body)
+    def write_lanes(typing: Any, addresses: Any, index: Any, values: Any) -> Any:
+        return types.void(types.UniTuple(types.int64, len(kinds)), types.int64, values), emit
+
+    return _label(write_lanes, kinds, lanes)

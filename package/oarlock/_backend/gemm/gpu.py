@@ -1,7 +1,6 @@
 """The product on a GPU: cuBLAS, through CuPy, and a tiled kernel for what is too small for it."""
 
 import functools
-import warnings
 from typing import Any
 
 import numpy as np
@@ -94,9 +93,7 @@ def multiply_tiled(a: Any, b: Any, tile: int) -> Any:
 def matmul(a: Any, b: Any) -> Any:
     """Return the product of two matrices on one GPU."""
     if devices.simulated():
-        # Its threads compute with NumPy's scalars, which warn of an overflow where a GPU does not.
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            return multiply_tiled(a, b, _SIMULATED_TILE)
+        return multiply_tiled(a, b, _SIMULATED_TILE)
     with devices.using(devices.place_of(a)):
         # CuPy takes a 1 x 1 result to a reduction of its own, in the type of the inputs.
         if max(*a.shape, *b.shape) <= _SMALL or len(a) == b.shape[1] == 1:
