@@ -122,7 +122,15 @@ class DistributedBatchSampler(BatchSampler):
 
     @property
     def epoch(self) -> int:
-        """The epoch in progress, or else the next one."""
+        """The epoch in progress, or else the next one.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> batches = ol.io.DistributedBatchSampler(range(4), 2, num_replicas=2, rank=0)
+        >>> batches.epoch, list(batches), batches.epoch
+        (0, [[0, 1]], 1)
+        """
         return int(self.sampler.state_dict()["epoch"])
 
     @epoch.setter

@@ -79,9 +79,8 @@ def as_indices(name: str, values: Any) -> Indices:
 def take(indices: Indices, positions: Array) -> Array:
     """Return the indices at the given positions."""
     if isinstance(indices, range):
-        return positions * indices.step + indices.start
-    taken: Array = indices.take(positions)
-    return taken
+        return np.asarray(positions * indices.step + indices.start)
+    return indices.take(positions)
 
 
 def as_weights(values: Any) -> Array:

@@ -99,7 +99,14 @@ class RandomSampler(Seekable):
 
     @property
     def num_samples(self) -> int:
-        """The number of indices in an epoch."""
+        """The number of indices in an epoch.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.io.RandomSampler(range(6)).num_samples
+        6
+        """
         return len(self.data_source) if self._num_samples is None else self._num_samples
 
     def _size(self) -> int:
@@ -148,7 +155,14 @@ class SubsetRandomSampler(Seekable):
 
     @property
     def indices(self) -> Any:
-        """The indices, read-only. Assign new ones to change the passes that follow."""
+        """The indices, read-only. Assign new ones to change the passes that follow.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.io.SubsetRandomSampler([False, True, True]).indices
+        array([1, 2])
+        """
         return self._indices
 
     @indices.setter
@@ -225,7 +239,16 @@ class WeightedRandomSampler(Seekable):
 
     @property
     def weights(self) -> Any:
-        """The weights, read-only. Assign new ones to change the passes that follow."""
+        """The weights, read-only. Assign new ones to change the passes that follow.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> sampler = ol.io.WeightedRandomSampler([1, 0], 3)
+        >>> sampler.weights = [0, 1]
+        >>> list(sampler)
+        [1, 1, 1]
+        """
         return self._weights
 
     @weights.setter
