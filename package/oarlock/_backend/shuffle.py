@@ -40,12 +40,16 @@ def _hash(value: Any, key: Any) -> Any:
 
 
 @scalar
-def _two_rounds(row: Any, column: Any, column_bits: Any, rows: Any, key: Any) -> Any:
+def _shift_column(row: Any, column: Any, column_bits: Any, key: Any) -> Any:
     shift = np.uint32(_hash(row, np.uint32(key & 0xFFFFFFFF)) >> np.uint32((32 - column_bits) & 31))
-    column = np.uint32(np.uint32(column + shift) & np.uint32((1 << column_bits) - 1))
+    return np.uint32(np.uint32(column + shift) & np.uint32((1 << column_bits) - 1))
+
+
+@scalar
+def _shift_row(row: Any, column: Any, rows: Any, key: Any) -> Any:
     scaled = np.uint64(_hash(column, np.uint32(key >> 32))) * np.uint64(np.uint32(rows))
     row = np.uint32(row + np.uint32(scaled >> np.uint64(32)))
-    return np.uint32(row - np.uint32(rows)) if row >= np.uint32(rows) else row, column
+    return np.uint32(row - np.uint32(rows)) if row >= np.uint32(rows) else row
 
 
 @scalar
@@ -63,7 +67,8 @@ def _through(position: Any, network: Network) -> Any:
     _, column_bits, rows, key1, key2, key3, key4 = network
     row, column = _split(position, column_bits)
     for key in key1, key2, key3, key4:
-        row, column = _two_rounds(row, column, column_bits, rows, key)
+        column = _shift_column(row, column, column_bits, key)
+        row = _shift_row(row, column, rows, key)
     return _join(row, column, column_bits)
 
 
@@ -85,7 +90,9 @@ def _fill(out: Array, start: int, network: Network) -> None:
             row[i], column[i] = _split(start + first + i, column_bits)
         for key in key1, key2, key3, key4:
             for i in range(len(block)):
-                row[i], column[i] = _two_rounds(row[i], column[i], column_bits, rows, key)
+                column[i] = _shift_column(row[i], column[i], column_bits, key)
+            for i in range(len(block)):
+                row[i] = _shift_row(row[i], column[i], rows, key)
         beyond = 0
         for i in range(len(block)):
             block[i] = item = _join(row[i], column[i], column_bits)
