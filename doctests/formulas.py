@@ -116,7 +116,7 @@ def update_problems(name: Name, formula: str) -> Iterator[str]:
         gradients, weights = _trajectory(name, index, scale)
         scope = _first_state(name, formula, _scope(name, keywords)) | {"p": weights[0]}
         for step, gradient in enumerate(gradients, 1):
-            scope |= {"g": gradient, "t": step}
+            scope |= {"g": [None, *gradients] if "g_i" in formula else gradient, "t": step}
             latex.run(formula, scope)
             # The distance moved is compared, since a wrong step is small beside the weight.
             moved, rounding = weights[step] - weights[0], STEPS * np.spacing(weights[step])

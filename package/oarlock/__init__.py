@@ -1,6 +1,7 @@
 """Fused optimizers, the ``matmul_with_flatten`` operator and samplers, compiled by Numba."""
 
 from oarlock import _framework, _help, random, serialization
+from oarlock import amp as amp
 from oarlock import distributed as distributed
 from oarlock import interop as interop
 from oarlock import io as io

@@ -2,23 +2,41 @@
 
 from oarlock._backend.engine import Slot
 from oarlock.optimizer import lr as lr
+from oarlock.optimizer._adadelta import Adadelta
+from oarlock.optimizer._adagrad import Adagrad
 from oarlock.optimizer._adam import Adam
 from oarlock.optimizer._adamax import Adamax
 from oarlock.optimizer._adamw import AdamW
+from oarlock.optimizer._asgd import ASGD
 from oarlock.optimizer._base import Optimizer
 from oarlock.optimizer._lamb import Lamb
+from oarlock.optimizer._lbfgs import LBFGS
+from oarlock.optimizer._lion import Lion
 from oarlock.optimizer._momentum import Momentum
+from oarlock.optimizer._muon import Muon
+from oarlock.optimizer._nadam import NAdam
+from oarlock.optimizer._radam import RAdam
 from oarlock.optimizer._rmsprop import RMSProp
+from oarlock.optimizer._rprop import Rprop
 from oarlock.optimizer._sgd import SGD
 
 __all__ = [
+    "ASGD",
+    "LBFGS",
     "SGD",
+    "Adadelta",
+    "Adagrad",
     "Adam",
     "AdamW",
     "Adamax",
     "Lamb",
+    "Lion",
     "Momentum",
+    "Muon",
+    "NAdam",
     "Optimizer",
+    "RAdam",
     "RMSProp",
+    "Rprop",
     "Slot",
 ]

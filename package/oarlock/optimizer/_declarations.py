@@ -36,6 +36,13 @@ def share(name: str, value: Any) -> float:
     return _checks.real(name, value, at_least=0, at_most=1)
 
 
+def numbers(name: str, value: Any, count: int) -> tuple[float, ...]:
+    """Check a pair or a longer tuple."""
+    if isinstance(value, str) or not hasattr(value, "__len__") or len(value) != count:
+        raise TypeError(f"{name} must be a tuple of {count} numbers, not {reprlib.repr(value)}")
+    return tuple(_checks.real(f"each of {name}", item) for item in value)
+
+
 def callback(name: str, value: Any) -> Any:
     """Check an optional function."""
     if value is not None and not callable(value):
@@ -111,6 +118,7 @@ class Declarations:
         """Return the check of each option that a parameter group may set."""
         linked = [getattr(slot, field) for slot in self.slots for field in _LINKED]
         names = self.settings + [name for name in linked if isinstance(name, str)]
+        names = [name for name in names if name[0] != "_"]  # `_options_for` works those out
         return dict.fromkeys(names, _number) | {
             "weight_decay": _decoupled if "weight_decay" in self.settings else _penalty,
             "grad_clip": _clip,

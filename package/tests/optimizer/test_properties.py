@@ -61,6 +61,8 @@ def test_float32_follows_the_reference_to_its_rounding(cls):
     case = next(case for case in CASES if case.id == f"{cls.__name__}-default")
     exact = reference.flatten(reference.trajectory(case, 1.0))
     bound = 4 * reference.STEPS * np.finfo(np.float32).eps * np.abs(exact).max()
+    if cls is ol.optimizer.Muon:  # test_muon.py has its default, which iterates in bfloat16
+        case = case._replace(options=case.options | {"ns_dtype": "float32"})
     np.testing.assert_allclose(path(case, 1.0, np.float32), exact, rtol=0, atol=bound)
 
 

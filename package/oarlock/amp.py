@@ -1,0 +1,335 @@
+"""Loss scaling, which keeps small float16 gradients from vanishing."""
+
+import reprlib
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from oarlock import _checks
+from oarlock._backend import devices
+from oarlock._dtypes import COMPUTE, float32
+from oarlock.optimizer import Optimizer
+from oarlock.optimizer._checkpoint import check_keys
+from oarlock.tensor import SparseRows, Tensor
+from oarlock.tensor._convert import widen
+
+__all__ = ["GradScaler"]
+
+_FLOOR, _CEILING = 1.0, 2.0**64
+_CHECKS: dict[str, Any] = {
+    "scale": lambda name, value: _checks.real(name, value, above=0, at_most=_CEILING),
+    "incr_ratio": lambda name, value: _checks.real(name, value, above=1),
+    "decr_ratio": lambda name, value: _checks.real(name, value, above=0, below=1),
+    "incr_every_n_steps": lambda name, value: _checks.integer(name, value, at_least=1),
+    "decr_every_n_nan_or_inf": lambda name, value: _checks.integer(name, value, at_least=1),
+    "use_dynamic_loss_scaling": _checks.flag,
+    "incr_count": lambda name, value: _checks.integer(name, value, at_least=0),
+    "decr_count": lambda name, value: _checks.integer(name, value, at_least=0),
+}
+
+
+def _checked(optimizer: Any) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be an oarlock Optimizer, not {reprlib.repr(optimizer)}")
+    return optimizer
+
+
+@np.errstate(all="ignore")
+def _unscale(parameter: Any, gradient: Any, factor: float) -> bool:
+    """Multiply the gradient that a parameter holds, and say whether it is finite."""
+    sparse = isinstance(gradient, SparseRows)
+    values = gradient.values if sparse else devices.adopt(gradient)
+    place = devices.place_of(values)
+    with devices.using(place):
+        result = devices.mark(widen(values) * factor, place)
+        if isinstance(parameter, Tensor):
+            parameter.grad = SparseRows(gradient.rows, result) if sparse else result
+        else:  # another framework's gradient must keep its type
+            values[...] = result
+        return bool(devices.namespace(result).isfinite(result).all())
+
+
+class GradScaler:
+    """Multiply the loss by a scale that adapts, so that small float16 gradients survive.
+
+    The optimizer unscales and checks the gradients inside its own step, and skips the step if any
+    has overflowed. The scale never shrinks below 1; a step skipped there gives a warning.
+
+    Parameters
+    ----------
+    enable : bool, default True
+        False leaves the loss and the step as they would be without a scaler.
+    init_loss_scaling : float, default 65536.0
+        The first scale.
+    incr_ratio : float, default 2.0
+        The factor by which the scale grows.
+    decr_ratio : float, default 0.5
+        The factor by which the scale shrinks.
+    incr_every_n_steps : int, default 2000
+        The number of good steps in a row after which it grows.
+    decr_every_n_nan_or_inf : int, default 1
+        The number of skipped steps in a row after which it shrinks.
+    use_dynamic_loss_scaling : bool, default True
+        False keeps the scale fixed.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import oarlock as ol
+    >>> w = ol.Parameter(np.ones(1, np.float16))
+    >>> opt, scaler = ol.optimizer.SGD(0.25, parameters=[w]), ol.amp.GradScaler()
+    >>> for _ in range(2):  # the first scale is too large for float16
+    ...     scaler.scale(w.sum()).backward()
+    ...     scaler.step(opt)
+    ...     scaler.update()
+    ...     opt.clear_grad()
+    ...     print(w.tolist(), scaler.state_dict()["scale"], opt.skipped_steps)
+    [1.0] 32768.0 1
+    [0.75] 32768.0 1
+    """
+
+    def __init__(
+        self,
+        enable: bool = True,
+        init_loss_scaling: float = 65536.0,
+        incr_ratio: float = 2.0,
+        decr_ratio: float = 0.5,
+        incr_every_n_steps: int = 2000,
+        decr_every_n_nan_or_inf: int = 1,
+        use_dynamic_loss_scaling: bool = True,
+    ) -> None:
+        self._enabled = _checks.flag("enable", enable)
+        self.set_state_dict(
+            {
+                "scale": _CHECKS["scale"]("init_loss_scaling", init_loss_scaling),
+                "incr_ratio": incr_ratio,
+                "decr_ratio": decr_ratio,
+                "incr_every_n_steps": incr_every_n_steps,
+                "decr_every_n_nan_or_inf": decr_every_n_nan_or_inf,
+                "use_dynamic_loss_scaling": use_dynamic_loss_scaling,
+                "incr_count": 0,
+                "decr_count": 0,
+            }
+        )
+
+    def _scale(self) -> float:
+        """Return the scale, having read the outcome of the last steps, which may wait for a GPU."""
+        state, outcomes, self._unread = self._state, self._unread, []
+        scale: float = state["scale"]
+        if not outcomes:
+            return scale
+        skipped, adapts = any(outcomes), state["use_dynamic_loss_scaling"]
+        state["incr_count"] = 0 if skipped else state["incr_count"] + 1
+        state["decr_count"] = state["decr_count"] + 1 if skipped else 0
+        if adapts and state["decr_count"] >= state["decr_every_n_nan_or_inf"]:
+            smaller = max(scale * state["decr_ratio"], min(scale, _FLOOR))
+            state |= {"scale": smaller, "decr_count": 0}
+        elif adapts and state["incr_count"] >= state["incr_every_n_steps"]:
+            state |= {"scale": min(scale * state["incr_ratio"], _CEILING), "incr_count": 0}
+        if skipped and scale <= _FLOOR:
+            message = "a gradient was not finite at the smallest loss scale, so a step was skipped"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return float(state["scale"])
+
+    def scale(self, var: Any) -> Any:
+        """Multiply a loss by the scale.
+
+        Parameters
+        ----------
+        var : Tensor
+            The loss.
+
+        Returns
+        -------
+        Tensor
+            The scaled loss, in float32 if the loss has 16 bits.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.amp.GradScaler(init_loss_scaling=1024).scale(ol.to_tensor(0.5)).item()
+        512.0
+        """
+        if not self._enabled:
+            return var
+        if isinstance(var, Tensor | np.ndarray | np.generic) and COMPUTE.get(var.dtype) == float32:
+            var = var if var.dtype == float32 else var.astype(float32)
+        return var * self._scale()
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Unscale the gradients now, to read or change them before the step.
+
+        16-bit gradients become float32. An optimizer's ``grad_clip`` does not need this call.
+
+        Parameters
+        ----------
+        optimizer : Optimizer
+            The optimizer whose parameters hold the scaled gradients.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> w = ol.Parameter([3.0])
+        >>> opt, scaler = ol.optimizer.SGD(0.25, parameters=[w]), ol.amp.GradScaler()
+        >>> scaler.scale((w * w).sum()).backward()
+        >>> scaler.unscale_(opt)
+        >>> w.grad.tolist()
+        [6.0]
+        """
+        stepper = _checked(optimizer)._stepper
+        if not self._enabled:
+            return
+        if optimizer in self._unscaled or optimizer in self._stepped:
+            raise RuntimeError("call unscale_() once and before step(), then update()")
+        factor, held = 1 / self._scale(), stepper.holder.gradients()
+        pairs = zip(stepper.members, held, strict=True)
+        finite = [_unscale(m.given, grad, factor) for m, grad in pairs if grad is not None]
+        self._unscaled[optimizer] = all(finite)
+
+    def _step(self, optimizer: Optimizer, gradients: list[Any] | None) -> None:
+        if optimizer in self._stepped:
+            raise RuntimeError("this optimizer has already stepped; call update() first")
+        if self._unscaled.get(optimizer, True):
+            factor = 1.0 if optimizer in self._unscaled else 1 / self._scale()
+            self._stepped[optimizer] = optimizer._update(gradients, factor)
+        else:  # clipping by hand may have hidden the overflow since
+            optimizer._stepper.skipped += 1
+            self._stepped[optimizer] = True
+
+    def step(self, optimizer: Optimizer) -> None:
+        """Step with the unscaled gradients, unless any has overflowed.
+
+        Parameters
+        ----------
+        optimizer : Optimizer
+            The optimizer whose parameters hold the scaled gradients.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> w = ol.Parameter([3.0])
+        >>> opt, scaler = ol.optimizer.SGD(0.25, parameters=[w]), ol.amp.GradScaler()
+        >>> scaler.scale((w * w).sum()).backward()
+        >>> scaler.step(opt)
+        >>> w.tolist()
+        [1.5]
+        """
+        if self._enabled:
+            self._step(_checked(optimizer), None)
+        else:
+            optimizer.step()
+
+    def update(self) -> None:
+        """Adapt the scale, once all optimizers have stepped.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> w = ol.Parameter([3.0])
+        >>> scaler = ol.amp.GradScaler(init_loss_scaling=8, incr_every_n_steps=1)
+        >>> scaler.scale(w.sum()).backward()
+        >>> scaler.step(ol.optimizer.SGD(parameters=[w]))
+        >>> scaler.update()
+        >>> scaler.state_dict()["scale"]
+        16.0
+        """
+        self._unread += [*self._stepped.values(), *(not ok for ok in self._unscaled.values())]
+        self._stepped, self._unscaled = {}, {}
+
+    def minimize(
+        self,
+        optimizer: Optimizer,
+        loss: Tensor,
+        startup_program: Any = None,
+        parameters: Iterable[Any] | None = None,
+        no_grad_set: Iterable[Any] | None = None,
+    ) -> tuple[list[Any], list[tuple[Any, Any]]]:
+        """Call :meth:`step` and :meth:`update`, after a backward pass through the scaled loss.
+
+        Parameters
+        ----------
+        optimizer : Optimizer
+            The optimizer whose parameters hold the scaled gradients.
+        loss : Tensor
+            The value to make smaller.
+        startup_program : Program, optional
+            Has no effect, since state is made at the first step.
+        parameters : iterable, optional
+            The parameters to use, or their names. By default, all of them.
+        no_grad_set : iterable, optional
+            Tensors, or their names, to treat as constants.
+
+        Returns
+        -------
+        tuple
+            The update operations, of which eager mode has none, and the ``(parameter, gradient)``
+            pairs.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> w = ol.Parameter([3.0])
+        >>> opt, scaler = ol.optimizer.SGD(0.25, parameters=[w]), ol.amp.GradScaler()
+        >>> scaled = scaler.scale((w * w).sum())
+        >>> scaled.backward()
+        >>> _ = scaler.minimize(opt, scaled)
+        >>> w.tolist()
+        [1.5]
+        """
+        if not self._enabled:
+            return optimizer.minimize(loss, startup_program, parameters, no_grad_set)
+        if isinstance(loss, Tensor) and not loss._backward_done:  # it may not be the scaled one
+            raise RuntimeError("call scaler.scale(loss).backward() before minimize")
+        pairs = _checked(optimizer).backward(loss, startup_program, parameters, no_grad_set)
+        self._step(optimizer, optimizer._stepper.arranged(pairs))
+        self.update()
+        return [], pairs
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a snapshot from which training continues exactly.
+
+        Returns
+        -------
+        dict
+            The scale, the settings and the counts of good and skipped steps in a row.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> ol.amp.GradScaler().state_dict()["scale"]
+        65536.0
+        """
+        self._scale()
+        return dict(self._state)
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Continue from a snapshot. ``load_state_dict`` is another name for this method.
+
+        Parameters
+        ----------
+        state_dict : dict
+            What :meth:`state_dict` returned.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> scaler = ol.amp.GradScaler()
+        >>> scaler.set_state_dict(ol.amp.GradScaler(init_loss_scaling=8).state_dict())
+        >>> scaler.scale(1.0)
+        8.0
+        >>> scaler.load_state_dict(ol.amp.GradScaler().state_dict())
+        >>> scaler.scale(1.0)
+        65536.0
+        """
+        cure = "it must come from a GradScaler's state_dict()"
+        check_keys("state_dict", state_dict, set(_CHECKS), set(), cure)
+        self._state: dict[str, Any] = {k: check(k, state_dict[k]) for k, check in _CHECKS.items()}
+        #: Since the last update: whether each optimizer skipped, and whether `unscale_` found
+        #: its gradients finite. Then the outcomes that the scale has yet to follow.
+        self._stepped: dict[Optimizer, Any] = {}
+        self._unscaled: dict[Optimizer, bool] = {}
+        self._unread: list[Any] = []
+
+    load_state_dict = set_state_dict

@@ -1,0 +1,76 @@
+"""Adadelta."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from oarlock._backend.engine import Slot
+from oarlock.nn.clip import Clip
+from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
+from oarlock.optimizer._declarations import Check, decay_rate, non_negative
+
+
+class Adadelta(Optimizer):
+    r"""Scale each gradient by the size of recent steps over that of recent gradients.
+
+    .. math::
+
+        v &\leftarrow \rho v + (1 - \rho) g^2 \\
+        d &\leftarrow \frac{\sqrt{u + \epsilon}}{\sqrt{v + \epsilon}} \, g \\
+        u &\leftarrow \rho u + (1 - \rho) d^2 \\
+        p &\leftarrow p - \eta d
+
+    The paper's rule has no learning rate; for it, pass ``learning_rate=1.0``.
+
+    Parameters
+    ----------
+    epsilon : float, default 1e-06
+        A small number :math:`\epsilon` that keeps the divisor above zero.
+    rho : float, default 0.95
+        The exponential decay rate :math:`\rho` of the moving averages.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import oarlock as ol
+    >>> w = np.zeros(2)
+    >>> opt = ol.optimizer.Adadelta(1.0, epsilon=1e-4, rho=0.75, parameters=[w])
+    >>> opt.apply_gradients([(w, [1000.0, -10.0])])
+    >>> w.round(4)  # epsilon, not the gradient, sets the size of the first step
+    array([-0.02,  0.02])
+
+    References
+    ----------
+    Zeiler, `ADADELTA: An Adaptive Learning Rate Method <https://arxiv.org/abs/1212.5701>`_.
+    """
+
+    slots = (Slot("avg_squared_grad"), Slot("avg_squared_update"))
+    _setting_checks: ClassVar[dict[str, Check]] = {"epsilon": non_negative, "rho": decay_rate}
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        epsilon: float = 1e-6,
+        rho: float = 0.95,
+        parameters: Iterable[Any] | None = None,
+        weight_decay: Decay = None,
+        *,
+        grad_clip: Clip | None = None,
+        lazy_mode: bool = False,
+        multi_precision: bool = True,
+        use_lowprecision_moment: bool = False,
+        offload: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(**arguments(locals()))
+
+    @staticmethod
+    def coefficients(rate: float, step: float, epsilon: float, rho: float) -> Any:
+        return rate, epsilon, rho, 1 - rho
+
+    @staticmethod
+    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
+        rate, epsilon, rho, rest = coefficients
+        squared_grad = rho * state[0] + rest * grad * grad
+        update = math.sqrt((state[1] + epsilon) / (squared_grad + epsilon)) * grad
+        return param - rate * update, (squared_grad, rho * state[1] + rest * update * update)

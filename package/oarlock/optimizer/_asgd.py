@@ -1,0 +1,96 @@
+"""ASGD."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from oarlock import _checks
+from oarlock._backend.engine import Slot
+from oarlock.nn.clip import Clip
+from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
+from oarlock.optimizer._declarations import Check
+from oarlock.optimizer._groups import Member
+
+
+def _exact_sum(a: Any, b: Any) -> Any:
+    """Return ``a + b``, and what rounding took from it."""
+    total = a + b
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+class ASGD(Optimizer):
+    r"""Step along the mean of the latest gradients: the stochastic average gradient.
+
+    .. math::
+
+        p &\leftarrow p - \frac{\eta}{\min(t, n)} \sum_{i=\max(1, t - n + 1)}^{t} g_i
+
+    It does not average the weights, as PyTorch's optimizer of this name does. In lazy mode, a row
+    that a batch leaves out keeps its earlier gradient for that batch.
+
+    Parameters
+    ----------
+    batch_num : int, default 1
+        The number :math:`n` of batches in an epoch. A gradient is stored for each.
+    use_lowprecision_moment : bool, default False
+        Has no effect: a gradient must leave the sum exactly as it entered.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import oarlock as ol
+    >>> w = np.zeros(1)
+    >>> opt = ol.optimizer.ASGD(1.0, batch_num=2, parameters=[w])
+    >>> for gradient in (4.0, 0.0, 0.0):  # a gradient counts for two steps
+    ...     opt.apply_gradients([(w, [gradient])])
+    ...     print(w)
+    [-4.]
+    [-6.]
+    [-6.]
+
+    References
+    ----------
+    Schmidt, Le Roux and Bach, `Minimizing Finite Sums with the Stochastic Average Gradient
+    <https://arxiv.org/abs/1309.2388>`_.
+    """
+
+    slots = (
+        Slot("gradients", active="_averages", low_precision=False, history="batch_num"),
+        Slot("sum", active="_averages", low_precision=False),
+        Slot("sum_error", active="_averages", low_precision=False),
+    )
+    _setting_checks: ClassVar[dict[str, Check]] = {
+        "batch_num": functools.partial(_checks.integer, at_least=1)
+    }
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        batch_num: int = 1,
+        parameters: Iterable[Any] | None = None,
+        weight_decay: Decay = None,
+        *,
+        grad_clip: Clip | None = None,
+        lazy_mode: bool = False,
+        multi_precision: bool = True,
+        use_lowprecision_moment: bool = False,
+        offload: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(**arguments(locals()))
+
+    def _options_for(self, member: Member) -> dict[str, Any]:
+        return member.options | {"_averages": member.options["batch_num"] > 1}
+
+    @staticmethod
+    def coefficients(rate: float, step: float, batch_num: float) -> Any:
+        return (rate / (step if step < batch_num else batch_num),)
+
+    @staticmethod
+    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
+        # A plain running sum would keep the rounding error of one huge gradient for ever.
+        change, first_error = _exact_sum(grad, -state[0])
+        total, second_error = _exact_sum(state[1], change)
+        total, error = _exact_sum(total, state[2] + (first_error + second_error))
+        return param - coefficients[0] * total, (grad, total, error)

@@ -1,0 +1,58 @@
+"""A history as plain arrays under the parameters' names, and back."""
+
+from typing import Any
+
+import numpy as np
+
+from oarlock import _checks
+from oarlock._backend import devices
+from oarlock._dtypes import Array, float64
+from oarlock.optimizer._checkpoint import check_keys
+from oarlock.optimizer._lbfgs.history import History
+from oarlock.optimizer._lbfgs.objective import Space
+from oarlock.tensor._convert import as_array
+
+_CURE = "build the same optimizer, with the same options, as the one that saved it"
+
+
+def snapshot(space: Space, history: History, master: Any) -> dict[str, Any]:
+    """Return copies in host memory."""
+    count = len(history.products)
+    vectors = {"point": history.point, "gradient": history.gradient, "master": master}
+    vectors |= {"moves": history.moves[:count], "changes": history.changes[:count]}
+    state: dict[str, Any] = {entry.name: {} for entry in space.entries}
+    for name, vector in vectors.items():
+        for own, part in zip(state.values(), space.parts(vector), strict=True):
+            own[name] = np.array(devices.move(part, "cpu"), order="C")
+    shared = {"products": history.products.copy(), "projections": history.projections.copy()}
+    return {"state": state, "history": shared | {"oldest": history.oldest}}
+
+
+def _array(label: str, saved: Any, name: str, shape: tuple[int, ...]) -> Array:
+    array: Array = devices.move(as_array(f"{name} in {label}", saved[name], float64), "cpu")
+    if array.shape != shape:
+        raise ValueError(f"{name} in {label} must have shape {[*shape]}, not {[*array.shape]}")
+    return array
+
+
+def restored(space: Space, state: Any, shared: Any, limit: int) -> tuple[History, Any]:
+    """Return the history and the master weights of a snapshot, having checked it."""
+    label = "state_dict['history']"
+    check_keys(label, shared, {"products", "projections", "oldest"}, set(), _CURE)
+    check_keys("state_dict['state']", state, {e.name for e in space.entries}, set(), _CURE)
+    count = as_array("projections", shared["projections"]).size
+    oldest = _checks.integer("oldest", shared["oldest"], at_least=0)
+    if count > limit or (oldest and not oldest < count == limit):
+        raise ValueError(f"a history of {count} pairs does not fit history_size={limit}; {_CURE}")
+    products = _array(label, shared, "products", (count, count)).astype(float64)
+    projections = _array(label, shared, "projections", (count,)).astype(float64)
+    leads = {"point": (), "gradient": (), "master": (), "moves": (count,), "changes": (count,)}
+    vectors = {name: np.empty((*lead, space.size), space.real) for name, lead in leads.items()}
+    for entry, span in zip(space.entries, space.spans, strict=True):
+        label, saved = f"the state of parameter {entry.name}", state[entry.name]
+        check_keys(label, saved, set(leads), set(), _CURE)
+        for name, lead in leads.items():
+            array = _array(label, saved, name, (*lead, *entry.array.shape))
+            vectors[name][..., span] = array.reshape(*lead, entry.array.size)
+    master = vectors.pop("master")
+    return History(**vectors, products=products, projections=projections, oldest=oldest), master

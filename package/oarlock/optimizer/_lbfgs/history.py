@@ -1,0 +1,104 @@
+"""The recent moves and changes of gradient, which stand for the inverse Hessian."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from oarlock._backend import devices
+from oarlock._dtypes import Array, DType, float64
+
+
+def _solved(upper: Array, vector: Array) -> Array:
+    return np.linalg.solve(upper, vector)  # no row of an upper triangle is ever swapped
+
+
+def _on_host(vector: Any) -> Array:
+    return np.array(devices.move(vector, "cpu"), float64)
+
+
+def _beside(vector: Array, array: Any) -> Any:
+    return devices.move(vector.astype(array.dtype), devices.place_of(array))
+
+
+@dataclasses.dataclass
+class History:
+    """Pairs of a move and the change of gradient over it, in the rows of two rings.
+
+    Knowing the products of the pairs, each loop of the usual recursion is one small triangular
+    solve between two matrix-vector products, whatever the number of pairs.
+    """
+
+    #: Where the latest direction was asked for, and the gradient there.
+    point: Any
+    gradient: Any
+    moves: Any
+    changes: Any
+    #: Oldest first: ``products[i, j]`` is move i times change j, for j from i on.
+    products: Array
+    #: Oldest first: each move times ``gradient``.
+    projections: Array
+    oldest: int = 0
+
+    @classmethod
+    def starting_at(cls, point: Any, gradient: Any) -> "History":
+        """Return a history with no pairs."""
+        return cls(point, gradient, point[None][:0], point[None][:0], np.zeros((0, 0)), np.zeros(0))
+
+    def relocate(self, place: str, dtype: DType) -> None:
+        """Keep the long arrays in this place and type."""
+        for name in ("point", "gradient", "moves", "changes"):
+            setattr(self, name, devices.move(getattr(self, name), place).astype(dtype, copy=False))
+
+    def _rows(self) -> Array:
+        """Return the row of each pair, oldest first."""
+        count = len(self.products)
+        return (np.arange(count) + self.oldest) % max(count, 1)
+
+    def _free_row(self, limit: int) -> int:
+        count = len(self.products)
+        if count == limit:
+            row, self.oldest = self.oldest, (self.oldest + 1) % limit
+            return row
+        if count == len(self.moves):
+            shape = min(max(4 * count, 16), limit), len(self.point)
+            for name in ("moves", "changes"):
+                ring = devices.empty(shape, self.point.dtype, devices.place_of(self.point))
+                ring[:count] = getattr(self, name)
+                setattr(self, name, ring)
+        return count
+
+    @np.errstate(all="ignore")
+    def advance(self, point: Any, gradient: Any, limit: int) -> None:
+        """Go on to a new point, keeping the pair that leads there if its curvature is positive."""
+        move, change = point - self.point, gradient - self.gradient
+        count, curvature = len(self.products), float(move @ change)
+        projections = _on_host(self.moves[:count] @ gradient)[self._rows()]
+        square = float(change @ change)
+        if square and 1e-10 * math.sqrt(square * float(move @ move)) < curvature < math.inf:
+            products = np.zeros((count + 1, count + 1))
+            products[:-1, :-1], products[-1, -1] = self.products, curvature
+            products[:-1, -1] = projections - self.projections
+            projections = np.append(projections, float(move @ gradient))[-limit:]
+            row = self._free_row(limit)
+            self.moves[row], self.changes[row] = move, change
+            self.products = products[-limit:, -limit:]
+        self.point, self.gradient, self.projections = point, gradient, projections
+
+    @np.errstate(all="ignore")
+    def direction(self) -> Any:
+        """Return minus the gradient times the estimate of the inverse Hessian."""
+        products, rows = self.products, self._rows()
+        if not len(rows):
+            return -self.gradient
+        moves, changes = self.moves[: len(rows)], self.changes[: len(rows)]
+        ages, newest = rows.argsort(), changes[rows[-1]]
+        first = _solved(products, self.projections)
+        direction = _beside(first[ages], moves) @ changes
+        direction -= self.gradient
+        direction *= float(products[-1, -1]) / float(newest @ newest)
+        wanted = products.diagonal() * first + _on_host(changes @ direction)[rows]
+        second = _solved(products.T[::-1, ::-1], wanted[::-1])[::-1]
+        direction -= _beside(second[ages], moves) @ moves
+        return direction

@@ -1,0 +1,62 @@
+"""A line search for a step that meets the strong Wolfe conditions."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+_DECREASE, _CURVATURE = 1e-4, 0.9
+_MAX_TRIALS = 26
+
+
+class Trial(NamedTuple):
+    """The loss and its slope after a step of some size. A loss that is not finite is inf."""
+
+    size: float
+    loss: float
+    slope: float
+    sample: Any
+
+
+def _interpolated(one: Trial, other: Trial, low: float, high: float) -> float:
+    """Return the minimum of the cubic through two trials, kept in bounds; or else their middle."""
+    a, b = (one, other) if one.size < other.size else (other, one)
+    width = b.size - a.size
+    bend = a.slope + b.slope - 3 * (b.loss - a.loss) / width
+    square = bend * bend - a.slope * b.slope
+    if 0 <= square < math.inf and (divisor := b.slope - a.slope + 2 * math.sqrt(square)):
+        return min(max(b.size - width * (b.slope + math.sqrt(square) - bend) / divisor, low), high)
+    return (low + high) / 2
+
+
+def strong_wolfe(
+    attempt: Callable[[float], Trial], start: Trial, size: float, resolution: float
+) -> Trial:
+    """Return the first trial that meets the conditions, or else the best, which may be ``start``.
+
+    The step grows until an acceptable one is bracketed between ``best`` and ``bound``. The
+    bracket then shrinks, down to a width of ``resolution``.
+    """
+    best, bound, crowded = start, None, False
+    for _ in range(_MAX_TRIALS):
+        trial, previous = attempt(size), best
+        enough = trial.loss <= start.loss + _DECREASE * size * start.slope
+        if not enough or (trial.loss >= best.loss and best is not start):
+            bound = trial
+        elif abs(trial.slope) <= -_CURVATURE * start.slope:
+            return trial
+        else:
+            if trial.slope * (bound.size - best.size if bound else 1) >= 0:
+                bound = best
+            best = trial
+        if bound is None:
+            size = _interpolated(previous, best, size + 0.01 * (size - previous.size), 10 * size)
+            continue
+        low, high = sorted((best.size, bound.size))
+        if high - low <= max(resolution, 16 * math.ulp(high)):
+            break
+        size, margin = _interpolated(best, bound, low, high), 0.1 * (high - low)
+        # One trial may crowd an end of the bracket. A second in a row is moved away from it.
+        inside = min(max(size, low + margin), high - margin)
+        crowded = inside != size and low < size < high and not crowded
+        size = size if crowded else inside
+    return best

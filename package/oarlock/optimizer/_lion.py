@@ -1,0 +1,80 @@
+"""Lion."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from oarlock._backend.engine import Slot
+from oarlock.nn.clip import Clip
+from oarlock.optimizer._base import Optimizer, Rate, arguments
+from oarlock.optimizer._declarations import Check, decay_rate
+
+
+class Lion(Optimizer):
+    r"""Step by the sign of a moving average, with half of Adam's state.
+
+    .. math::
+
+        p &\leftarrow (1 - \eta \lambda) \, p
+            - \eta \operatorname{sign}(\beta_1 m + (1 - \beta_1) g) \\
+        m &\leftarrow \beta_2 m + (1 - \beta_2) g
+
+    Every element moves by the full rate, so use a smaller one than for AdamW.
+
+    Parameters
+    ----------
+    beta1 : float, default 0.9
+        The share :math:`\beta_1` of the moment in the direction of a step.
+    beta2 : float, default 0.99
+        The exponential decay rate :math:`\beta_2` of the moment.
+    weight_decay : float, default 0.0
+        The strength :math:`\lambda` of the decoupled decay. A parameter's own regularizer
+        replaces it.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import oarlock as ol
+    >>> w = np.zeros(3)
+    >>> opt = ol.optimizer.Lion(0.1, parameters=[w])
+    >>> opt.apply_gradients([(w, [1000.0, -1e-12, 0.0])])
+    >>> w
+    array([-0.1,  0.1,  0. ])
+
+    References
+    ----------
+    Chen et al.,
+    `Symbolic Discovery of Optimization Algorithms <https://arxiv.org/abs/2302.06675>`_.
+    """
+
+    slots = (Slot("moment"),)
+    _setting_checks: ClassVar[dict[str, Check]] = {"beta1": decay_rate, "beta2": decay_rate}
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.0001,
+        beta1: float = 0.9,
+        beta2: float = 0.99,
+        parameters: Iterable[Any] | None = None,
+        weight_decay: float = 0.0,
+        *,
+        grad_clip: Clip | None = None,
+        lazy_mode: bool = False,
+        multi_precision: bool = True,
+        use_lowprecision_moment: bool = False,
+        offload: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(**arguments(locals()))
+
+    @staticmethod
+    def coefficients(
+        rate: float, step: float, beta1: float, beta2: float, weight_decay: float
+    ) -> Any:
+        return rate, beta1, 1 - beta1, beta2, 1 - beta2, rate * weight_decay
+
+    @staticmethod
+    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
+        rate, beta1, rest1, beta2, rest2, decay = coefficients
+        blend = beta1 * state[0] + rest1 * grad
+        change = rate if blend > 0 else -rate if blend < 0 else blend  # zero or NaN is kept
+        return param - (decay * param + change), (beta2 * state[0] + rest2 * grad,)

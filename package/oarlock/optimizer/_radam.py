@@ -1,0 +1,99 @@
+"""RAdam."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from oarlock._backend.engine import Slot
+from oarlock.nn.clip import Clip
+from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
+from oarlock.optimizer._declarations import Check, decay_rate, non_negative
+
+
+class RAdam(Optimizer):
+    r"""Adam that trusts its second moment only once it has seen enough gradients.
+
+    .. math::
+
+        m &\leftarrow \beta_1 m + (1 - \beta_1) g \\
+        v &\leftarrow \beta_2 v + (1 - \beta_2) g^2 \\
+        L &\leftarrow \frac{2}{1 - \beta_2} - 1 \\
+        \rho &\leftarrow L - \frac{2 t \beta_2^t}{1 - \beta_2^t} \\
+        r &\leftarrow \begin{cases}
+            \sqrt{\frac{(\rho - 4) (\rho - 2) L}{(L - 4) (L - 2) \rho}} \,
+            \frac{\sqrt{1 - \beta_2^t}}{\sqrt{v} + \epsilon} & \rho > 5 \\
+            1 & \text{otherwise} \end{cases} \\
+        p &\leftarrow p - \frac{\eta r m}{1 - \beta_1^t}
+
+    Parameters
+    ----------
+    beta1 : float, default 0.9
+        The exponential decay rate :math:`\beta_1` of the first moment.
+    beta2 : float, default 0.999
+        The exponential decay rate :math:`\beta_2` of the second moment.
+    epsilon : float, default 1e-08
+        A small number :math:`\epsilon` that keeps the divisor above zero.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import oarlock as ol
+    >>> w = np.zeros(2)
+    >>> opt = ol.optimizer.RAdam(0.1, parameters=[w])
+    >>> for step in range(1, 7):  # the sixth step is the first that ignores the gradient's size
+    ...     before = w.copy()
+    ...     opt.apply_gradients([(w, [1.0, 10.0])])
+    ...     if step >= 5:
+    ...         print((before - w).round(4))
+    [0.1 1. ]
+    [0.0026 0.0026]
+
+    References
+    ----------
+    Liu et al.,
+    `On the Variance of the Adaptive Learning Rate and Beyond <https://arxiv.org/abs/1908.03265>`_.
+    """
+
+    slots = (Slot("moment1"), Slot("moment2"))
+    _setting_checks: ClassVar[dict[str, Check]] = {
+        "beta1": decay_rate,
+        "beta2": decay_rate,
+        "epsilon": non_negative,
+    }
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        parameters: Iterable[Any] | None = None,
+        weight_decay: Decay = None,
+        *,
+        grad_clip: Clip | None = None,
+        lazy_mode: bool = False,
+        multi_precision: bool = True,
+        use_lowprecision_moment: bool = False,
+        offload: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(**arguments(locals()))
+
+    @staticmethod
+    def coefficients(rate: float, step: float, beta1: float, beta2: float, epsilon: float) -> Any:
+        limit = 2 / (1 - beta2) - 1
+        length = limit - 2 * step * beta2**step / (1 - beta2**step)
+        rate /= 1 - beta1**step
+        if length <= 5:  # the divisor is 1
+            return rate, beta1, 1 - beta1, beta2, 1 - beta2, 1.0, 0.0
+        ratio = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
+        rate *= math.sqrt(ratio * (1 - beta2**step))
+        return rate, beta1, 1 - beta1, beta2, 1 - beta2, epsilon, 1.0
+
+    @staticmethod
+    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
+        rate, beta1, rest1, beta2, rest2, floor, adapts = coefficients
+        moment1 = beta1 * state[0] + rest1 * grad
+        moment2 = beta2 * state[1] + rest2 * grad * grad
+        divisor = math.sqrt(moment2 if adapts else adapts) + floor
+        return param - rate * moment1 / divisor, (moment1, moment2)
