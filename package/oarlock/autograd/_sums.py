@@ -30,7 +30,8 @@ def _sum_like(xp: Any, gradient: Any, operand: Any) -> Any:
     axis = tuple(range(extra))
     if 1 in operand.shape:
         axis += tuple(extra + i for i, length in enumerate(operand.shape) if length == 1)
-    return total(gradient, axis).reshape(operand.shape)
+        return total(gradient, axis).reshape(operand.shape)
+    return total(gradient, axis)
 
 
 def _accumulate(xp: Any, first: Any, second: Any) -> Any:

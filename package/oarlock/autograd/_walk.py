@@ -1,6 +1,7 @@
 """The reverse walk. It computes gradients in eager mode, and appends their operations in static."""
 
 from collections.abc import Collection, Iterable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,101 +12,111 @@ from oarlock._dtypes import float64
 from oarlock.autograd._apply import apply, is_symbolic, settings_of
 from oarlock.autograd._primitive import REST, RESULT, run
 from oarlock.autograd._sums import ACCUMULATE, CAST_LIKE, ONES_LIKE, SUM_LIKE
-from oarlock.ir import UNKNOWN, Operation
+from oarlock.ir import UNKNOWN, Operation, Type
 from oarlock.tensor._convert import as_array, convert
 from oarlock.tensor._sparse import SparseRows
 from oarlock.tensor._tensor import Tensor, method
 
-
-def _check_unchanged(op: Operation, position: int) -> None:
-    for read in op._primitive.reads.get(position, ()):
-        operands = op._operands[1:] if read == REST else [op._operands[read]]
-        arrays = [op._output] if read == RESULT else [operand._data for operand in operands]
-        if any(_writes.written_since(array, op._time) for array in arrays):
-            raise RuntimeError(
-                f'a value that the gradient of "{op._name}" needs was overwritten after the '
-                "forward pass, by an optimizer step or an assignment; call backward() before "
-                "that, or run the forward pass again"
-            )
+# Every tensor is the only result of its operation, so operations serve as keys for tensors.
+_data, _op, _serial = attrgetter("_data"), attrgetter("_op"), attrgetter("_op._serial")
 
 
-def trace(loss: Tensor, stops: Collection[int]) -> list[Tensor]:
-    """Return the tensors that the gradient of ``loss`` reaches, each before its operands.
+def _check_intact(op: Operation, stops: Collection[Operation]) -> None:
+    """Refuse an eager operation whose gradients need something that is freed or overwritten."""
+    if not op._operands:
+        raise RuntimeError(
+            f'an earlier backward pass has freed the operands of "{op._name}"; give that '
+            "pass retain_graph=True, or detach() what is carried between steps"
+        )
+    arrays = [operand._data for operand in op._operands]
+    for position, operand in enumerate(op._operands):
+        if operand.stop_gradient or operand._op in stops:
+            continue
+        for read in op._primitive.reads.get(position, ()):
+            needed = {RESULT: [op._output], REST: arrays[1:]}.get(read, arrays[read : read + 1])
+            if any(_writes.written_since(array, op._time) for array in needed):
+                raise RuntimeError(
+                    f'a value that the gradient of "{op._name}" needs was overwritten after the '
+                    "forward pass, by an optimizer step or an assignment; call backward() before "
+                    "that, or run the forward pass again"
+                )
 
-    ``stops`` holds the ids of tensors to treat as stopped. Whatever could make the walk fail is
-    found here, before anything has changed.
+
+def trace(loss: Tensor, stops: Collection[Operation]) -> list[Tensor]:
+    """Return the tensors that the gradient of ``loss`` reaches, each after its operands.
+
+    The results of ``stops`` are treated as stopped. Whatever could make the walk fail is found
+    here, before anything has changed.
     """
     if loss._stop_flags[loss._index]:
         raise RuntimeError(
             "this Tensor has stop_gradient=True, so there is no gradient to compute; it must "
             "depend on a tensor with stop_gradient=False, outside no_grad"
         )
-    if id(loss) in stops:
+    if loss._op in stops:
         return []
-    eager, now = not is_symbolic(loss), _writes.latest.time
-    reached, seen = [loss], {id(loss), *stops}
+    eager, now = type(loss._data) is not Type, _writes.latest.time
+    reached, seen = [loss], {loss._op, *stops}
     for tensor in reached:
         op = tensor._op
         if not op._serial or op._primitive.derivative is None:
             continue
-        if eager and not op._operands:
-            raise RuntimeError(
-                f'an earlier backward pass has freed the operands of "{op._name}"; give that '
-                "pass retain_graph=True, or detach() what is carried between steps"
-            )
-        for position, operand in enumerate(op._operands):
-            if not operand._stop_flags[operand._index]:
-                if eager and op._time != now and id(operand) not in stops:
-                    _check_unchanged(op, position)
-                if id(operand) not in seen:
-                    seen.add(id(operand))
-                    reached.append(operand)
-    reached.sort(key=lambda tensor: -tensor._op._serial)
+        if eager and (not op._operands or op._time != now):
+            _check_intact(op, stops)
+        for operand in op._operands:
+            if not operand._stop_flags[operand._index] and operand._op not in seen:
+                seen.add(operand._op)
+                reached.append(operand)
+    reached.sort(key=_serial)
     return reached
 
 
 def walk(
-    tensors: list[Tensor], seed: Any, *, free: bool = False, keep: Collection[int] = ()
+    tensors: list[Tensor], seed: Any, free: bool = False, keep: Collection[Operation] = ()
 ) -> list[tuple[Tensor, Any]]:
-    """Consume the traced ``tensors``; return the leaves, and ids in ``keep``, with gradients."""
+    """Consume the traced ``tensors``; return the leaves and those of ``keep``, with gradients."""
     if not tensors:
         return []
-    eager = not is_symbolic(tensors[0])
+    eager = type(tensors[-1]._data) is not Type
     emit: Any = run if eager else apply
-    wanted, pending, leaves = set(map(id, tensors)), {id(tensors[0]): seed}, []
-    tensors.reverse()
+    pending: dict[Operation, Any] = dict.fromkeys(map(_op, tensors))
+    found = []
+    pending[tensors[-1]._op] = seed
     while tensors:
         tensor = tensors.pop()  # so that each activation is freed as soon as it has been used
-        op, gradient = tensor._op, pending.pop(id(tensor))
+        op, data = tensor._op, tensor._data
+        gradient = pending.pop(op)
         tensor._backward_done = True
-        if type(gradient) is not SparseRows and gradient.dtype != tensor._data.dtype:
-            gradient = emit(CAST_LIKE, gradient, tensor._data if eager else tensor)
-        if not op._serial or op._primitive.derivative is None:
-            leaves.append((tensor, gradient))
+        if type(gradient) is not SparseRows and gradient.dtype != data.dtype:
+            gradient = emit(CAST_LIKE, gradient, data if eager else tensor)
+        if not op._serial or (derivative := op._primitive.derivative) is None:
+            found.append((tensor, gradient))
             continue
-        if id(tensor) in keep:
-            leaves.append((tensor, gradient))
-        primitive, attributes, operands = op._primitive, settings_of(op), op._operands
-        values = [operand._data for operand in operands] if eager else operands
-        result = op._output if eager else tensor
+        if op in keep:
+            found.append((tensor, gradient))
+        operands, attributes = op._operands, op._attributes and settings_of(op)
+        values = (op._output, *map(_data, operands)) if eager else (tensor, *operands)
         for position, operand in enumerate(operands):
-            key = id(operand)
-            if key not in wanted:
+            source = operand._op
+            if source not in pending:
                 continue
-            part = primitive.derivative(emit, position, gradient, result, *values, **attributes)
-            if primitive.broadcasts:
+            part = derivative(emit, position, gradient, *values, **attributes)
+            if op._primitive.broadcasts:
                 shape = operand._data.shape
                 if part.shape != shape or UNKNOWN in shape:
-                    part = emit(SUM_LIKE, part, values[position])
-            pending[key] = emit(ACCUMULATE, pending[key], part) if key in pending else part
+                    part = emit(SUM_LIKE, part, values[position + 1])
+            so_far = pending[source]
+            pending[source] = part if so_far is None else emit(ACCUMULATE, so_far, part)
         if free:
             op._operands, op._output = (), None
-    return leaves
+    return found
 
 
-def _is_dense(array: Any) -> bool:
-    flags = array.flags  # CuPy has no read-only arrays
-    return bool((flags.c_contiguous or flags.f_contiguous) and getattr(flags, "writeable", True))
+def _is_whole(view: Any) -> bool:
+    """Say whether a view is a dense, writable arrangement of all the memory that it keeps alive."""
+    flags = view.flags  # CuPy has no read-only arrays
+    dense = (flags.c_contiguous or flags.f_contiguous) and getattr(flags, "writeable", True)
+    return bool(dense and view.size == view.base.size)
 
 
 def _deposit(leaves: list[tuple[Tensor, Any]]) -> None:
@@ -115,10 +126,11 @@ def _deposit(leaves: list[tuple[Tensor, Any]]) -> None:
         if leaf._grad is not None:
             gradient = run(CAST_LIKE, run(ACCUMULATE, leaf._grad, gradient), leaf._data)
         elif type(gradient) is not SparseRows:
-            owner = gradient if gradient.base is None else gradient.base
-            if id(owner) in owners or owner.size != gradient.size or not _is_dense(gradient):
+            base = gradient.base
+            owner = id(gradient if base is None else base)
+            if owner in owners or not (base is None or _is_whole(gradient)):
                 gradient = convert(gradient, gradient.dtype, copy=True)
-            owners.add(id(owner))
+            owners.add(owner)
         leaf._grad = gradient
 
 
@@ -142,7 +154,7 @@ def backward(
     else:
         seed = convert(as_array("grad_tensor", grad_tensor, float64), loss.dtype, copy=True)
         seed = devices.move(loss._fit("grad_tensor", seed), loss.place)
-    _deposit(walk(trace(loss, set(map(id, stop_at))), seed, free=free))
+    _deposit(walk(trace(loss, set(map(_op, stop_at))), seed, free))
 
 
 @method("backward")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from oarlock._dtypes import int32, int64
 from oarlock.autograd._apply import apply
 from oarlock.autograd._primitive import RESULT, Emit, Primitive, like
 from oarlock.ops._elementwise import Formula, unary
@@ -10,10 +11,14 @@ from oarlock.tensor._convert import as_dtype
 from oarlock.tensor._tensor import Tensor
 
 
+def _relu(xp: Any, x: Any) -> Any:
+    zeros = xp.zeros(x.shape, x.dtype)  # NumPy's maximum is vectorised only between two arrays
+    return xp.maximum(x, zeros, out=zeros)
+
+
 def _relu_grad(xp: Any, g: Any, y: Any) -> Any:
     # Masking the bits is as fast as a product, and an infinite g still gives 0 where y is.
-    bits = f"i{g.itemsize}"
-    return (g.view(bits) * (y > 0)).view(g.dtype)
+    return (g.view(int32 if g.itemsize == 4 else int64) * (y > 0)).view(g.dtype)
 
 
 def _sigmoid_grad(xp: Any, g: Any, x: Any) -> Any:
@@ -51,7 +56,7 @@ def _along_axis(name: str, forward: Formula, gradient: Formula, reads: int) -> P
     return Primitive(name, like(0), forward, derivative, {0: (reads,)}, ("axis",))
 
 
-RELU = unary("relu", lambda xp, x: xp.maximum(x, 0), _relu_grad, RESULT)
+RELU = unary("relu", _relu, _relu_grad, RESULT)
 SIGMOID = unary("sigmoid", lambda xp, x: 1 / (1 + xp.exp(-x)), _sigmoid_grad)
 SOFTMAX = _along_axis("softmax", _softmax, _softmax_grad, 0)
 LOG_SOFTMAX = _along_axis("log_softmax", _log_softmax, _log_softmax_grad, RESULT)

@@ -8,13 +8,11 @@ from oarlock._backend import devices
 from oarlock._dtypes import int64
 from oarlock.autograd._apply import apply
 from oarlock.autograd._primitive import Emit, Primitive, like
-from oarlock.ir import UNKNOWN
 from oarlock.nn._activations import relu
 from oarlock.nn._create import create_parameter
 from oarlock.nn._layer import Layer
-from oarlock.ops._elementwise import ADD
-from oarlock.ops._matmul import MATMUL
-from oarlock.ops._operands import index_operand, pair
+from oarlock.ops._matmul import LINEAR
+from oarlock.ops._operands import as_type, index_operand, pair
 from oarlock.tensor import SparseRows, Tensor
 from oarlock.tensor._convert import check_range
 
@@ -78,13 +76,9 @@ class Linear(Layer):
         [5, 4, 2]
         """
         x, weight = pair(input, self.weight, ("input", "weight"))
-        if x._data.shape[-1:] not in (weight._data.shape[:1], (UNKNOWN,)):
-            raise ValueError(
-                f"the last axis of input must have length {weight.shape[0]} (in_features), "
-                f"but its shape is {x.shape}"
-            )
-        product = apply(MATMUL, x, weight)
-        return product if self.bias is None else apply(ADD, *pair(product, self.bias))
+        if self.bias is None:
+            return apply(LINEAR, x, weight)
+        return apply(LINEAR, x, weight, as_type(self.bias, weight._data.dtype))
 
     def __repr__(self) -> str:
         return f"Linear({self.weight.shape[0]}, {self.weight.shape[1]})"
@@ -287,8 +281,9 @@ class Sequential(Layer):
         >>> ol.nn.Sequential(ol.nn.Linear(3, 2), ol.nn.Linear(2, 1)).forward(ol.ones([3])).shape
         [1]
         """
-        for layer in self._layers().values():
-            input = layer(input)
+        for layer in vars(self).values():
+            if isinstance(layer, Layer):
+                input = layer(input)
         return input
 
     def __getitem__(self, key: int | slice | str) -> Any:

@@ -1,17 +1,23 @@
 """Loss functions."""
 
+import functools
+import importlib
 from typing import Any
 
+import numpy as np
+
 from oarlock import _checks
-from oarlock._dtypes import COMPUTE
+from oarlock._dtypes import COMPUTE, int64
 from oarlock.autograd._apply import apply
 from oarlock.autograd._primitive import Emit, Primitive, like
 from oarlock.ir import Signature
-from oarlock.nn._activations import LOG_SOFTMAX
-from oarlock.ops._elementwise import binary
+from oarlock.nn._activations import LOG_SOFTMAX, SOFTMAX
+from oarlock.ops._elementwise import binary, unary
 from oarlock.ops._operands import agree, as_type, axis_of, floating, index_operand, operand, pair
 from oarlock.tensor._convert import check_range
 from oarlock.tensor._tensor import Tensor
+
+_SMALL = 4096
 
 
 def _check_reduction(reduction: Any) -> None:
@@ -68,7 +74,7 @@ def mse_loss(input: Any, label: Any, reduction: str = "mean") -> Tensor:
     return as_type(losses if reduction == "none" else getattr(losses, reduction)(), dtype)
 
 
-def _infer_pick(x: Any, label: Any, ignore_index: int, reduction: str) -> Signature:
+def _infer_entropy(x: Any, label: Any, ignore_index: int, reduction: str) -> Signature:
     if not (agree(label.shape, x.shape[:-1]) or agree(label.shape, (*x.shape[:-1], 1))):
         raise ValueError(
             f"label must hold one class for each row of input, so its shape must be "
@@ -85,41 +91,68 @@ def _kept(label: Any, ignore_index: int) -> tuple[Any, Any]:
     return rows, label if len(rows) == len(label) else label[rows]
 
 
-def _divisor(rows: Any, reduction: str) -> int:
-    return max(len(rows), 1) if reduction == "mean" else 1
+@functools.cache
+def _kernels() -> Any:
+    return importlib.import_module("oarlock._backend.entropy")
 
 
-def _pick(xp: Any, x: Any, label: Any, ignore_index: int, reduction: str) -> Any:
+def _is_small(x: Any, label: Any, reduction: str) -> bool:
+    """Say whether the compiled loops take this job; NumPy's vector code wins on larger ones."""
+    plain = type(x) is np.ndarray and x.ndim == 2 and label.dtype == int64
+    return plain and 0 < x.size <= _SMALL and reduction != "none"
+
+
+def _entropy(xp: Any, x: Any, label: Any, ignore_index: int, reduction: str) -> Any:
     classes = x.shape[-1]
+    if _is_small(x, label, reduction):
+        total, count = _kernels().total(np.ascontiguousarray(x), label.ravel(), ignore_index)
+        if count >= 0:
+            return np.array(total / (count or 1) if reduction == "mean" else total, x.dtype)
     rows, columns = _kept(label, ignore_index)
     check_range("label", columns, classes)
-    picked = x.reshape(label.size, classes)[rows, columns]
-    if reduction != "none":
-        return picked.sum() / -_divisor(rows, reduction)
     losses = xp.zeros(label.size, x.dtype)
-    losses[rows] = -picked
-    return losses.reshape(label.shape)
-
-
-def _pick_grad(xp: Any, g: Any, x: Any, label: Any, ignore_index: int, reduction: str) -> Any:
-    rows, columns = _kept(label, ignore_index)
-    gradient = xp.zeros((label.size, x.shape[-1]), x.dtype)
+    losses[rows] -= LOG_SOFTMAX.forward(xp, x.reshape(label.size, classes), 1)[rows, columns]
     if reduction == "none":
-        gradient[rows, columns] = -g.ravel()[rows]
-    else:
-        gradient[rows, columns] = g / -_divisor(rows, reduction)
-    return gradient.reshape(x.shape)
+        return losses.reshape(label.shape)
+    return losses.sum() / ((len(rows) or 1) if reduction == "mean" else 1)
 
 
-def _pick_derivative(emit: Emit, i: int, g: Any, result: Any, *operands: Any, **kept: Any) -> Any:
-    return emit(PICK_GRAD, g, *operands, **kept)
+def _entropy_grad(xp: Any, g: Any, x: Any, label: Any, ignore_index: int, reduction: str) -> Any:
+    if _is_small(x, label, reduction):
+        slopes, mean = np.empty(x.shape, x.dtype), reduction == "mean"
+        scores = np.ascontiguousarray(x)
+        _kernels().gradient(scores, label.ravel(), ignore_index, g.item(), mean, slopes)
+        return slopes
+    rows, columns = _kept(label, ignore_index)
+    slopes = SOFTMAX.forward(xp, x.reshape(label.size, x.shape[-1]), 1)
+    slopes[rows, columns] -= 1
+    slopes *= g.reshape(-1, 1) / ((len(rows) or 1) if reduction == "mean" else 1)
+    if len(rows) < label.size:
+        slopes[label.ravel() == ignore_index] = 0
+    return slopes.reshape(x.shape)
 
 
-_PICK_SETTINGS = ("ignore_index", "reduction")
-PICK_GRAD = Primitive("nll_loss_grad", like(1), _pick_grad, settings=_PICK_SETTINGS)
-#: Minus the element of each row that its label names; 0 for a row that is ignored.
-PICK = Primitive(
-    "nll_loss", _infer_pick, _pick, _pick_derivative, {0: (1,)}, _PICK_SETTINGS, checks=True
+def _entropy_derivative(
+    emit: Emit, i: int, g: Any, result: Any, x: Any, label: Any, ignore_index: int, reduction: str
+) -> Any:
+    return emit(ENTROPY_GRAD, g, x, label, ignore_index=ignore_index, reduction=reduction)
+
+
+_SETTINGS = ("ignore_index", "reduction")
+ENTROPY_GRAD = Primitive("cross_entropy_grad", like(1), _entropy_grad, settings=_SETTINGS)
+#: The usual case in one operation: scores, and one class for each row.
+ENTROPY = Primitive(
+    "cross_entropy",
+    _infer_entropy,
+    _entropy,
+    _entropy_derivative,
+    {0: (0, 1)},
+    _SETTINGS,
+    checks=True,
+)
+#: A logarithm that passes back 0 for 0, even at a probability of 0.
+LOG_PROBABILITY = unary(
+    "log_probability", lambda xp, x: xp.log(x), lambda xp, g, x: xp.where(g == 0, g, g / x)
 )
 #: x * y, but 0 where x is, so that a class that is masked with -inf adds nothing.
 WEIGH = binary(
@@ -186,30 +219,30 @@ def cross_entropy(
     axis = axis_of("axis", axis, ndim)
     if type(ignore_index) is not int:
         ignore_index = _checks.integer("ignore_index", ignore_index)
-    smoothing = _checks.real("label_smoothing", label_smoothing, at_least=0, at_most=1)
+    smoothing = label_smoothing
+    if type(smoothing) is not float or smoothing:
+        smoothing = _checks.real("label_smoothing", smoothing, at_least=0, at_most=1)
     soft = soft_label is not False and _checks.flag("soft_label", soft_label)
     label = operand("label", label, x) if soft else index_operand("label", label, x)
     x = as_type(x, COMPUTE[dtype])
-    order = [*range(axis), *range(axis + 1, ndim), axis]
-    moved = axis != ndim - 1 and label.ndim == ndim
+    order = None
     if axis != ndim - 1:
-        x, label = x.transpose(order), label.transpose(order) if moved else label
-    if use_softmax is True or _checks.flag("use_softmax", use_softmax):
-        logs = apply(LOG_SOFTMAX, x, axis=ndim - 1)
+        order = [*range(axis), *range(axis + 1, ndim), axis]
+        x, label = x.transpose(order), label.transpose(order) if label.ndim == ndim else label
+    scores = use_softmax is True or _checks.flag("use_softmax", use_softmax)
+    if scores and weight is None and not soft and not smoothing:
+        loss = apply(ENTROPY, x, label, ignore_index=ignore_index, reduction=reduction)
     else:
-        logs = x.log()
-    if weight is None and not soft and not smoothing:
-        loss = apply(PICK, logs, label, ignore_index=ignore_index, reduction=reduction)
-    else:
+        logs = apply(LOG_SOFTMAX, x, axis=ndim - 1) if scores else apply(LOG_PROBABILITY, x)
         loss = _general(logs, label, weight, ignore_index, reduction, soft, smoothing)
-    if moved and reduction == "none":
+    if order and loss.ndim == ndim:
         loss = loss.transpose([order.index(i) for i in range(ndim)])
     return as_type(loss, dtype)
 
 
 def _infer_target(label: Any, x: Any, ignore_index: int, soft: bool, smoothing: float) -> Signature:
     if not soft:
-        _infer_pick(x, label, ignore_index, "none")
+        _infer_entropy(x, label, ignore_index, "none")
     elif not agree(label.shape, x.shape):
         raise ValueError(
             f"with soft_label=True, label must have the shape of input, {list(x.shape)}, "

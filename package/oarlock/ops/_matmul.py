@@ -1,5 +1,6 @@
 """Matrix products and their gradients. A transpose is a view, never a copy."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,9 +9,11 @@ from oarlock._backend import gemm
 from oarlock._dtypes import COMPUTE, FLOAT_NAMES
 from oarlock.autograd._apply import apply
 from oarlock.autograd._primitive import Emit, Primitive, like
+from oarlock.autograd._sums import SUM_LIKE
 from oarlock.ir import UNKNOWN, Dims, Signature
 from oarlock.ops._operands import broadcast, pair
 from oarlock.ops._shape import TRANSPOSE
+from oarlock.tensor._convert import widen
 from oarlock.tensor._tensor import Tensor, method
 
 _READS = {0: (1,), 1: (0,)}
@@ -49,11 +52,11 @@ def _forward(xp: Any, x: Any, y: Any, x_num_col_dims: int, y_num_col_dims: int) 
 
 def _product_like(operand: Any, left: Any, right: Any) -> Any:
     """Return ``left @ right`` in the shape of ``operand``, and transposed in memory if it is."""
-    if operand.shape != (left.shape[0], right.shape[1]):
-        return gemm.matmul(left, right).reshape(operand.shape)
-    if operand.strides[0] < operand.strides[1]:
+    strides = operand.strides
+    if len(strides) == 2 and strides[0] < strides[1] and operand.shape[0] == len(left):
         return gemm.matmul(right.T, left.T).T
-    return gemm.matmul(left, right)
+    product = gemm.matmul(left, right)
+    return product if product.shape == operand.shape else product.reshape(operand.shape)
 
 
 def _grad_x(xp: Any, g: Any, x: Any, y: Any, x_num_col_dims: int, y_num_col_dims: int) -> Any:
@@ -99,17 +102,53 @@ def _batched_derivative(emit: Emit, i: int, g: Any, result: Any, x: Any, y: Any)
 
 
 # When y is one matrix or vector, all the rows of x go through a single product.
-MATMUL = Primitive(
-    "matmul",
-    _infer_matmul,
-    lambda xp, x, y: _forward(xp, x, y, x.ndim - 1, 1),
-    lambda emit, i, g, result, x, y: emit(
-        _GRADIENTS[i], g, x, y, x_num_col_dims=x.ndim - 1, y_num_col_dims=1
-    ),
-    _READS,
-    takes="stored",
-    checks=True,
+def _by_rows(xp: Any, x: Any, y: Any, bias: Any = None) -> Any:
+    product = gemm.matmul(x, y) if x.ndim == y.ndim == 2 else _forward(xp, x, y, x.ndim - 1, 1)
+    if bias is None:
+        return product
+    if product.itemsize == 2:
+        return (widen(product) + widen(bias)).astype(product.dtype)
+    product += bias
+    return product
+
+
+def _by_rows_grad_x(xp: Any, g: Any, x: Any, y: Any) -> Any:
+    if x.ndim == y.ndim == 2:
+        return _product_like(x, g, y.T)
+    return _grad_x(xp, g, x, y, x.ndim - 1, 1)
+
+
+def _by_rows_grad_y(xp: Any, g: Any, x: Any, y: Any) -> Any:
+    if x.ndim == y.ndim == 2:
+        return _product_like(y, x.T, g)
+    return _grad_y(xp, g, x, y, x.ndim - 1, 1)
+
+
+def _by_rows_derivative(
+    emit: Emit, i: int, g: Any, result: Any, x: Any, y: Any, bias: Any = None
+) -> Any:
+    return emit(SUM_LIKE, g, bias) if i == 2 else emit(_BY_ROWS_GRADIENTS[i], g, x, y)
+
+
+def _infer_linear(x: Any, weight: Any, bias: Any = None) -> Signature:
+    shape, (inputs, outputs) = x.shape, weight.shape
+    if not shape or (shape[-1] != inputs and UNKNOWN not in (shape[-1], inputs)):
+        raise ValueError(
+            f"the last axis of input must have length {inputs} (in_features), "
+            f"but its shape is {list(shape)}"
+        )
+    return (*shape[:-1], outputs), x.dtype
+
+
+_BY_ROWS_GRADIENTS = (
+    Primitive("matmul_grad_x", like(1), _by_rows_grad_x, takes="stored"),
+    Primitive("matmul_grad_y", like(2), _by_rows_grad_y, takes="stored"),
 )
+MATMUL = Primitive(
+    "matmul", _infer_matmul, _by_rows, _by_rows_derivative, _READS, takes="stored", checks=True
+)
+#: The same product with a bias, if there is one, added in place.
+LINEAR = dataclasses.replace(MATMUL, name="linear", infer=_infer_linear)
 BATCHED = Primitive(
     "batched_matmul",
     _infer_matmul,

@@ -84,18 +84,18 @@ def append_backward(loss: Tensor, parameter_list: Any = None, no_grad_set: Any =
         raise TypeError("loss must be a Tensor of a static Program; in eager mode call backward()")
     program = program_for(loss)
     given = program.all_parameters() if parameter_list is None else parameter_list
-    wanted = {id(tensor): tensor for tensor in _tensors("parameter_list", given, program)}
+    wanted = {tensor._op: tensor for tensor in _tensors("parameter_list", given, program)}
     stopped = _tensors("no_grad_set", () if no_grad_set is None else no_grad_set, program)
     # Keep only what lies between the loss and a wanted tensor, so that the rest costs nothing.
-    needed: dict[int, Tensor] = {}
-    for tensor in reversed(trace(loss, set(map(id, stopped)))):
-        if id(tensor) in wanted or any(id(operand) in needed for operand in tensor._op._operands):
-            needed[id(tensor)] = tensor
+    needed: dict[Operation, Tensor] = {}
+    for tensor in trace(loss, {tensor._op for tensor in stopped}):
+        if tensor._op in wanted or any(operand._op in needed for operand in tensor._op._operands):
+            needed[tensor._op] = tensor
     if not needed:
         return []
     with _training(program):
-        found = walk(list(reversed(needed.values())), apply(ONES_LIKE, loss), keep=wanted)
-    gradients = {id(tensor): gradient for tensor, gradient in found}
+        found = walk(list(needed.values()), apply(ONES_LIKE, loss), keep=wanted)
+    gradients = {tensor._op: gradient for tensor, gradient in found}
     return [(tensor, gradients[key]) for key, tensor in wanted.items() if key in gradients]
 
 

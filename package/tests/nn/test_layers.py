@@ -116,6 +116,27 @@ def test_labels_come_in_any_form(label):
     )
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_small_and_large_batches_agree(dtype, reduction):
+    scores = np.array([[1e4, 1e4 - 1, -np.inf], [np.nan, 0, 0], [0, 2, -30]], dtype)
+    results = []
+    for copies in 1, 1024:
+        x = ol.Parameter(np.tile(scores, (copies, 1)))
+        loss = F.cross_entropy(x, [1, -100, 2] * copies, reduction=reduction)
+        loss.backward()
+        per_loss, per_row = (1, copies) if reduction == "mean" else (copies, 1)
+        results.append([loss.item() / per_loss, *x.grad.numpy()[:3].ravel() * per_row])
+        assert np.isnan(F.cross_entropy(x, [1, 1, 2] * copies).item())
+    assert results[0] == pytest.approx(results[1], rel=8 * float(np.finfo(dtype).eps))
+
+
+def test_a_probability_of_zero_for_another_class_is_harmless():
+    p = ol.Parameter([[0.5, 0.5, 0.0]])
+    F.cross_entropy(p, [0], use_softmax=False).backward()
+    assert p.grad.tolist() == [[-2, 0, 0]]
+
+
 def test_a_float16_loss_does_not_overflow_on_the_way():
     assert F.mse_loss(ol.to_tensor([400.0, 0, 0, 0], "float16"), 0).item() == 40000
 

@@ -44,6 +44,12 @@ def embed(sparse, padding_idx=None):
     return Case(function, lambda t: t[IDS] * (np.array(IDS) != padding_idx)[..., None], ((5, 3),))
 
 
+def linear(x, weight, bias):
+    layer = ol.nn.Linear(4, 2)
+    vars(layer).update(weight=weight, bias=bias)
+    return layer(x)
+
+
 def entropy(target, combine, shape=(3, 4), label=None, **options):
     """A cross-entropy against the probabilities ``target``, whose rows ``combine`` reduces."""
     axis = options.get("axis", -1)
@@ -109,6 +115,9 @@ CASES = {
     "relu": Case(F.relu, lambda x: np.maximum(x, 0)),
     "sigmoid": Case(F.sigmoid, lambda x: 1 / (1 + np.exp(-x))),
     "softmax": Case(lambda x: F.softmax(x, 0), lambda x: softmax(x, 0)),
+    "linear": Case(linear, lambda x, w, b: x @ w + b, ((3, 4), (4, 2), (2,))),
+    "linear of a stack": Case(linear, lambda x, w, b: x @ w + b, ((2, 3, 4), (4, 2), (2,))),
+    "linear of a row": Case(linear, lambda x, w, b: x @ w + b, ((4,), (4, 2), (2,))),
     "embedding": embed(False),
     "sparse embedding": embed(True),
     "padded embedding": embed(True, 1),
