@@ -18,6 +18,7 @@ import llvmlite
 import numba
 import numpy as np
 from numba.core import caching, compiler, serialize
+from numba.core.runtime import rtsys
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 # Read at import, so that it describes the code that this process runs even if the files change.
@@ -57,7 +58,7 @@ class DiskCache(caching.NullCache):  # type: ignore[misc]
         checksum, payload = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
         if hashlib.sha256(payload).digest() != checksum:
             return None
-        context.refresh()
+        rtsys.initialize(context)  # all that loading needs; a full refresh takes half a second
         return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
 
     def save_overload(self, signature: Any, result: Any) -> None:
