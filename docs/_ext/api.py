@@ -82,7 +82,9 @@ def _pages() -> dict[str, str]:
     modules = [module for module in {**TITLES, **own} if module in own]
     by_value = {id(name.value): name for name in public.names()}
     pages = {name.path: _name_page(name) for name in public.names()}
-    pages["index"] = _heading("API reference")
+    pages["index"] = (
+        _heading("API reference") + "Every public name, by module.\n\n" + _toctree(modules) + "\n"
+    )
     for module in modules:
         offered = [
             by_value[id(value)]
@@ -93,7 +95,6 @@ def _pages() -> dict[str, str]:
         pages["index"] += _heading(TITLES.get(module, module), "-")
         pages["index"] += f".. rst-class:: module\n\n:mod:`{module}`\n\n"
         pages["index"] += f".. currentmodule:: {module}\n\n{_table(offered)}"
-    pages["index"] = pages["index"].replace("\n\n", f"\n\n{_toctree(modules)}\n", 1)
     return pages
 
 

@@ -2,6 +2,7 @@
 
 import builtins
 import pkgutil
+import re
 
 from docutils import nodes
 from sphinx.addnodes import pending_xref
@@ -43,5 +44,12 @@ def resolve(
     return content if _is_foreign(node["reftarget"]) else None
 
 
+def drop_back_links(app: Sphinx, page: str, _: str, context: dict, doctree: object) -> None:
+    """Sphinx links a source listing back as if all its names had one public module."""
+    if page.startswith("_modules/"):
+        context["body"] = re.sub(r'<a class="viewcode-back".*?</a>\n?', "", context["body"])
+
+
 def setup(app: Sphinx) -> None:
+    app.connect("html-page-context", drop_back_links)
     app.connect("missing-reference", resolve)

@@ -79,7 +79,7 @@ def write_indexes(app: Sphinx, error: Exception | None) -> None:
     # A script, because a page opened from disk may not fetch JSON.
     index = json.dumps([record for page in pages for record in page], ensure_ascii=False)
     Path(app.outdir, "searchindex.js").write_text(f"const PAGES = {index};\n", "utf-8")
-    lines = [f"# {app.config.project}", "", f"> {pages[0][0]['summary']}", ""]
+    lines = [f"# {app.config.project}", "", f"> {pages[0][0]['summary']}"]
     for page, *_ in pages[1:]:
         if page["url"].endswith("index.html") or "/" not in page["url"]:
             lines += ["", f"## {page['title']}", ""]

@@ -11,6 +11,8 @@ from playwright.sync_api import Page, Route
 
 FIRST_LOAD_BYTES = 1_500_000
 
+# Preloading would fetch the style sheets, which a page opened from disk may not do.
+_AXE = {"resultTypes": ["violations"], "preload": False}
 _SETTLE = "async () => { await window.MathJax?.startup?.promise; await document.fonts.ready; }"
 _UNRENDERED = """() => [...document.querySelectorAll(".math")]
     .filter((math) => !math.querySelector("mjx-container") || math.querySelector("mjx-merror"))
@@ -57,7 +59,7 @@ def faults(page: Page, url: str) -> list[str]:
         found.append(f"sideways scroll: {pixels} px")
     if (size := page.evaluate(_LOADED)) > FIRST_LOAD_BYTES:
         found.append(f"first load: {size} bytes")
-    for violation in Axe().run(page).response["violations"]:
+    for violation in Axe().run(page, options=_AXE).response["violations"]:
         if violation["impact"] in ("serious", "critical"):
             found.append(
                 f"accessibility: {violation['id']} at {violation['nodes'][0]['html'][:200]}"

@@ -37,10 +37,10 @@ def _prose(text: str, translate: Translate) -> str:
     """Translate each paragraph, and drop the markup that only a page needs."""
     text = _PARAGRAPH.sub(lambda found: found[1] + translate(found[2]), text)
     text = re.sub(r":\w+:`(?:~[\w.]+\.)?([^`]+?)(?: <[^`]+>)?`", r"\1", text)
-    return re.sub(r"``|\\ |^\.\. math::\n*", "", text, flags=re.MULTILINE)
+    return re.sub(r"``|\\ |^\.\. math:: ?", "", text, flags=re.MULTILINE)
 
 
-def _examples(text: str, translate: Translate) -> Iterator[str]:
+def _blocks(text: str, translate: Translate) -> Iterator[str]:
     for block in text.split("\n\n"):
         if block.startswith(">>>"):
             yield re.sub(r"(?<= # ).*", lambda comment: translate(comment[0]), block)
@@ -73,7 +73,7 @@ def _sections(value: object, translate: Translate) -> Iterator[tuple[str, str]]:
         if title in _docstrings.ENTRY_SECTIONS:
             yield title, "\n".join(_entries(title, text, translate))
         else:
-            yield title, "\n\n".join(_examples(text, translate))
+            yield title, "\n\n".join(filter(None, _blocks(text, translate)))
     if inspect.ismodule(value) or inspect.isclass(value):
         names = getattr(value, "__all__", None) or _docstrings.members(value)
         lines = (
