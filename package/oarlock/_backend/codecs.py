@@ -79,6 +79,28 @@ def encode(context: Any, builder: Any, dtype: DType, value: Any) -> Any:
     return context.compile_internal(builder, _narrow_float16, types.uint16(types.float32), [value])
 
 
+def pack(context: Any, builder: Any, dtype: DType, value: Any) -> Any:
+    """Emit the bits of a float32 that `NEAREST` or `STOCHASTIC` has already rounded."""
+    if dtype == bfloat16:
+        return builder.trunc(builder.lshr(builder.bitcast(value, _I32), _I32(16)), _I16)
+    return encode(context, builder, dtype, value)
+
+
+def _mix(bits: Any, factor: Any) -> Any:
+    bits = int(bits) % 2**32
+    return np.uint32((bits ^ bits >> 15) * int(factor) % 2**32)
+
+
+@primitive(_mix)
+def mix(typing: Any, bits: Any, factor: Any) -> Any:
+    """One round of a hash, whose high bits are the best. Numba would widen it to 64 bits."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.mul(builder.xor(args[0], builder.lshr(args[0], _I32(15))), args[1])
+
+    return types.uint32(types.uint32, types.uint32), emit
+
+
 def _converters(dtype: DType) -> tuple[Any, Any]:
     @primitive(lambda bits: np.float32(np.uint16(bits).view(dtype)))
     def widen(typing: Any, bits: Any) -> Any:
@@ -109,8 +131,8 @@ def _nearest_float16(value: Any) -> Any:
 @scalar
 def _stochastic_bfloat16(value: Any, noise: Any) -> Any:
     # The noise carries into the kept bits with a chance equal to the fraction that is cut off.
-    bits = np.uint32(bits_of(value) + np.uint32(noise >> np.uint32(16)))
-    return float_of(np.uint32(bits & np.uint32(0xFFFF0000))) if value == value else value
+    carry = np.uint32(noise >> np.uint32(16)) if value == value else np.uint32(0)
+    return float_of(np.uint32(np.uint32(bits_of(value) + carry) & np.uint32(0xFFFF0000)))
 
 
 @scalar

@@ -106,6 +106,19 @@ def stack(typing: Any, size: Any) -> Any:
     return types.int64(size), emit
 
 
+@primitive()
+def prefetch(typing: Any, address: Any) -> Any:
+    """Start fetching a cache line that is about to be written. Any address is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        line, word = builder.inttoptr(args[0], cgutils.voidptr_t), cgutils.int32_t
+        kind = ir.FunctionType(ir.VoidType(), [line.type, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [line, word(1), word(3), word(1)])
+
+    return types.void(types.int64), emit
+
+
 def _atomic(operation: str) -> Any:
     @primitive()
     def atomic(typing: Any, address: Any, index: Any, value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Bringing strided arrays and sparse gradients to the dense kernels, a chunk at a time."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,12 @@ from oarlock._backend.compiler import kernel, native, scalar
 from oarlock._backend.engine.cpu_driver import CHUNK
 from oarlock._backend.engine.element import row_at
 from oarlock._backend.engine.table import APPLY, NORM, UPDATE
-from oarlock._backend.memory import call, load, stack, store
+from oarlock._backend.memory import call, load, prefetch, stack, store
 from oarlock._dtypes import COMPUTE, Array
 
 _BUFFER_BYTES = 8 * CHUNK
+# How far a lazy update looks ahead, in rows, and how much of each row it asks for.
+_AHEAD, _AHEAD_ELEMENTS = 4, 128
 
 
 @scalar
@@ -68,6 +71,22 @@ def _spread(row: Any, buffer: int, start: int, stop: int) -> None:
         at += 1
 
 
+@scalar
+def _fetch(array: int, size: int, first: int, count: int) -> None:
+    if array:
+        for line in range((array + first * size) >> 6, (array + (first + count) * size + 63) >> 6):
+            prefetch(line << 6)
+
+
+@scalar
+def _look_ahead(row: Any, listed: int) -> None:
+    """Ask for a row that is coming, since the processor cannot guess scattered ones."""
+    first, count = load(row.rows, listed, np.int64) * row.width, min(row.width, _AHEAD_ELEMENTS)
+    _fetch(row.param, row.param_bytes, first, count)
+    for array in (row.master, row.slot0, row.slot1, row.slot2):
+        _fetch(array, max(row.param_bytes, 4), first, count)
+
+
 def _route(address: int, work: int, phase: int, start: int, stop: int, norms: int) -> None:
     row = row_at(address, 0)
     params, grads = stack(_BUFFER_BYTES), stack(_BUFFER_BYTES)
@@ -81,6 +100,8 @@ def _route(address: int, work: int, phase: int, start: int, stop: int, norms: in
             first = load(row.rows, listed, np.int64) * row.width + offset
             count = min(row.width - offset, count)
             grad += (start - first) * row.grad_bytes
+            if writes and listed + _AHEAD < row.listed:
+                _look_ahead(row, listed + _AHEAD)
         elif row.rows or row.grad_walk:
             if row.rows:
                 _spread(row, grads, start, stop)
@@ -107,15 +128,19 @@ def _sum_rows(rows: Array, values: Array, order: Array, unique: Array, sums: Arr
         fresh = count == 0 or rows[at] != unique[count - 1]
         count += fresh
         unique[count - 1], source, target = rows[at], values[at], sums[count - 1]
-        for column in range(len(source)):
-            target[column] = source[column] if fresh else target[column] + source[column]
+        if fresh:
+            for column in range(len(source)):
+                target[column] = source[column]
+        else:
+            for column in range(len(source)):
+                target[column] += source[column]
     return count
 
 
 def coalesce(rows: Array, values: Array, height: int) -> tuple[Array, Array]:
     """Return the distinct rows in order, and the sum of each one's values in the order given."""
     count, rows = len(rows), np.array(rows)
-    width = int(np.prod(values.shape[1:]))
+    width = math.prod(values.shape[1:])
     values = np.require(values, COMPUTE[values.dtype], ["C", "A", "W"]).reshape(count, width)
     if height * count < 2**63:  # NumPy's plain sort is many times faster than its stable one
         order = np.sort(rows * count + np.arange(count)) % max(count, 1)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from oarlock._backend import codecs, memory
+from oarlock._backend.codecs import mix
 from oarlock._backend.compiler import foreign, scalar
 from oarlock._backend.engine import streams
 from oarlock._backend.engine.description import MAX_SLOTS, Rule, Variant
@@ -59,10 +60,7 @@ def settler(rule: Rule) -> Scalar:
 @scalar
 def _scrambled(bits: Any) -> Any:
     """Return 32 bits that look unrelated to those of any neighbouring number."""
-    bits = np.uint32(bits)
-    bits = np.uint32(np.uint64(bits ^ (bits >> np.uint32(16))) * np.uint64(0x21F0AAAD))
-    bits = np.uint32(np.uint64(bits ^ (bits >> np.uint32(15))) * np.uint64(0x735A2D97))
-    return np.uint32(bits ^ (bits >> np.uint32(15)))
+    return mix(mix(np.uint32(bits), np.uint32(0x21F0AAAD)), np.uint32(0x735A2D97))
 
 
 @functools.cache
@@ -71,11 +69,11 @@ def _keeper(kind: DType | None, position: int) -> Scalar:
     if kind is not None and kind.itemsize == 2:
         flush, rounded = _keeper(float32, 0), codecs.STOCHASTIC[kind]
         # Each slot takes other bits of the element's noise.
-        spread = np.uint64((0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F)[position])
+        spread = np.uint32((0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F)[position])
 
         @scalar
         def keep_narrow(value: Any, noise: Any) -> Any:
-            return rounded(flush(value, noise), np.uint32(np.uint64(noise) * spread))
+            return rounded(flush(value, noise), mix(noise, spread))
 
         return keep_narrow
     if position or kind is None:
@@ -187,6 +185,8 @@ def update_pass(variant: Variant) -> Pass:
     rule, conditioned = foreign(variant.rule.update), _conditioner(variant)
     transformed = variant.rule.direction is not None and not variant.rule.reduces
     stochastic: Any = None if variant.master else codecs.STOCHASTIC.get(variant.param)
+    nearest: Any = codecs.NEAREST.get(variant.param)
+    has_master = variant.master
     rounds, noisy, real = stochastic is not None, _is_noisy(variant), variant.real.type
     keep0, keep1, keep2, keep3 = (
         _keeper(kind or variant.real, position)
@@ -201,9 +201,10 @@ def update_pass(variant: Variant) -> Pass:
         else:
             new, kept = rule(param, grad, state, constants[2])
         noise = _scrambled(index + constants[3]) if noisy else constants[3]
-        weight = stochastic(real(new), noise) if rounds else real(new)
+        exact = real(new)
+        weight = stochastic(exact, noise) if rounds else nearest(exact) if has_master else exact
         slots = kept + (grad, grad, grad, grad)  # the padding is never stored
-        first = (grad, weight, weight, keep0(slots[0], noise), keep1(slots[1], noise))
+        first = (grad, weight, exact, keep0(slots[0], noise), keep1(slots[1], noise))
         return first + (keep2(slots[2], noise), keep3(slots[3], noise), grad)
 
     reads = (variant.grad, *_stored(variant), variant.real if transformed else None)

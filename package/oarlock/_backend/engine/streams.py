@@ -27,7 +27,7 @@ def _stored(context: Any, kind: DType) -> Any:
 
 def _storable(context: Any, builder: Any, kind: DType, value: Any, given: Any) -> Any:
     value = context.cast(builder, value, given, numba.from_dtype(COMPUTE[kind]))
-    return codecs.encode(context, builder, kind, value) if kind.itemsize == 2 else value
+    return codecs.pack(context, builder, kind, value) if kind.itemsize == 2 else value
 
 
 def _label(made: Any, *details: Any) -> Any:
@@ -69,7 +69,7 @@ def reader(kinds: Kinds, absent: DType) -> Any:
 
 @functools.cache
 def writer(kinds: Kinds) -> Any:
-    """Return ``write(addresses, index, values)``, which rounds to nearest and skips each None."""
+    """Return ``write(addresses, index, values)``, for values already rounded; it skips each None."""
 
     @np.errstate(over="ignore")
     def body(addresses: Any, index: Any, values: Any) -> None:
