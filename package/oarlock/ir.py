@@ -109,7 +109,8 @@ class Operation:
     """A named computation with operands, results and attributes.
 
     An operation that has results has the attribute ``stop_gradient``, with one bool for each.
-    In eager mode it holds its operands only while a backward pass may need them.
+    In eager mode a stopped operation does not keep its operands alive, and a backward pass makes
+    the operations that it frees forget theirs.
 
     Parameters
     ----------
@@ -137,6 +138,7 @@ class Operation:
 
     __slots__ = (
         "_attributes",
+        "_glimpses",
         "_name",
         "_operands",
         "_output",
@@ -151,6 +153,7 @@ class Operation:
 
     # Results are held weakly, so that an eager graph has no cycles and is freed at once.
     _results: tuple[Callable[[], Value | None], ...]
+    _glimpses: list[Any]  # a stopped eager operation's operands: weak references, with their types
     _serial: int  # rises in the order of creation; 0 where backward has nothing to go through
     _output: Any  # the array of the result, while a backward pass may need it
     _time: int  # the write clock when an eager operation ran
@@ -196,7 +199,12 @@ class Operation:
         >>> ol.exp(w).get_defining_op().operands()[0] is w
         True
         """
-        return list(self._operands)
+        if not hasattr(self, "_glimpses"):
+            return list(self._operands)
+        return [
+            value if (value := alive()) is not None else Operation("freed", (), types).results()[0]
+            for alive, types in self._glimpses
+        ]
 
     def results(self) -> list[Value]:
         """Return the values that the operation produces.
@@ -326,10 +334,11 @@ class Operation:
         def label(op: Operation, index: int) -> str:
             return f"%{numbers.setdefault((id(op), index), len(numbers))}"
 
-        operands = ", ".join(label(value._op, value._index) for value in self._operands)
+        values = self.operands()
+        operands = ", ".join(label(value._op, value._index) for value in values)
         results = ", ".join(label(self, index) for index in range(len(self._types)))
         attributes = ",".join(f"{key}:{_format(value)}" for key, value in self.attrs().items())
-        inputs = ", ".join(_format_type(value.shape, value.dtype) for value in self._operands)
+        inputs = ", ".join(_format_type(value.shape, value.dtype) for value in values)
         outputs = ", ".join(_format_type(*signature) for signature in self._types) or "()"
         return (
             f'({results}) = "{self._name}" ({operands}) {{{attributes}}} : ({inputs}) -> {outputs}'

@@ -50,6 +50,14 @@ def test_the_operator_prints_with_its_attributes_and_types():
     )
 
 
+def test_a_stopped_operation_shows_its_operands_but_does_not_keep_them():
+    x = ol.ones([2])
+    op = (x + ol.ones([3, 1])).get_defining_op()
+    assert str(op) == '(%2) = "add" (%0, %1) {stop_gradient:[true]} : (2xf32, 3x1xf32) -> 3x2xf32'
+    assert op.operands()[0] is x
+    assert not isinstance(op.operands()[1], ol.Tensor)
+
+
 def test_an_attribute_of_ones_own_does_not_disturb_backward():
     w = ol.Parameter([1.0])
     loss = w.sum()

@@ -96,6 +96,7 @@ def apply(primitive: Primitive, *operands: Tensor, **attributes: Any) -> Tensor:
         program._append(op)
     elif stop:
         op._operands, op._serial = (), 0
+        op._glimpses = [(ref(operand), operand._op._types) for operand in operands]
     else:
         op._operands, op._serial = operands, next(_serials)
         op._output, op._time = data, _writes.latest.time

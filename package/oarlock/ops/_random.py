@@ -116,7 +116,10 @@ def uniform(
     """
     low = _checks.real("min", min)
     high, generator = _checks.real("max", max, at_least=low), _checks.integer("seed", seed) or None
-    return _draw(UNIFORM, shape, _float_type(dtype), place, generator=generator, low=low, high=high)
+    dtype = _float_type(dtype)
+    if not np.isfinite(convert(np.array([low, high, high - low]), dtype)).all():
+        raise ValueError(f"the interval from {low} to {high} is too wide for {dtype}")
+    return _draw(UNIFORM, shape, dtype, place, generator=generator, low=low, high=high)
 
 
 def rand(shape: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:

@@ -63,6 +63,7 @@ def test_randperm_has_one_order_in_every_type(dtype):
         (lambda: ol.randperm(-1), "n must be at least 0"),
         (lambda: ol.randint(3, 3), "empty"),
         (lambda: ol.uniform([1], min=1, max=0), "max must be"),
+        (lambda: ol.uniform([1], "float16", 0, 1e6), "too wide for float16"),
         (lambda: ol.zeros([-1]), "shape must be at least 0"),
         (lambda: ol.full([1], 300, "uint8"), "does not fit"),
         (lambda: ol.arange(0, 1, 0), "step must not be 0"),

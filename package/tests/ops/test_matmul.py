@@ -1,4 +1,7 @@
 import math
+import os
+import subprocess
+import sys
 from functools import partial
 
 import numpy as np
@@ -30,6 +33,14 @@ def check(x_shape, y_shape, a, b, dtype, stopped=()):
 @pytest.mark.parametrize("case", [((20, 5), (5, 21), 1, 1), ((3, 4, 2, 9), (3, 6, 1, 2, 3), 2, 2)])
 def test_the_operator_and_its_gradients(case, dtype, stopped):
     check(*case, dtype, stopped)
+
+
+def test_the_portable_path_passes_the_same_checks():
+    tests = f"{__file__}::test_the_operator_and_its_gradients"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests, "-k", "16"]
+    environment = os.environ | {"NUMBA_CPU_NAME": "generic"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert "12 passed" in done.stdout, done.stdout + done.stderr
 
 
 LENGTHS = st.lists(st.integers(0, 4), min_size=1, max_size=2)
