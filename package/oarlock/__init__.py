@@ -1,6 +1,5 @@
 """Fused optimizers, the ``matmul_with_flatten`` operator and samplers, compiled by Numba."""
 
-from oarlock import _framework, _help, random, serialization
 from oarlock import amp as amp
 from oarlock import distributed as distributed
 from oarlock import interop as interop
@@ -18,12 +17,78 @@ from oarlock._dtypes import float32 as float32
 from oarlock._dtypes import float64 as float64
 from oarlock._dtypes import int32 as int32
 from oarlock._dtypes import int64 as int64
-from oarlock._framework import *  # noqa: F403
-from oarlock._help import *  # noqa: F403
-from oarlock.random import *  # noqa: F403
-from oarlock.serialization import *  # noqa: F403
+from oarlock._help import help
+from oarlock.autograd import no_grad
+from oarlock.nn._create import create_parameter
+from oarlock.ops import (
+    abs,
+    arange,
+    cast,
+    concat,
+    exp,
+    full,
+    log,
+    matmul,
+    matmul_with_flatten,
+    mean,
+    ones,
+    rand,
+    randint,
+    randn,
+    randperm,
+    reshape,
+    sqrt,
+    sum,
+    tanh,
+    to_tensor,
+    transpose,
+    uniform,
+    zeros,
+)
+from oarlock.random import Generator, seed
+from oarlock.serialization import load, save
+from oarlock.static._programs import disable_static, enable_static
+from oarlock.tensor import ParamAttr, Parameter, SparseRows, Tensor
 
 __version__ = "0.1.0"
 
-__all__ = ["get_num_threads", "set_num_threads"]
-__all__ += _framework.__all__ + _help.__all__ + random.__all__ + serialization.__all__
+__all__ = [
+    "Generator",
+    "ParamAttr",
+    "Parameter",
+    "SparseRows",
+    "Tensor",
+    "abs",
+    "arange",
+    "cast",
+    "concat",
+    "create_parameter",
+    "disable_static",
+    "enable_static",
+    "exp",
+    "full",
+    "get_num_threads",
+    "help",
+    "load",
+    "log",
+    "matmul",
+    "matmul_with_flatten",
+    "mean",
+    "no_grad",
+    "ones",
+    "rand",
+    "randint",
+    "randn",
+    "randperm",
+    "reshape",
+    "save",
+    "seed",
+    "set_num_threads",
+    "sqrt",
+    "sum",
+    "tanh",
+    "to_tensor",
+    "transpose",
+    "uniform",
+    "zeros",
+]
