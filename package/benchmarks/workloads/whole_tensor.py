@@ -1,0 +1,94 @@
+"""The optimizers whose step depends on whole tensors: Lamb, Muon and LBFGS."""
+
+from functools import partial
+
+import numpy as np
+
+from benchmarks import Workload
+from benchmarks.workloads import _steps
+from benchmarks.workloads._steps import Step
+
+MATRICES = {
+    "20 of 64x64": [(64, 64)] * 20,
+    "4 of 512x512": [(512, 512)] * 4,
+    "a transformer block of width 512": [(512, 1536), (512, 512), (512, 2048), (2048, 512)],
+    "333x1001 and 777x129": [(333, 1001), (777, 129)],
+}
+
+
+def _normal(shapes, seed):
+    random = np.random.default_rng(seed)
+    return [random.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def our_muon(shapes):
+    import oarlock as ol
+
+    parameters = [ol.Parameter(weight) for weight in _normal(shapes, 0)]
+    for parameter, gradient in zip(parameters, _normal(shapes, 1), strict=True):
+        parameter.grad = gradient
+    return ol.optimizer.Muon(parameters=parameters).step
+
+
+def torch_muon(shapes):
+    import torch
+
+    parameters = [torch.from_numpy(weight).requires_grad_() for weight in _normal(shapes, 0)]
+    for parameter, gradient in zip(parameters, _normal(shapes, 1), strict=True):
+        parameter.grad = torch.from_numpy(gradient)
+    return torch.optim.Muon(parameters).step
+
+
+def _solving(size, iterations, search, make, wrap):
+    """Return a call that runs a new LBFGS on a quadratic, whose closure costs next to nothing."""
+    start, curvature = _normal([size], 0)[0], np.geomspace(1e-4, 1, size, dtype=np.float32)
+    weights = start.copy()
+
+    def call():
+        weights[...] = start
+        parameter, optimizer = make(weights)
+
+        def closure():
+            gradient = curvature * weights
+            parameter.grad = wrap(gradient)
+            return float(np.einsum("i,i", gradient, weights)) / 2
+
+        limits = {"max_iter": iterations, "max_eval": 10 * iterations}
+        optimizer(**limits, line_search_fn=search, tolerance_grad=0, tolerance_change=0).step(
+            closure
+        )
+
+    return call
+
+
+def our_lbfgs(*case):
+    import oarlock as ol
+
+    def make(weights):
+        parameter = ol.Parameter(weights)
+        return parameter, partial(ol.optimizer.LBFGS, parameters=[parameter])
+
+    return _solving(*case, make, np.asarray)
+
+
+def torch_lbfgs(*case):
+    import torch
+
+    def make(weights):
+        parameter = torch.from_numpy(weights).requires_grad_()
+        return parameter, partial(torch.optim.LBFGS, [parameter])
+
+    return _solving(*case, make, torch.from_numpy)
+
+
+_LAMB = {"oarlock": _steps.ours, "optax": _steps.optax_step, "paddle": _steps.paddle_step}
+_MUON = {"oarlock": our_muon, "torch": torch_muon}
+_LBFGS = {"oarlock": our_lbfgs, "torch": torch_lbfgs}
+
+WORKLOADS = [
+    *(Workload(f"Lamb, {model}", _LAMB, (Step("Lamb", model),), 1) for model in ("tiny", "25M")),
+    *(Workload(f"Muon, {name}", _MUON, (shapes,), 1) for name, shapes in MATRICES.items()),
+    Workload("LBFGS, 1,000 weights, 100 iterations", _LBFGS, (1000, 100, "strong_wolfe"), 1),
+    Workload("LBFGS, 100,000 weights, 50 iterations", _LBFGS, (10**5, 50, "strong_wolfe"), 1),
+    Workload("LBFGS, 2M weights, 20 iterations, no search", _LBFGS, (2 * 10**6, 20, None), 1),
+]

@@ -1,0 +1,153 @@
+"""GradScaler."""
+
+import numpy as np
+import pytest
+
+import oarlock as ol
+from oarlock.amp import GradScaler
+from tests.optimizer.common import assert_identical, each_optimizer, gradients_for, normal, trained
+
+
+def sgd(dtype=np.float32):
+    weight = ol.Parameter(np.ones(1, dtype))
+    return weight, ol.optimizer.SGD(0.25, parameters=[weight])
+
+
+def scales(scaler, gradients, pair=None):
+    """Take a step with each gradient, and return the scale after each."""
+    (weight, optimizer), seen = pair or sgd(), []
+    for gradient in gradients:
+        weight.grad = scaler.scale(np.array([gradient], np.float32))
+        scaler.step(optimizer)
+        scaler.update()
+        seen.append(scaler.state_dict()["scale"])
+    return seen
+
+
+@each_optimizer
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_scaled_run_with_overflows_equals_the_plain_one(cls, by_hand):
+    shapes, options = [(5, 7), (33,)], {"grad_clip": ol.nn.ClipGradByGlobalNorm(1.0)}
+    weights, scaler = normal(shapes, 0), GradScaler()
+    parameters = [ol.Parameter(weight) for weight in weights]
+    optimizer = cls(0.01, parameters=parameters, **options)
+    for step, spoiler in [(0, np.inf), (0, 0), (1, 0), (2, np.nan), (2, 0)]:
+        gradients = gradients_for(weights, step)
+        gradients[1][-1] += spoiler
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = scaler.scale(gradient)
+        if by_hand:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+    assert_identical(weights, trained(cls, normal(shapes, 0), **options))
+    assert (optimizer.skipped_steps, scaler.state_dict()["scale"]) == (2, 2**14)
+
+
+def test_the_scale_follows_runs_of_good_and_skipped_steps():
+    scaler, bad = GradScaler(True, 64, 4, 0.5, 3, 2), np.inf
+    seen = scales(scaler, [1, 1, bad, 1, 1, 1, bad, bad, bad, bad])
+    assert seen == [64, 64, 64, 64, 64, 256, 256, 128, 128, 64]
+    fixed = GradScaler(True, 64, incr_every_n_steps=1, use_dynamic_loss_scaling=False)
+    assert scales(fixed, [1, bad]) == [64, 64]
+
+
+def test_after_200_overflows_a_good_step_is_right():
+    scaler, pair = GradScaler(), sgd()
+    with pytest.warns(RuntimeWarning, match="smallest loss scale"):
+        assert scales(scaler, [np.inf] * 200, pair)[-1] == 1
+    scales(scaler, [2.0], pair)
+    assert pair[0].tolist() == [0.5]
+
+
+def test_the_scale_stays_finite_when_nothing_overflows():
+    assert scales(GradScaler(incr_every_n_steps=1), [0.0] * 200)[-1] == 2.0**64
+
+
+@pytest.mark.parametrize(("enable", "expected"), [(False, 0.0), (True, -(2.0**-10))])
+def test_it_saves_a_gradient_that_float16_would_lose(enable, expected):
+    weight, scaler = ol.Parameter(np.zeros(1, np.float16)), GradScaler(enable)
+    scaled = scaler.scale(weight.astype("float32").sum() * 2.0**-30)
+    scaled.backward()
+    scaler.minimize(ol.optimizer.SGD(2.0**20, parameters=[weight]), scaled)
+    assert weight.tolist() == [expected]
+
+
+def test_unscaling_widens_and_leaves_the_given_arrays_alone():
+    dense, sparse = (ol.Parameter(np.zeros((2, 1), np.float16)) for _ in range(2))
+    given = np.full((2, 1), 2.0**-14, np.float16)
+    dense.grad, sparse.grad = given, ol.SparseRows([1, 1], given)
+    GradScaler().unscale_(ol.optimizer.SGD(parameters=[dense, sparse]))
+    assert dense.grad.tolist() == sparse.grad.values.tolist() == [[2.0**-30]] * 2
+    assert (given == 2.0**-14).all()
+
+
+def test_clipping_by_hand_does_not_hide_an_overflow():
+    (weight, optimizer), scaler = sgd(), GradScaler()
+    weight.grad = [np.inf]
+    scaler.unscale_(optimizer)
+    weight.grad = np.clip(weight.grad.numpy(), -1, 1)
+    scaler.step(optimizer)
+    assert (weight.tolist(), optimizer.skipped_steps) == ([1.0], 1)
+
+
+def test_two_optimizers_skip_apart_and_share_one_scale():
+    (good, first), (bad, second), scaler = sgd(), sgd(), GradScaler(init_loss_scaling=4)
+    good.grad, bad.grad = [4.0], [np.nan]
+    scaler.step(second)
+    scaler.step(first)
+    scaler.update()
+    assert (good.tolist(), bad.tolist(), scaler.scale(1.0)) == ([0.75], [1.0], 2)
+
+
+def test_a_steps_outcome_is_not_read_before_the_scale_is_needed():
+    reads = []
+
+    class Outcome:
+        def __bool__(self):
+            reads.append(self)
+            return True
+
+    class Waiting(ol.optimizer.SGD):
+        def _update(self, gradients, unscale):
+            return Outcome()
+
+    scaler = GradScaler(init_loss_scaling=4)
+    scaler.step(Waiting())
+    scaler.update()
+    assert not reads
+    assert scaler.scale(1.0) == 2
+
+
+def test_it_resumes_through_a_file(tmp_path):
+    first, second = GradScaler(True, 8, 3, incr_every_n_steps=3), GradScaler()
+    scales(first, [1, 1])
+    ol.save(first.state_dict(), tmp_path / "scaler")
+    second.load_state_dict(ol.load(tmp_path / "scaler"))
+    with pytest.raises(ValueError, match="scale"):
+        second.set_state_dict(first.state_dict() | {"scale": np.nan})
+    assert scales(second, [1]) == [24]
+
+
+@pytest.mark.parametrize("calls", ["step step", "unscale_ unscale_", "step unscale_"])
+def test_calls_out_of_order_are_refused(calls):
+    (weight, optimizer), scaler = sgd(), GradScaler()
+    weight.grad = [1.0]
+    first, second = (getattr(scaler, name) for name in calls.split())
+    first(optimizer)
+    with pytest.raises(RuntimeError, match="update"):
+        second(optimizer)
+
+
+def test_minimize_refuses_a_loss_that_had_no_backward_pass():
+    weight, optimizer = sgd()
+    with pytest.raises(RuntimeError, match="backward"):
+        GradScaler().minimize(optimizer, weight.sum())
+
+
+@pytest.mark.parametrize(
+    "options", [{"init_loss_scaling": 0}, {"incr_ratio": 1}, {"decr_ratio": 1}]
+)
+def test_a_bad_option_is_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        GradScaler(**options)
