@@ -11,7 +11,7 @@ import numpy as np
 from oarlock._backend import devices
 from oarlock._backend.engine import cuda_kernels, element, interrupts, layout
 from oarlock._backend.engine.cuda_threads import TABLE
-from oarlock._backend.engine.description import Entry, Variant
+from oarlock._backend.engine.description import Entry, Rule, Variant
 from oarlock._backend.engine.element import Pass
 from oarlock._backend.engine.plan import Cleaner, Outdated, Plan
 from oarlock._backend.engine.state import allocate, order_of
@@ -25,6 +25,15 @@ _EMPTY = 16  # stands for the address of an empty gradient, which may be 0
 def norm_stage(variant: Variant) -> Pass:
     """Return the pass that measures the gradient of a variant."""
     return element.norm_pass(variant.grad)
+
+
+_STAGES: tuple[Stage, ...] = norm_stage, element.direction_pass, element.update_pass
+
+
+def sweeps(stage: Stage, rule: Rule) -> bool:
+    """Say whether a rule's rows join a pass over all rows. Transformed ones go one at a time."""
+    plain = rule.direction is None and stage is element.update_pass
+    return stage is norm_stage or plain or rule.reduces
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +91,9 @@ class CudaPlan(Plan):
 
     def __init__(self, entries: list[Entry]) -> None:
         super().__init__(entries)
-        count, (self._rule,) = len(entries), {entry.rule for entry in entries}
+        count, self._rules = len(entries), list(dict.fromkeys(entry.rule for entry in entries))
+        self.table["settle"] = [self._rules.index(entry.rule) for entry in entries]
+        self._transformed = [index for index, entry in enumerate(entries) if entry.transform]
         self._place = self._state_place = devices.place_of(entries[0].array)
         self._job = np.zeros(TABLE + self.table.nbytes + 16 * count, np.uint8)
         table = self._job[TABLE : TABLE + self.table.nbytes].view(ROW)
@@ -114,7 +125,7 @@ class CudaPlan(Plan):
         rate: float,
         unscale: float | None,
     ) -> SupportsInt:
-        guarded, count = self.guarded or unscale is not None, len(self.entries)
+        guarded = self.guarded or unscale is not None
         with devices.using(self._place):
             sources = self._bind(arrays, gradients, clean)
             self._arrange(guarded)
@@ -122,7 +133,7 @@ class CudaPlan(Plan):
             with interrupts.deferred():
                 if not guarded:
                     self._fetch_counts()
-                    self._settle_on_host(self.table.ctypes.data, count, rate, True)
+                    self._settle_on_host(len(self.entries), rate, counts=True)
                 job = self._guard(rate, unscale) if guarded else None
                 self._update(job, sources, scratch, rate)
                 for index, source in sources.items():
@@ -133,6 +144,10 @@ class CudaPlan(Plan):
                     return 0
                 self._wait = devices.fence()
                 return Verdict(job, self._wait)
+
+    def _settle_on_host(self, count: int, rate: float, *, counts: bool) -> None:
+        for number, rule in enumerate(self._rules):
+            cuda_kernels.host_settler(rule)(self.table.ctypes.data, number, count, rate, counts)
 
     def _fetch_counts(self) -> None:
         if self._counts is not None:
@@ -212,7 +227,7 @@ class CudaPlan(Plan):
 
     def _arrange(self, guarded: bool) -> None:
         """Number the chunks, variant by variant, and compile all that the step will run."""
-        table, rule = self.table, self._rule
+        table = self.table
         work = np.where(table["grad"] != 0, self._sizes, 0)
         arrangement = guarded, work.tobytes(), self._kinds.tobytes()
         if arrangement == self._arrangement:
@@ -224,19 +239,17 @@ class CudaPlan(Plan):
         table["first_chunk"] = table["end_chunk"] - chunks
         totals = [int(chunks[self._kinds == kind].sum()) for kind in self._variants.values()]
         spans = zip(self._variants, totals, itertools.accumulate(totals), strict=True)
-        stages: list[Stage] = [element.update_pass]
-        stages += [norm_stage] * guarded + [element.direction_pass] * (rule.direction is not None)
-        self._launches = {stage: [] for stage in stages}
-        for (variant, total, end), stage in itertools.product(spans, stages):
-            if total:
+        self._launches = {stage: [] for stage in _STAGES}
+        for (variant, total, end), stage in itertools.product(spans, _STAGES):
+            wanted = {norm_stage: guarded, element.direction_pass: variant.rule.direction}
+            if total and wanted.get(stage, True):
                 kernel, launches = self._kernel(stage, variant), self._launches[stage]
-                if launches and launches[-1][0] is kernel:
+                if launches and launches[-1][0] is kernel and launches[-1][2] == end - total:
                     launches[-1][2] = end
-                else:
+                elif sweeps(stage, variant.rule):
                     launches.append([kernel, end - total, end])
-        self._settle_on_host = cuda_kernels.host_settler(rule)
-        self._settle_on_host(0, 0, 0.0, False)
-        if guarded:
+        self._settle_on_host(0, 0.0, counts=False)
+        for rule in self._rules if guarded else ():
             cuda_kernels.clip_kernel(rule)
         self._arrangement = arrangement
 
@@ -247,9 +260,10 @@ class CudaPlan(Plan):
 
     def _scratch(self) -> Any:
         """Return the memory in which the directions are transformed, one after another."""
-        if self._rule.direction is None or self._rule.reduces:
+        if not self._transformed:
             return None
-        size = max(e.array.size * COMPUTE[e.array.dtype].itemsize for e in self.entries)
+        arrays = [self._arrays[index] for index in self._transformed]
+        size = max(array.size * COMPUTE[array.dtype].itemsize for array in arrays)
         scratch = allocate([size], np.dtype(np.uint8), [0], self._state_place)
         self.table["direction"] = devices.address(scratch)
         return scratch
@@ -265,12 +279,12 @@ class CudaPlan(Plan):
     def _sweep(self, stage: Stage, job: Any, only: int | None = None) -> None:
         """Run one pass on the GPU, over all rows or only one."""
         count, partials = len(self.entries), devices.address(self._partials)
-        for kernel, first, end in self._launches[stage]:
-            if only is not None:
-                row = self.table[only]
-                first, end = max(first, int(row["first_chunk"])), min(end, int(row["end_chunk"]))
-            if first < end:
-                self._launch(kernel, end - first, job, count, first, partials)
+        launches = self._launches[stage]
+        if only is not None:
+            kernel = self._kernel(stage, list(self._variants)[self._kinds[only]])
+            launches = [[kernel, *self.table[["first_chunk", "end_chunk"]][only].item()]]
+        for kernel, first, end in launches:
+            self._launch(kernel, end - first, job, count, first, partials)
 
     def _guard(self, rate: float, unscale: float | None) -> Any:
         """Upload the job, and let the GPU decide on the step and write its constants."""
@@ -278,30 +292,30 @@ class CudaPlan(Plan):
             self._counts = devices.move(np.append(self.table["step"], (0, 0)), self._place)
         job, count, steps = self._upload(), len(self.entries), devices.address(self._counts)
         self._sweep(norm_stage, job)
-        self._launch(
-            cuda_kernels.clip_kernel(self._rule),
-            self._clip_blocks,
-            *(job, count, int(self._listing[-1, 0]), devices.address(self._partials)),
-            *(steps, steps + 8 * (count + (unscale is not None))),
-            *(rate, 1.0 if unscale is None else unscale),
-        )
+        chunks, tally = int(self._listing[-1, 0]), steps + 8 * (count + (unscale is not None))
+        for number, rule in enumerate(self._rules):
+            self._launch(
+                cuda_kernels.clip_kernel(rule),
+                self._clip_blocks,
+                *(job, number, count, chunks, devices.address(self._partials), steps, tally),
+                *(rate, 1.0 if unscale is None else unscale),
+            )
         return job
 
     def _update(self, job: Any, sources: dict[int, Sources], scratch: Any, rate: float) -> None:
-        """Apply the rule. ``job`` is None if the constants are in the host's table."""
-        job = self._upload() if job is None else job
-        if scratch is not None:
-            self._transform(scratch, lambda stage, index: self._sweep(stage, job, index))
-            return
-        if self._rule.reduces:
-            self._sweep(element.direction_pass, job)
-            adapt = cuda_kernels.adapt_kernel(self._rule)
-            self._launch(adapt, len(self.entries), job, devices.address(self._partials), rate)
+        """Apply the rules. ``job`` is None if the constants are in the host's table."""
+        job, partials = self._upload() if job is None else job, devices.address(self._partials)
+        self._sweep(element.direction_pass, job)
+        for number, rule in enumerate(self._rules):
+            if rule.reduces:
+                adapt = cuda_kernels.adapt_kernel(rule)
+                self._launch(adapt, len(self.entries), job, number, partials, rate)
         self._sweep(element.update_pass, job)
+        self._transform(scratch, lambda stage, index: self._sweep(stage, job, index))
 
     def _transform(self, scratch: Any, sweep: Callable[[Stage, int], object]) -> None:
         """Update the rows whose direction is transformed whole, one at a time."""
-        for index in np.flatnonzero(self.table["work"]).tolist():
+        for index in filter(self.table["work"].__getitem__, self._transformed):
             entry, order = self.entries[index], self._orders[index]
             assert entry.transform is not None
             real, stored = COMPUTE[entry.array.dtype], entry.array.transpose(order).shape

@@ -1,4 +1,8 @@
-"""The kernels of a step on a GPU. Their arguments are addresses and numbers, and nothing else."""
+"""The kernels of a step on a GPU. Their arguments are addresses and numbers, and nothing else.
+
+A kernel made for a rule takes the rule's ``number``, and leaves alone the rows that have another
+in their ``settle`` field.
+"""
 
 import functools
 import math
@@ -111,12 +115,12 @@ def clip_kernel(rule: Rule) -> Any:
     settle = element.settler(rule)
 
     def clip(
-        job: int, count: int, chunks: int, partials: int, steps: int, tally: int,
+        job: int, number: int, count: int, chunks: int, partials: int, steps: int, tally: int,
         rate: float, unscale: float,
     ) -> None:  # fmt: skip
         table, block, thread = job + TABLE, int(cuda.blockIdx.x), int(cuda.threadIdx.x)
         if load(job, 0, np.int64):
-            if block == 0 and thread == 0:
+            if number == 0 and block == 0 and thread == 0:
                 store(tally, 0, load(tally, 0, np.int64) + 1)
             return
         alone, first, last, first_chunk, end_chunk = block > 0, 0, count, 0, chunks
@@ -126,7 +130,7 @@ def clip_kernel(rule: Rule) -> Any:
         norm, joint = _gathered(partials, first_chunk, end_chunk)
         for index in range(first + thread, last, _THREADS):
             row = row_at(table, index)
-            if row.grad != 0 and _clips_alone(row) == alone:
+            if row.grad != 0 and row.settle == number and _clips_alone(row) == alone:
                 row.step = load(steps, index, np.int64)
                 begin(row, norm if alone else joint, unscale)
                 store(steps, index, row.step)
@@ -140,10 +144,10 @@ def adapt_kernel(rule: Rule) -> Any:
     """Return the kernel in which each block gives a row the norms of its direction pass."""
     settle = element.settler(rule)
 
-    def adapt(job: int, partials: int, rate: float) -> None:
+    def adapt(job: int, number: int, partials: int, rate: float) -> None:
         address = job + TABLE + np.int64(cuda.blockIdx.x) * ROW_BYTES
         row = row_at(address, 0)
-        if load(job, 0, np.int64) or not row.work:
+        if load(job, 0, np.int64) != 0 or row.work == 0 or row.settle != number:
             return
         param_norm, direction_norm = _gathered(partials, row.first_chunk, row.end_chunk)
         if cuda.threadIdx.x == 0:
@@ -175,10 +179,10 @@ def host_settler(rule: Rule) -> Any:
     """Return the CPU's function that writes the constants of a table, and may count a step."""
     settle = element.settler(rule)
 
-    def settle_rows(table: int, count: int, rate: float, counts: bool) -> None:
+    def settle_rows(table: int, number: int, count: int, rate: float, counts: bool) -> None:
         for index in range(count):
             row = row_at(table, index)
-            if row.grad:
+            if row.grad != 0 and row.settle == number:
                 if counts:
                     begin(row, 0.0, 1.0)
                 settle(table + index * ROW_BYTES, rate)

@@ -14,7 +14,7 @@ import numpy as np
 from oarlock._backend import devices, memory, pool, transfers
 from oarlock._backend.compiler import native
 from oarlock._backend.engine import cpu_kernels, element
-from oarlock._backend.engine.cuda import CudaPlan, Sources, Stage, norm_stage
+from oarlock._backend.engine.cuda import CudaPlan, Sources, Stage, norm_stage, sweeps
 from oarlock._backend.engine.cuda_threads import TABLE
 from oarlock._backend.engine.description import Entry, Variant
 from oarlock._backend.engine.element import row_at
@@ -90,12 +90,10 @@ class OffloadPlan(CudaPlan):
         }
         devices.fence()()
         sweep = functools.partial(self._stream, listed)
-        if scratch is not None:
-            self._transform(scratch, sweep)
-        else:
-            if self._rule.reduces:
-                self._adapt(sweep(element.direction_pass), rate)
-            sweep(element.update_pass)
+        if any(rule.reduces for rule in self._rules):
+            self._adapt(sweep(element.direction_pass), rate)
+        sweep(element.update_pass)
+        self._transform(scratch, sweep)
         for index, source in lazy.items():
             source.param[source.rows] = listed[index].param
 
@@ -107,7 +105,7 @@ class OffloadPlan(CudaPlan):
             row = table[(address - start) // ROW_BYTES]
             row["param_norm"] = math.hypot(row["param_norm"], first)
             row["direction_norm"] = math.hypot(row["direction_norm"], second)
-        self._settle_on_host(start, len(table), rate, False)
+        self._settle_on_host(len(table), rate, counts=False)
 
     def _loads(self, listed: dict[int, Sources], stage: Stage, only: int | None) -> list[_Load]:
         """Cut the rows into what fills one window after another."""
@@ -115,7 +113,8 @@ class OffloadPlan(CudaPlan):
         fields = table[["work", "param", "grad", "param_bytes", "grad_bytes"]]
         kernel_of = functools.cache(lambda kind: self._kernel(stage, variants[kind]).address)
         first_row, bases = table.ctypes.data, [window.ctypes.data for window in self._windows]
-        for index in range(len(table)) if only is None else [only]:
+        joining = (i for i, entry in enumerate(self.entries) if sweeps(stage, entry.rule))
+        for index in joining if only is None else [only]:
             work, param, grad, param_bytes, grad_bytes = fields[index].item()
             rows = start = 0
             if index in listed:

@@ -18,7 +18,7 @@ from oarlock._dtypes import COMPUTE, DType
 
 Kinds = tuple[DType | None, ...]
 VECTOR_BYTES = 16
-_I32 = ir.IntType(32)
+_I16, _I32 = ir.IntType(16), ir.IntType(32)
 
 
 def _stored(context: Any, kind: DType) -> Any:
@@ -151,11 +151,34 @@ def lanes_of(*groups: Kinds | None) -> int:
 def _vectors(context: Any, builder: Any, kind: DType, address: Any, index: Any, lanes: int) -> Any:
     """Emit a pointer to each 128-bit piece of ``lanes`` elements."""
     start = memory.pointer(context, builder, address, index, _stored(context, kind))
-    # Words, since NVVM splits a vector of eight 16-bit numbers.
-    vector = ir.PointerType(ir.VectorType(ir.IntType(32), 4), start.type.addrspace)
-    first = builder.bitcast(start, vector)
+    # 16-bit numbers go two to a word, since NVVM splits a vector of eight.
+    word = _I32 if kind.itemsize == 2 else _stored(context, kind)
+    vector = ir.VectorType(word, VECTOR_BYTES // max(kind.itemsize, 4))
+    first = builder.bitcast(start, ir.PointerType(vector, start.type.addrspace))
     pieces = range(lanes * kind.itemsize // VECTOR_BYTES)
     return [builder.gep(first, [index.type(piece)], inbounds=True) for piece in pieces]
+
+
+def _load_lanes(context: Any, builder: Any, kind: DType, sources: list[Any]) -> list[Any]:
+    vectors = [builder.load(source, align=VECTOR_BYTES) for source in sources]
+    words = [builder.extract_element(v, _I32(at)) for v in vectors for at in range(v.type.count)]
+    if kind.itemsize > 2:
+        return words
+    halves = [builder.trunc(builder.lshr(word, _I32(at)), _I16) for word in words for at in (0, 16)]
+    return [codecs.decode(context, builder, kind, half) for half in halves]
+
+
+def _store_lanes(builder: Any, kind: DType, targets: list[Any], values: list[Any]) -> None:
+    if kind.itemsize == 2:
+        wide = [builder.zext(value, _I32) for value in values]
+        pairs = zip(wide[::2], wide[1::2], strict=True)
+        values = [builder.or_(low, builder.shl(high, _I32(16))) for low, high in pairs]
+    words = iter(values)
+    for target in targets:
+        vector = target.type.pointee(ir.Undefined)
+        for at in range(vector.type.count):
+            vector = builder.insert_element(vector, next(words), _I32(at))
+        builder.store(vector, target, align=VECTOR_BYTES)
 
 
 @functools.cache
@@ -180,12 +203,8 @@ def lanes_reader(kinds: Kinds, absent: DType, lanes: int) -> Any:
     def column(context: Any, builder: Any, kind: DType | None, address: Any, index: Any) -> Any:
         if kind is None:
             return [_stored(context, absent)(0)] * lanes
-        shape, values = ir.VectorType(_stored(context, kind), VECTOR_BYTES // kind.itemsize), []
-        for source in _vectors(context, builder, kind, address, index, lanes):
-            vector = builder.bitcast(builder.load(source, align=VECTOR_BYTES), shape)
-            values += [builder.extract_element(vector, _I32(at)) for at in range(shape.count)]
-        narrow = kind.itemsize == 2
-        return [codecs.decode(context, builder, kind, v) for v in values] if narrow else values
+        sources = _vectors(context, builder, kind, address, index, lanes)
+        return _load_lanes(context, builder, kind, sources)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         sources = zip(kinds, cgutils.unpack_tuple(builder, args[0]), strict=True)
@@ -213,20 +232,12 @@ def lanes_writer(kinds: Kinds, lanes: int) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         for stream, kind in written:
-            shape = ir.VectorType(_stored(context, kind), VECTOR_BYTES // kind.itemsize)
+            values = [builder.extract_value(args[2], (lane, stream)) for lane in range(lanes)]
+            given = signature.args[2][0][stream]
+            values = [_storable(context, builder, kind, value, given) for value in values]
             address = builder.extract_value(args[0], stream)
-            for piece, target in enumerate(
-                _vectors(context, builder, kind, address, args[1], lanes)
-            ):
-                vector = shape(ir.Undefined)
-                for at in range(shape.count):
-                    lane = piece * shape.count + at
-                    value = builder.extract_value(args[2], (lane, stream))
-                    value = _storable(
-                        context, builder, kind, value, signature.args[2][lane][stream]
-                    )
-                    vector = builder.insert_element(vector, value, _I32(at))
-                builder.store(builder.bitcast(vector, target.type.pointee), target, VECTOR_BYTES)
+            targets = _vectors(context, builder, kind, address, args[1], lanes)
+            _store_lanes(builder, kind, targets, values)
 
     @primitive(body)
     def write_lanes(typing: Any, addresses: Any, index: Any, values: Any) -> Any:

@@ -1,0 +1,131 @@
+"""Blocks and chunks of their real size, on hundreds of ragged tensors at every misalignment.
+
+The simulator is too slow for that, so there the threads' code runs under njit, thread by thread.
+"""
+
+import functools
+import math
+
+import numpy as np
+import pytest
+
+import oarlock as ol
+from oarlock._backend import devices
+from oarlock._backend.compiler import kernel
+from oarlock._backend.engine import cuda_kernels, cuda_threads
+from oarlock._backend.engine.cuda_threads import row_of
+from oarlock._backend.memory import store
+from tests.gpu.pairs import Pair, assert_near, assert_same_state, fetch, put
+from tests.optimizer.common import assert_identical, normal, train
+
+THREADS, CHUNK = cuda_kernels.CARD
+
+
+@functools.cache
+def compiled_pass(work):
+    if work.writes is not None:
+        write = cuda_threads.writing(work, cuda_kernels.CARD)
+
+        def update(blocks, job, count, first_chunk, partials):
+            for chunk in range(first_chunk, first_chunk + blocks):
+                for thread in range(THREADS):
+                    write(row_of(job, count, chunk), chunk, thread)
+
+        return kernel(update)
+    share = cuda_threads.measuring(work, cuda_kernels.CARD)
+
+    def measure(blocks, job, count, first_chunk, partials):
+        for chunk in range(first_chunk, first_chunk + blocks):
+            first = second = 0.0
+            for thread in range(THREADS):
+                norms = share(row_of(job, count, chunk), chunk, thread)
+                first, second = math.hypot(first, norms[0]), math.hypot(second, norms[1])
+            store(partials, 2 * chunk, first)
+            store(partials, 2 * chunk + 1, second)
+
+    return kernel(measure)
+
+
+@pytest.fixture(autouse=True)
+def _real_sizes(monkeypatch):
+    if devices.simulated():
+        launch = devices.launch
+
+        def either(kernel, blocks, threads, *arguments):
+            if hasattr(kernel, "nopython_signatures"):
+                return kernel(blocks, *arguments)
+            return launch(kernel, blocks, threads, *arguments)
+
+        monkeypatch.setattr(cuda_kernels, "GEOMETRY", cuda_kernels.GEOMETRY._replace(chunk=CHUNK))
+        monkeypatch.setattr(cuda_kernels, "pass_kernel", compiled_pass)
+        monkeypatch.setattr(devices, "launch", either)
+
+
+def ragged(count):
+    """Return slices of one buffer with gaps between them, and its length."""
+    random = np.random.default_rng(0)
+    edges = [base + near for base in (8, THREADS * 8, CHUNK, 3 * CHUNK) for near in range(-2, 3)]
+    lengths = [*edges, *edges, 0, 1, *np.geomspace(1, 2 * CHUNK, count - 42).astype(int)]
+    slices, start = [], 0
+    for number, length in enumerate(lengths):
+        # The second set of edges is misaligned; of the rest, half are.
+        aligned = number < 20 or (number >= 40 and number % 2)
+        start = (start // 8 + 1) * 8 + (0 if aligned else int(random.integers(1, 8)))
+        slices.append(slice(start, start + length))
+        start += length
+    return [slices[index] for index in random.permutation(count)], start + 8
+
+
+@pytest.mark.parametrize(
+    ("cls", "dtype", "count"),
+    [
+        (ol.optimizer.AdamW, "float32", 400),
+        (ol.optimizer.AdamW, "bfloat16", 400),
+        (ol.optimizer.Lamb, "float64", 100),
+    ],
+)
+def test_each_element_is_updated_once_and_no_gap_is_touched(cls, dtype, count):
+    slices, size = ragged(count)
+    (start,), results = normal([size], 0, dtype), []
+    for move in np.array, put:
+        buffer = move(start)
+        weights = [buffer[part] for part in slices]
+        optimizer = cls(0.1, parameters=weights)
+        for step in 1, 2:
+            flat = move(normal([size], step, dtype)[0])
+            gradients = [None if n % 7 == step else flat[part] for n, part in enumerate(slices)]
+            optimizer.apply_gradients(zip(weights, gradients, strict=True))
+        results.append((fetch(buffer), optimizer))
+    (expected, on_cpu), (actual, on_gpu) = results
+    assert_near(actual, expected)
+    assert_same_state(on_gpu, on_cpu)
+    gaps = np.ones(size, bool)
+    for part in slices:
+        gaps[part] = False
+    assert_identical(actual[gaps], start[gaps])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_lane_draws_the_noise_of_its_own_index(dtype):
+    host = normal([3 * CHUNK + 5], 0, dtype)
+    device = [put(host[0])]
+    train(ol.optimizer.SGD(0.125, host, multi_precision=False), host)
+    train(ol.optimizer.SGD(0.125, device, multi_precision=False), device, arrange=put)
+    assert_identical(fetch(device[0]), host[0])
+
+
+@pytest.mark.parametrize("width", [1, 12, 1001, CHUNK + 4])
+def test_lazy_rows_may_straddle_chunks(width, monkeypatch):
+    if devices.simulated():  # its kernel for summing rows has a test of its own
+        from oarlock._backend.engine import cpu_routes, cuda
+
+        def coalesce(rows, values):
+            return tuple(map(put, cpu_routes.coalesce(fetch(rows), fetch(values), height)))
+
+        monkeypatch.setattr(cuda, "coalesce", coalesce)
+    height = 6 * CHUNK // width + 3
+    pair = Pair(ol.optimizer.AdamW, shapes=[(height, width)], lazy_mode=True)
+    for seed in range(2):
+        rows = np.random.default_rng(seed).integers(height, size=height)
+        pair.step([ol.SparseRows(rows, normal([(height, width)], seed)[0])])
+    pair.assert_agree()

@@ -1,0 +1,143 @@
+"""The optimizers' kernels, compiled and assembled for real GPUs with no driver."""
+
+import inspect
+import re
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import oarlock as ol
+from oarlock._backend import devices, engine
+from oarlock._backend.engine import cuda_kernels, element
+from tests.optimizer.common import each_dtype, each_optimizer
+
+CAPABILITIES = [(8, 0), (9, 0)]
+
+
+class Compiled(NamedTuple):
+    ptx: str
+    registers: int
+    spilled: int
+
+
+@pytest.fixture(autouse=True)
+def _no_driver(monkeypatch):
+    device = SimpleNamespace(compute_capability=CAPABILITIES[0])
+    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)
+    monkeypatch.setattr(devices, "jit", lambda function: function)
+
+
+def linked(code, *options):
+    """Return what nvJitLink, which also makes the code that a card runs, gives and says."""
+    from cuda.bindings import nvjitlink
+
+    options = [*options, "-lto", "-no-cache"]
+    handle = nvjitlink.create(len(options), options)
+    nvjitlink.add_data(handle, nvjitlink.InputType.LTOIR, code, len(code), "kernel")
+    nvjitlink.complete(handle)
+    if "-ptx" in options:
+        text = bytearray(nvjitlink.get_linked_ptx_size(handle))
+        nvjitlink.get_linked_ptx(handle, text)
+    else:
+        text = bytearray(nvjitlink.get_info_log_size(handle))
+        nvjitlink.get_info_log(handle, text)
+    nvjitlink.destroy(handle)
+    return text.decode()
+
+
+def compiled(kernel):
+    """Yield a kernel's code for each capability."""
+    for major, minor in CAPABILITIES:
+        signature, target = devices.signature_of(kernel), f"sm_{major}{minor}"
+        code, _ = devices.cuda().compile(
+            kernel, signature, device=False, abi="numba", cc=(major, minor), output="ltoir"
+        )
+        ptx = linked(code, f"-arch={target}", "-ptx")
+        log = linked(code, f"-arch={target}", "-verbose", "-Xptxas=-v")
+        assert f".target {target}" in ptx
+        spills = re.findall(r"(\d+) bytes spill", log)
+        assert spills, log
+        yield Compiled(ptx, int(re.search(r"Used (\d+) registers", log)[1]), sum(map(int, spills)))
+
+
+def variant_of(cls, dtype, grad=None, **options):
+    optimizer = cls(0.01, parameters=[np.zeros((2, 2), dtype)], **options)
+    plan = engine.make_plan(optimizer._stepper.entries(optimizer._entry))
+    return plan.variant(0, np.dtype(grad or dtype))
+
+
+def vector_bytes(ptx, operation):
+    accesses = re.findall(rf"\b{operation}\.global(?:\.nc)?\.v([24])\.[a-z](\d+)", ptx)
+    return sum(16 for count, bits in accesses if int(count) * int(bits) == 128)
+
+
+def assert_streams_in_vectors(kernel, work):
+    """Check that a kernel moves every stream of a pass in 128 bits, with all else in registers."""
+    read, written = (
+        [kind.itemsize for kind in kinds or () if kind is not None]
+        for kinds in (work.reads, work.writes)
+    )
+    lanes = 16 // min(read + written)
+    for code in compiled(kernel):
+        assert code.spilled == 0
+        if work.real == ol.float32:
+            assert code.registers <= 128  # two blocks of 256 threads fit in a multiprocessor
+        assert not re.search(r"\.local|\bcall\b", code.ptx)
+        assert vector_bytes(code.ptx, "ld") >= lanes * sum(read)
+        assert vector_bytes(code.ptx, "st") >= lanes * sum(written)
+        assert not re.search(r"\b(ld|st)\.global\S*\.v(2\.[a-z]32|\d\.[a-z]16)", code.ptx)
+        if written:  # norms are summed in float64
+            assert (".f64" in code.ptx) == (work.real == ol.float64)
+
+
+def assert_good_pass(work):
+    assert_streams_in_vectors(cuda_kernels.pass_kernel(work), work)
+
+
+@each_optimizer
+@each_dtype
+def test_every_rule_streams_vectors_in_its_own_precision(cls, dtype):
+    variant = variant_of(cls, dtype)
+    assert_good_pass(element.update_pass(variant))
+    if variant.rule.direction:
+        assert_good_pass(element.direction_pass(variant))
+
+
+@each_optimizer
+@pytest.mark.parametrize("dtype", [ol.float16, ol.bfloat16], ids=str)
+def test_so_does_every_rule_with_stochastic_rounding_and_clipping_by_value(cls, dtype):
+    options = {"multi_precision": False, "grad_clip": ol.nn.ClipGradByValue(1.0)}
+    if "use_lowprecision_moment" in inspect.signature(cls).parameters:
+        options["use_lowprecision_moment"] = True
+    assert_good_pass(element.update_pass(variant_of(cls, dtype, **options)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "grad"), [("float32", "bfloat16"), ("bfloat16", "float32"), ("float64", "float32")]
+)
+def test_so_does_amsgrad_with_a_gradient_of_another_type(dtype, grad):
+    assert_good_pass(element.update_pass(variant_of(ol.optimizer.AdamW, dtype, grad, amsgrad=True)))
+
+
+@each_dtype
+def test_norms_are_read_in_vectors(dtype):
+    assert_streams_in_vectors(cuda_kernels.norm_kernel(dtype), element.norm_pass(dtype))
+
+
+@each_optimizer
+def test_the_coefficients_compile_for_the_steps_that_the_gpu_decides(cls):
+    rule = variant_of(cls, ol.float32).rule
+    kernels = [cuda_kernels.clip_kernel] + [cuda_kernels.adapt_kernel] * rule.reduces
+    for kernel in kernels:
+        for code in compiled(kernel(rule)):
+            assert code.spilled == 0
+            assert "bar.sync" in code.ptx or "barrier.sync" in code.ptx
+
+
+@pytest.mark.parametrize("real", [ol.float32, ol.float64], ids=str)
+def test_sparse_rows_are_summed_without_atomics(real):
+    for code in compiled(cuda_kernels.sum_kernel(real)):
+        assert not re.search(r"\b(atom|red)\.", code.ptx)
+        assert (".f64" in code.ptx) == (real == ol.float64)
