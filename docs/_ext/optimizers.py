@@ -1,5 +1,6 @@
 """Compare the optimizers by running them: their paths, their state and their options."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 
@@ -10,7 +11,7 @@ import oarlock as ol
 from docs._ext import charts
 from docs._ext.fragments import Page, add_fragment, figure, gallery, say, table
 from docs._ext.messages import translate
-from doctests import public
+from doctests import docstrings, public
 
 START = (-1.2, 1.6)
 STEPS = 100
@@ -38,7 +39,8 @@ def _valley(x: float, y: float) -> tuple[float, np.ndarray]:
 
 def _path(name: public.Name, rate: float) -> np.ndarray:
     weight = ol.Parameter(np.array([START], np.float32))
-    optimizer = name.value(learning_rate=rate, parameters=[weight])
+    one_iteration = {"max_iter": 1} if _takes(name, "max_iter") else {}
+    optimizer = name.value(learning_rate=rate, parameters=[weight], **one_iteration)
     path = [START]
     while len(path) <= STEPS and np.abs(path[-1]).max() < 10:
         _step(optimizer, weight, lambda w: _valley(*w[0].tolist()))
@@ -46,6 +48,7 @@ def _path(name: public.Name, rate: float) -> np.ndarray:
     return np.array(path)
 
 
+@functools.cache
 def _path_card(name: public.Name) -> tuple[str, str]:
     paths = {rate: _path(name, rate) for rate in RATES}
     inside = [rate for rate in RATES if np.abs(paths[rate] - (0, 0.75)).max() < 2]
@@ -85,6 +88,7 @@ def _bytes(state: object) -> int:
     return sum(map(_bytes, state)) if isinstance(state, list) else getattr(state, "nbytes", 0)
 
 
+@functools.cache
 def _state_bytes(name: public.Name) -> str:
     if _takes(name, "history_size"):
         return say("grows with {option}", option="<code>history_size</code>")
@@ -95,8 +99,13 @@ def _state_bytes(name: public.Name) -> str:
 
 
 def _takes(name: public.Name, option: str) -> bool:
-    """Whether an argument's name ends so: ``lamb_weight_decay`` is a weight decay."""
-    return any(word.endswith(option) for word in inspect.signature(name.value).parameters)
+    """Whether it has the option, and not in name only. ``lamb_weight_decay`` is a weight decay."""
+    if option == "use_lowprecision_moment" and _state_bytes(name) == "0":
+        return False
+    return any(
+        entry.name.endswith(option) and not entry.description.startswith("Has no effect")
+        for entry in docstrings.parameters(name)
+    )
 
 
 def optimizer_table(page: Page) -> str:
