@@ -64,7 +64,8 @@ class Workload:
         For each label, a function that takes ``args``, builds the data and returns the call to
         time, which must wait for its own result. A label's first word picks the process:
         ``"torch fused"`` and ``"torch foreach"`` share one. ``"oarlock"`` is required. ``"limit"``
-        is a bare loop over the same bytes, and does not count as the fastest peer.
+        is a bare loop over the same bytes, and does not count as the fastest peer. If the
+        call has an attribute ``before``, that is run ahead of each call, untimed.
     args : tuple
         Passed to every setup.
     target : float or dict, optional

@@ -18,6 +18,7 @@ SAMPLE_SECONDS = 0.001  # shorter calls are timed in a loop of this length
 TURN_SECONDS = 0.04
 WORKLOAD_SECONDS = 2.5  # all turns together, unless the fewest rounds take longer
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 12
+PREPARED_SAMPLES = 6  # in a turn of a call that has `before`; the first is dropped
 TIMEOUT_SECONDS = 180  # for one setup or turn; the row fails and the run goes on
 
 # In a library's process: each label's call, and its rough time.
@@ -33,6 +34,10 @@ def _start() -> int:
 def _prepare(module: str, index: int, label: str) -> float:
     workload = importlib.import_module(module).WORKLOADS[index]
     call = workload.setups[label](*workload.args)
+    if hasattr(call, "before"):
+        seconds = timeit.timeit(lambda: (call.before(), call()), number=3) / 3
+        _prepared[label] = call, seconds
+        return seconds
     call()  # compiles, and allocates state
     seconds = timeit.timeit(call, number=1)
     if seconds < TURN_SECONDS:
@@ -43,6 +48,8 @@ def _prepare(module: str, index: int, label: str) -> float:
 
 def _take_turn(label: str) -> list[float]:
     call, seconds = _prepared[label]
+    if hasattr(call, "before"):
+        return [timeit.timeit(call, call.before, number=1) for _ in range(PREPARED_SAMPLES)][1:]
     if seconds < TURN_SECONDS:
         call()  # the last library's data is still in the caches
     timer = timeit.Timer(call, "import gc; gc.enable()")  # users run with the collector on
