@@ -9,9 +9,11 @@ import numpy as np
 
 from oarlock import _checks
 from oarlock._backend import devices
-from oarlock._dtypes import COMPUTE, float32
+from oarlock._dtypes import float16
 from oarlock.optimizer import Optimizer
 from oarlock.optimizer._checkpoint import check_keys
+from oarlock.optimizer._frameworks import framework_of
+from oarlock.optimizer._holders import cleaned
 from oarlock.tensor import SparseRows, Tensor
 from oarlock.tensor._convert import widen
 
@@ -38,17 +40,20 @@ def _checked(optimizer: Any) -> Optimizer:
 
 @np.errstate(all="ignore")
 def _unscale(parameter: Any, gradient: Any, factor: float) -> bool:
-    """Multiply the gradient that a parameter holds, and say whether it is finite."""
+    """Multiply the cleaned gradient that a parameter holds, and say whether it is finite."""
     sparse = isinstance(gradient, SparseRows)
-    values = gradient.values if sparse else devices.adopt(gradient)
+    values = gradient.values if sparse else gradient
     place = devices.place_of(values)
     with devices.using(place):
         result = devices.mark(widen(values) * factor, place)
+        finite = bool(devices.namespace(result).isfinite(result).all())
         if isinstance(parameter, Tensor):
             parameter.grad = SparseRows(gradient.rows, result) if sparse else result
-        else:  # another framework's gradient must keep its type
+        elif framework_of(parameter) == "torch":  # its sparse forms may have been copied
+            parameter.grad.mul_(factor)
+        else:
             values[...] = result
-        return bool(devices.namespace(result).isfinite(result).all())
+    return finite
 
 
 class GradScaler:
@@ -89,6 +94,14 @@ class GradScaler:
     [1.0] 32768.0 1
     [0.75] 32768.0 1
     """
+
+    _state: dict[str, Any]
+    #: Since the last update, whether each optimizer skipped its step.
+    _stepped: dict[Optimizer, Any]
+    #: Since the last update, whether `unscale_` found each optimizer's gradients finite.
+    _unscaled: dict[Optimizer, bool]
+    #: Whether each earlier step was skipped, until the scale has followed them.
+    _unread: list[Any]
 
     def __init__(
         self,
@@ -154,8 +167,8 @@ class GradScaler:
         """
         if not self._enabled:
             return var
-        if isinstance(var, Tensor | np.ndarray | np.generic) and COMPUTE.get(var.dtype) == float32:
-            var = var if var.dtype == float32 else var.astype(float32)
+        if str(getattr(var, "dtype", "")).endswith("float16"):  # as every framework spells both
+            var = var.float() if framework_of(var) == "torch" else var.astype("float32")
         return var * self._scale()
 
     def unscale_(self, optimizer: Optimizer) -> None:
@@ -183,9 +196,18 @@ class GradScaler:
             return
         if optimizer in self._unscaled or optimizer in self._stepped:
             raise RuntimeError("call unscale_() once and before step(), then update()")
-        factor, held = 1 / self._scale(), stepper.holder.gradients()
-        pairs = zip(stepper.members, held, strict=True)
-        finite = [_unscale(m.given, grad, factor) for m, grad in pairs if grad is not None]
+        holder, factor = stepper.holder, 1 / self._scale()
+        arrays = holder.arrays()
+        holder.watch(arrays)
+        rows = zip(stepper.members, holder.gradients(), arrays, strict=True)
+        held = [(m.given, cleaned(m.key, g, a), a) for m, g, a in rows if g is not None]
+        if any(framework_of(given) and array.dtype == float16 for given, _, array in held):
+            raise ValueError(
+                "another framework's float16 gradients would vanish if unscaled in place; leave "
+                "unscaling to step(), and clipping to the optimizer's grad_clip"
+            )
+        with holder.in_order():
+            finite = [_unscale(given, gradient, factor) for given, gradient, _ in held]
         self._unscaled[optimizer] = all(finite)
 
     def _step(self, optimizer: Optimizer, gradients: list[Any] | None) -> None:
@@ -325,11 +347,7 @@ class GradScaler:
         """
         cure = "it must come from a GradScaler's state_dict()"
         check_keys("state_dict", state_dict, set(_CHECKS), set(), cure)
-        self._state: dict[str, Any] = {k: check(k, state_dict[k]) for k, check in _CHECKS.items()}
-        #: Since the last update: whether each optimizer skipped, and whether `unscale_` found
-        #: its gradients finite. Then the outcomes that the scale has yet to follow.
-        self._stepped: dict[Optimizer, Any] = {}
-        self._unscaled: dict[Optimizer, bool] = {}
-        self._unread: list[Any] = []
+        self._state = {key: check(key, state_dict[key]) for key, check in _CHECKS.items()}
+        self._stepped, self._unscaled, self._unread = {}, {}, []
 
     load_state_dict = set_state_dict

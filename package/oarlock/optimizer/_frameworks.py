@@ -1,5 +1,6 @@
 """The holders of PyTorch's and Paddle's tensors. Neither framework is ever imported here."""
 
+import contextlib
 import importlib
 import reprlib
 import sys
@@ -90,8 +91,13 @@ class FrameworkHolder:
     def run(self, plan: engine.Plan, arrays: list[Any], gradients: list[Any], *rest: Any) -> Any:
         if self._place == "cpu":
             return plan.step(arrays, self._windows.of(gradients), *rest)
-        with self._exchange.in_order(self._stream(), self._place):
+        with self.in_order():
             return plan.step(arrays, self._windows.of(gradients), *rest)
+
+    def in_order(self) -> Any:
+        if self._place == "cpu":
+            return contextlib.nullcontext()
+        return self._exchange.in_order(self._stream(), self._place)
 
     def _updated(self, gradients: list[Any]) -> list[Any]:
         return [p for p, g in zip(self._tensors, gradients, strict=True) if g is not None]

@@ -1,5 +1,6 @@
 """How an optimizer reaches the arrays and gradients of the objects that it was given."""
 
+import contextlib
 import itertools
 from collections.abc import Hashable
 from typing import Any
@@ -125,6 +126,10 @@ class Holder:
     ) -> Any:
         """Take a plan's step."""
         return plan.step(arrays, gradients, clean, rate, unscale)
+
+    def in_order(self) -> Any:
+        """Return a context whose GPU work is in order with that of the parameters' framework."""
+        return contextlib.nullcontext()
 
     def written(self, gradients: list[Any]) -> None:
         """Tell autograd that each parameter with a gradient has changed."""

@@ -18,7 +18,9 @@ def error_of_a_step(gradient, dtype=np.float32, ns_dtype=None, **options):
     return np.linalg.norm(weight - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("shape", [(64, 64), (200, 33), (33, 200), (1, 40), (40, 1), (1, 1)])
+@pytest.mark.parametrize(
+    "shape", [(64, 64), (200, 33), (33, 200), (520, 515), (1, 40), (40, 1), (1, 1)]
+)
 @pytest.mark.parametrize("size", [1.0, 1e30, 1e-12])
 def test_a_step_is_as_exact_as_the_type_of_the_iteration(shape, size):
     gradient = normal([shape], 0)[0] * size

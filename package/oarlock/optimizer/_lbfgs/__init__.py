@@ -169,7 +169,7 @@ class LBFGS(Optimizer):
             with devices.using(space.place):
                 if self._history:
                     self._history.relocate(space.place, space.real)
-                start = objective.sample(space.adopted(self._master))
+                start = objective.start(self._master)
                 self._master = start.master
                 try:
                     finite = start.loss < math.inf and self._descend(objective, start, rate)

@@ -62,7 +62,7 @@ class History:
             row, self.oldest = self.oldest, (self.oldest + 1) % limit
             return row
         if count == len(self.moves):
-            shape = min(max(4 * count, 16), limit), len(self.point)
+            shape = min(max(2 * count, 128), limit), len(self.point)  # unused rows cost no pages
             for name in ("moves", "changes"):
                 ring = devices.empty(shape, self.point.dtype, devices.place_of(self.point))
                 ring[:count] = getattr(self, name)

@@ -11,7 +11,7 @@ import numpy as np
 from oarlock._backend import devices
 from oarlock._backend.engine import Entry
 from oarlock._dtypes import float32, float64
-from oarlock.optimizer._holders import Holder, cleaned
+from oarlock.optimizer._holders import cleaned
 from oarlock.tensor import SparseRows
 
 
@@ -73,7 +73,7 @@ class Sample(NamedTuple):
 class Objective:
     """Moves the parameters and calls the closure, counting the calls."""
 
-    def __init__(self, space: Space, holder: Holder, closure: Callable[[], Any]) -> None:
+    def __init__(self, space: Space, holder: Any, closure: Callable[[], Any]) -> None:
         self.space, self.holder, self.closure = space, holder, closure
         self.calls = 0
         self.first_result: Any = None
@@ -85,26 +85,33 @@ class Objective:
         """Write a vector into the parameters, unless they hold it already."""
         if master is not self._stored:
             self._stored = None
-            for entry, part in zip(self.space.entries, self.space.parts(master), strict=True):
-                entry.array[...] = part
+            with self.holder.in_order():
+                for entry, part in zip(self.space.entries, self.space.parts(master), strict=True):
+                    entry.array[...] = part
             self.holder.written(self.space.entries)
             self._stored = master
 
+    def start(self, master: Any) -> Sample:
+        """Call the closure where the parameters are, refined by the last step's ``master``."""
+        with self.holder.in_order():
+            self._stored = self.space.adopted(master)
+        return self.sample(self._stored)
+
     def sample(self, master: Any) -> Sample:
-        """Call the closure at ``master``, which the first time is where the parameters are."""
-        if self.calls:
-            self.store(master)
+        """Call the closure at ``master``."""
+        self.store(master)
         self.holder.clear(False)
         result = self.closure()
         if not self.calls:
-            self.first_result, self._stored = result, master
+            self.first_result = result
         self.calls += 1
         try:
             loss = float(result.item() if hasattr(result, "item") else result)
         except (TypeError, ValueError) as error:
             message = f"closure must return the loss, one number, not {reprlib.repr(result)}"
             raise TypeError(message) from error
-        return self._gathered(master, loss)
+        with self.holder.in_order():
+            return self._gathered(master, loss)
 
     @np.errstate(all="ignore")
     def _gathered(self, master: Any, loss: float) -> Sample:

@@ -1,0 +1,62 @@
+"""Muon, LBFGS and GradScaler on a GPU do what they do on the CPU."""
+
+import numpy as np
+import pytest
+
+import oarlock as ol
+from tests.optimizer.common import normal
+
+SHAPES = [(5, 3), (4,), (2, 6)]
+
+
+def placed(place, dtype):
+    return [ol.Parameter(ol.to_tensor(w, place=place)) for w in normal(SHAPES, 0, dtype)]
+
+
+def flat(parameters):
+    return np.concatenate([p.numpy().astype(np.float64).ravel() for p in parameters])
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize(("dtype", "error"), [(ol.float64, 1e-12), (ol.float32, 1e-3)], ids=str)
+def test_muon_with_a_scaler_mixes_its_two_rules(dtype, error, offload):
+    def run(place):
+        parameters, scaler = placed(place, dtype), ol.amp.GradScaler()
+        optimizer = ol.optimizer.Muon(0.01, parameters, ns_steps=2, offload=offload)
+        for step, spoiler in enumerate([1, np.inf, 1]):
+            for parameter, gradient in zip(parameters, normal(SHAPES, step, dtype), strict=True):
+                parameter.grad = ol.to_tensor(scaler.scale(gradient * spoiler), place=place)
+            if step == 2:
+                scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+        assert (optimizer.skipped_steps, scaler.scale(1.0)) == (1, 2**15)
+        return flat(parameters)
+
+    # Float32 parameters iterate in bfloat16, whose products each device may round its own way.
+    np.testing.assert_allclose(run("gpu"), run("cpu"), rtol=0, atol=error)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(ol.float64, 1e-10), (ol.bfloat16, 2**-6)], ids=str)
+def test_lbfgs_continues_a_cpu_run(dtype, error):
+    def stepped(parameters, state=None):
+        options = {"history_size": 3, "line_search_fn": "strong_wolfe", "weight_decay": 0.5}
+        optimizer = ol.optimizer.LBFGS(max_iter=4, parameters=parameters, **options)
+        if state:
+            optimizer.set_state_dict(state)
+
+        def closure():
+            loss = sum(((p.astype("float64") - 1) ** 4).sum() for p in parameters)
+            loss.backward()
+            return loss
+
+        optimizer.step(closure)
+        return optimizer.state_dict()
+
+    here = placed("cpu", dtype)
+    state = stepped(here)
+    there = [ol.Parameter(ol.to_tensor(p.numpy(), place="gpu")) for p in here]
+    stepped(here, state)
+    stepped(there, state)
+    assert there[0].place != "cpu"
+    np.testing.assert_allclose(flat(there), flat(here), rtol=0, atol=error)
