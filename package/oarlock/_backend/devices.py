@@ -152,7 +152,9 @@ def empty(shape: Any, dtype: DType, place: str) -> Any:
 
 def address(array: Any) -> int:
     """Return the address of the first element."""
-    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+    if isinstance(array, np.ndarray):  # the first field of its C struct: `ctypes.data` is slow
+        return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+    return int(array.data.ptr)
 
 
 class _HostExport:

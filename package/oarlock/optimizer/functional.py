@@ -1,0 +1,244 @@
+"""Adam and AdamW as functions that update arrays in place, for callers who keep the state."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from oarlock import _checks, _writes
+from oarlock._backend import devices
+from oarlock._backend.engine import layout
+from oarlock._backend.engine.description import Variant
+from oarlock._dtypes import COMPUTE, FLOAT_NAMES, DType, bfloat16, float32, float64
+from oarlock.optimizer._adam import Adam
+from oarlock.optimizer._adamw import AdamW
+from oarlock.optimizer._declarations import decay_rate, non_negative
+from oarlock.tensor import SparseRows, Tensor
+from oarlock.tensor._convert import as_array, contents, convert
+
+__all__ = ["adam_", "adamw_"]
+
+#: The arrays that are written, in the order of the engine's streams.
+_WRITTEN = ("param", "master", "moment1", "moment2", "moment2_max")
+_OPTIONAL = ("master", "moment2_max")
+
+
+def _writable(name: str, value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return contents(value)
+    if not devices.is_array(value):
+        raise TypeError(
+            f"{name} is updated in place, so it must be an array or a Tensor, "
+            f"not {type(value).__name__}"
+        )
+    return devices.adopt(value)
+
+
+def _gradient(grad: Any, param: Any) -> Any:
+    if isinstance(grad, SparseRows) and param.ndim:
+        grad = grad.to_dense(len(param))
+    array = as_array("grad", grad, float64)
+    if array.dtype not in COMPUTE:
+        array = convert(array, COMPUTE.get(param.dtype, float64))
+    has_place = devices.is_array(grad) or isinstance(grad, Tensor)
+    return array if has_place else devices.move(array, devices.place_of(param))
+
+
+@functools.cache
+def _compiled(cls: type[Adam], place: str, penalized: bool, *dtypes: DType | None) -> Any:
+    """Check the types of the gradient and of each written array, and return their update."""
+    grad, param, master, *moments = dtypes
+    if grad is None or param is None or param not in COMPUTE:
+        raise TypeError(f"param must be {FLOAT_NAMES}, not {param}")
+    if master is not None and (master != float32 or param.itemsize != 2):
+        raise TypeError(
+            f"master must be float32 and param 16-bit, but they are {master} and {param}"
+        )
+    allowed = (float32, bfloat16) if COMPUTE[param] == float32 else (float64,)
+    for name, dtype in zip(_WRITTEN[2:], moments, strict=True):
+        if dtype is not None and dtype not in allowed:
+            wanted = " or ".join(map(str, allowed))
+            raise TypeError(f"{name} must be {wanted} for a {param} param, not {dtype}")
+    from oarlock._backend.engine.direct import Update
+
+    model = cls(parameters=[np.zeros(0)])
+    rule = model._stepper.entries(model._entry)[0].rule
+    return Update(Variant(rule, grad, param, master is not None, tuple(moments), penalized), place)
+
+
+def _check_apart(arrays: list[Any]) -> None:
+    named = {name: array for name, array in zip(_WRITTEN, arrays, strict=True) if array is not None}
+    for name, array in named.items():
+        if layout.overlaps_itself(array):
+            raise ValueError(f"the elements of {name} share memory; pass a copy")
+    clash = layout.shared(list(named.values()))
+    if clash is not None:
+        raise ValueError(f"{list(named)[clash]} overlaps another array; give each its own memory")
+
+
+def _update(
+    cls: Any, arrays: list[Any], step: Any, rate: Any, l2: float, settings: tuple[float, ...]
+) -> None:
+    """Check the gradient and the written arrays, in that order in ``arrays``, and update them."""
+    if type(step) is not int or not 0 < step < 2**62:
+        step = _checks.integer("step", step, at_least=1)
+        if step >= 2**62:
+            raise ValueError(f"step must be below 2**62, not {step}")
+    numbers = step, non_negative("learning_rate", rate), l2, settings
+    for index, name in enumerate(_WRITTEN, 1):
+        array = arrays[index]
+        if type(array) is not np.ndarray:
+            if array is None and name in _OPTIONAL:
+                continue
+            array = arrays[index] = _writable(name, array)
+        if isinstance(array, np.ndarray) and not array.flags.writeable:
+            raise ValueError(f"{name} is read-only; pass a copy")
+    param = arrays[1]
+    kind, shape, device = type(param), param.shape, param.device
+    if type(arrays[0]) is not kind or arrays[0].dtype not in COMPUTE:
+        arrays[0] = _gradient(arrays[0], param)
+    dtypes: list[DType | None] = []
+    for index, array in enumerate(arrays):
+        dtypes.append(None if array is None else array.dtype)
+        if array is not None and (type(array), array.shape, array.device) != (kind, shape, device):
+            raise ValueError(
+                f"{('grad', *_WRITTEN)[index]} has shape {list(array.shape)} on "
+                f"{devices.place_of(array)}, but param has shape {list(shape)} on "
+                f"{devices.place_of(param)}"
+            )
+    update = _compiled(cls, devices.place_of(param), l2 > 0, *dtypes)
+    if param.size and not update.try_dense(arrays, *numbers):
+        _check_apart(arrays[1:])
+        update.through_copies(arrays, *numbers)
+    _writes.record([_writes.stamp_of(array) for array in arrays[1:] if array is not None])
+
+
+def _settings(beta1: Any, beta2: Any, epsilon: Any) -> tuple[float, ...]:
+    return decay_rate("beta1", beta1), decay_rate("beta2", beta2), non_negative("epsilon", epsilon)
+
+
+def adam_(
+    param: Any,
+    grad: Any,
+    *,
+    moment1: Any,
+    moment2: Any,
+    step: int,
+    learning_rate: float = 0.001,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    weight_decay: float = 0.0,
+    moment2_max: Any = None,
+    master: Any = None,
+) -> None:
+    r"""Take one step of :class:`~oarlock.optimizer.Adam` in place, on state that you keep.
+
+    Parameters
+    ----------
+    param : array or Tensor
+        The weights, on either device and in any layout. The other arrays share its shape and place.
+    grad : array_like
+        The gradient, which is not modified.
+    moment1 : array or Tensor
+        The first moment, zero at first. It is float64 if ``param`` is, else float32 or bfloat16.
+    moment2 : array or Tensor
+        The second moment, likewise.
+    step : int
+        The number :math:`t` of this step, counted from 1.
+    learning_rate : float, default 0.001
+        The learning rate :math:`\eta`.
+    beta1 : float, default 0.9
+        The exponential decay rate :math:`\beta_1` of the first moment.
+    beta2 : float, default 0.999
+        The exponential decay rate :math:`\beta_2` of the second moment.
+    epsilon : float, default 1e-08
+        A small number :math:`\epsilon` that keeps the divisor above zero.
+    weight_decay : float, default 0.0
+        The strength of an L2 penalty, which is added to the gradient.
+    moment2_max : array or Tensor, optional
+        The largest second moment so far. Passing it turns ``amsgrad`` on.
+    master : array or Tensor, optional
+        The float32 master weights of a 16-bit ``param``. Without them it is rounded stochastically.
+
+    Raises
+    ------
+    TypeError, ValueError
+        If the arrays do not fit together, are read-only or overlap. Nothing is changed.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from oarlock.optimizer.functional import adam_
+    >>> w, m, v = np.zeros(2), np.zeros(2), np.zeros(2)
+    >>> adam_(w, np.array([10.0, -1.0]), moment1=m, moment2=v, step=1, learning_rate=0.1)
+    >>> w.round(4), m.round(4), v.round(4)
+    (array([-0.1,  0.1]), array([ 1. , -0.1]), array([0.1  , 0.001]))
+    """
+    arrays = [grad, param, master, moment1, moment2, moment2_max]
+    penalty = non_negative("weight_decay", weight_decay)
+    _update(Adam, arrays, step, learning_rate, penalty, _settings(beta1, beta2, epsilon))
+
+
+def adamw_(
+    param: Any,
+    grad: Any,
+    *,
+    moment1: Any,
+    moment2: Any,
+    step: int,
+    learning_rate: float = 0.001,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    weight_decay: float = 0.01,
+    moment2_max: Any = None,
+    master: Any = None,
+) -> None:
+    r"""Take one step of :class:`~oarlock.optimizer.AdamW` in place, on state that you keep.
+
+    Parameters
+    ----------
+    param : array or Tensor
+        The weights, on either device and in any layout. The other arrays share its shape and place.
+    grad : array_like
+        The gradient, which is not modified.
+    moment1 : array or Tensor
+        The first moment, zero at first. It is float64 if ``param`` is, else float32 or bfloat16.
+    moment2 : array or Tensor
+        The second moment, likewise.
+    step : int
+        The number :math:`t` of this step, counted from 1.
+    learning_rate : float, default 0.001
+        The learning rate :math:`\eta`.
+    beta1 : float, default 0.9
+        The exponential decay rate :math:`\beta_1` of the first moment.
+    beta2 : float, default 0.999
+        The exponential decay rate :math:`\beta_2` of the second moment.
+    epsilon : float, default 1e-08
+        A small number :math:`\epsilon` that keeps the divisor above zero.
+    weight_decay : float, default 0.01
+        The strength :math:`\lambda` of the decoupled decay.
+    moment2_max : array or Tensor, optional
+        The largest second moment so far. Passing it turns ``amsgrad`` on.
+    master : array or Tensor, optional
+        The float32 master weights of a 16-bit ``param``. Without them it is rounded stochastically.
+
+    Raises
+    ------
+    TypeError, ValueError
+        If the arrays do not fit together, are read-only or overlap. Nothing is changed.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from oarlock.optimizer.functional import adamw_
+    >>> w, m, v = np.ones(2), np.zeros(2), np.zeros(2)
+    >>> gradient = np.array([0.0, 1.0])
+    >>> adamw_(w, gradient, moment1=m, moment2=v, step=1, learning_rate=0.1, weight_decay=0.5)
+    >>> w.round(4)  # the weight decays even where its gradient is zero
+    array([0.95, 0.85])
+    """
+    arrays = [grad, param, master, moment1, moment2, moment2_max]
+    settings = *_settings(beta1, beta2, epsilon), non_negative("weight_decay", weight_decay)
+    _update(AdamW, arrays, step, learning_rate, 0.0, settings)
