@@ -13,7 +13,7 @@ packages.browser := -e ".[docs,test]" playwright axe-playwright-python
 packages.peers := -e ".[mpi,test]" $(PEERS) mpich
 packages.bench := -e . $(PEERS) deepspeed==0.20.4
 packages.ptx := -e ".[test]" "numba-cuda[cu13]>=0.30.4,<0.31" $(CUDA)
-packages.gpu := -e ".[cuda,test]"
+packages.gpu := -e ".[cuda,test]" $(filter torch%,$(PEERS))
 
 # $(call in,NAME) puts an environment's programs first on the path of one command.
 in = PATH="$(CURDIR)/.venvs/$(1)/bin:$$PATH"
