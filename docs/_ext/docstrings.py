@@ -73,7 +73,7 @@ class LayOutEntries(SphinxPostTransform):
             elif head.default:
                 details += nodes.Text(translate(_docstrings.DEFAULT).format(type="", value=""))
                 details += nodes.literal("", head.default)
-            name = [nodes.strong("", head.name.replace("\\", "")), nodes.Text(" ")]
+            name = [nodes.literal("", head.name.replace("\\", "")), nodes.Text(" ")]
             term = nodes.term("", "", *(name if head.name else ()), details)
             items += nodes.definition_list_item("", term, nodes.definition("", *each.children))
         return [nodes.rubric("", translate(title)), items]
