@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+import numpy as np
+
 from oarlock import _checks
 from oarlock._backend import devices, gemm
 from oarlock._backend.engine import Entry, Slot
@@ -58,6 +60,7 @@ def _symmetric_product(a: Any, b: Any) -> Any:
     return product
 
 
+@np.errstate(all="ignore")  # a warning made an error would stop the step halfway
 def _orthogonalized(options: dict[str, Any], matrix: Any) -> Any:
     """Return `_unit` times the result of the iteration, overwriting ``matrix``.
 

@@ -35,6 +35,26 @@ def test_lbfgs_takes_the_same_path_as_torchs(name):
     np.testing.assert_allclose(ours, theirs, rtol=1e-6)
 
 
+def test_lbfgs_resumes_as_a_torch_optimizer():
+    def end(resumes):
+        x = LEAVES["torch"]([2.0, -1.0], "float64")
+
+        def closure():
+            loss = (x**4).sum()
+            loss.backward()
+            return loss
+
+        first, second = (
+            ol.interop.TorchOptimizer(ol.optimizer.LBFGS(0.5, 3, parameters=[x])) for _ in range(2)
+        )
+        first.step(closure)
+        second.load_state_dict(first.state_dict())
+        (second if resumes else first).step(closure)
+        return x.tolist()
+
+    assert end(resumes=True) == end(resumes=False)
+
+
 @pytest.mark.parametrize("shape", [(96, 96), (256, 64), (32, 200)])
 def test_muon_in_bfloat16_is_about_as_exact_as_torchs(shape):
     gradient = torch.from_numpy(np.random.default_rng(0).standard_normal(shape))

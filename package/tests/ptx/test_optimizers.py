@@ -1,5 +1,6 @@
 """The optimizers' kernels, compiled and assembled for real GPUs with no driver."""
 
+import dataclasses
 import inspect
 import re
 from types import SimpleNamespace
@@ -101,8 +102,12 @@ def assert_good_pass(work):
 def test_every_rule_streams_vectors_in_its_own_precision(cls, dtype):
     variant = variant_of(cls, dtype)
     assert_good_pass(element.update_pass(variant))
-    if variant.rule.direction:
+    if variant.rule.reduces:
         assert_good_pass(element.direction_pass(variant))
+    elif variant.rule.direction:  # Muon's ignores the weights, so their loads are compiled away
+        work = element.direction_pass(variant)
+        used = dataclasses.replace(work, reads=(work.reads[0], None, None, *work.reads[3:]))
+        assert_streams_in_vectors(cuda_kernels.pass_kernel(work), used)
 
 
 @each_optimizer

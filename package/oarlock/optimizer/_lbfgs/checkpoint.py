@@ -50,7 +50,7 @@ def restored(space: Space, state: Any, shared: Any, limit: int) -> tuple[History
     vectors = {name: np.empty((*lead, space.size), space.real) for name, lead in leads.items()}
     for entry, span in zip(space.entries, space.spans, strict=True):
         label, saved = f"the state of parameter {entry.name}", state[entry.name]
-        check_keys(label, saved, set(leads), set(), _CURE)
+        check_keys(label, saved, set(leads), {"step"}, _CURE)  # TorchOptimizer adds a step
         for name, lead in leads.items():
             array = _array(label, saved, name, (*lead, *entry.array.shape))
             vectors[name][..., span] = array.reshape(*lead, entry.array.size)
