@@ -189,6 +189,8 @@ def adopt(obj: Any) -> Any:
         raise TypeError(f"expected an array or a DLPack tensor, not {type(obj).__name__}")
     if hasattr(obj, "detach"):  # frameworks refuse to export a tensor that takes gradients
         obj = obj.detach()
+    if hasattr(obj, "data_ptr") and not obj.data_ptr() and 0 not in obj.shape:
+        raise ValueError("a tensor has no memory of its own: it is lazy, sharded or released")
     if obj.__dlpack_device__()[0] not in _DLPACK_HOST:
         return _cupy().from_dlpack(obj)
     export: Any = _HostExport(obj)

@@ -167,7 +167,10 @@ class Views(_Positions):
         """Return the array of each tensor, which must be of the framework's type."""
         items = tensors.copy()
         for index in self._swap(items, 0):
-            items[index] = self._arrays[index] = devices.adopt(items[index])
+            new, old = devices.adopt(items[index]), self._arrays[index]
+            if not new.size and old is not None and old.shape == new.shape:
+                new = old  # an empty tensor gets another address at each export
+            items[index] = self._arrays[index] = new
             if self._states[index] == _STALE:
                 self._states[index] = _FRESH
         return items

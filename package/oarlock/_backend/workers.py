@@ -13,13 +13,15 @@ import numpy as np
 from numba import types
 
 from oarlock._backend.compiler import native, scalar
-from oarlock._backend.memory import atomic_add, atomic_load, atomic_swap, call, load, store
+from oarlock._backend.memory import atomic_add, atomic_load, atomic_swap, call, load, stack, store
 
 MAX_WORKERS = 1023
 # The counters that threads fight over have a cache line each.
 RUN, _WORKERS, _TASK, _ARGUMENT, _COUNT, _NAP, _OWNED = range(7)
 _UNCLAIMED, _UNFINISHED, _SEATS = 16, 32, 48
 _BOARD, _LOCK, _ASLEEP, _SEAT_WORDS = range(4)
+_BOARD_BYTES = 8 * _SEATS
+_FORK, _JOIN = 1, 2  # the words of a team, after RUN
 _SPINS = 200_000  # some 50 microseconds, which bridges the passes of one step
 
 # CPython's locks and threads are portable, and need no interpreter state.
@@ -88,6 +90,29 @@ def _run(board: int, task: int, argument: int, count: int) -> None:
         if idle > _SPINS:  # a worker has lost its core, so offer it this one
             _acquire(load(board, _NAP, np.int64), 20, 0)
     atomic_swap(board, _OWNED, 0)
+
+
+def _join_team(board: int) -> None:
+    _drain(board)
+
+
+def _run_on_team(team: int, task: int, argument: int, count: int) -> None:
+    board = stack(_BOARD_BYTES)
+    store(board, _TASK, task)
+    store(board, _ARGUMENT, argument)
+    store(board, _COUNT, count)
+    store(board, _UNFINISHED, count)
+    store(board, _UNCLAIMED, count)
+    call(load(team, _FORK, np.int64), (load(team, _JOIN, np.int64), board, 0, 0))
+
+
+class Team:
+    """Stands in for a board, and has the threads of an OpenMP runtime do the work."""
+
+    def __init__(self, gomp_parallel: int) -> None:
+        self._code = run, join = native(_run_on_team), native(_join_team)
+        self._words = (ctypes.c_int64 * 3)(run.address, gomp_parallel, join.address)
+        self.address = ctypes.addressof(self._words)
 
 
 @functools.cache

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from oarlock import regularizer
-from oarlock._backend import devices, engine
+from oarlock._backend import devices, engine, pool
 from oarlock.optimizer._declarations import non_negative
 from oarlock.tensor import SparseRows
 from oarlock.tensor._tensor import Settings
 
+#: From this many elements on, torch's threads are likely to be spinning when a step begins.
+_LARGE = 2**19
 _PLAIN: Settings = (True, None, 1.0)
 
 
@@ -28,9 +30,8 @@ def framework_of(value: Any) -> str | None:
 def unpacked(gradient: Any) -> Any:
     """Return a framework's sparse gradient as `SparseRows` or dense, and any other as it is."""
     framework = framework_of(gradient)
-    if framework == "paddle" and gradient.is_selected_rows():
-        values = gradient._get_tensor_from_selected_rows()
-        return SparseRows(np.array(gradient.rows(), np.int64), values)
+    if framework == "paddle" and not gradient.is_dense():
+        return _unusual(gradient)
     if framework != "torch":
         return gradient
     if gradient.is_sparse and gradient.sparse_dim() == 1:
@@ -71,15 +72,15 @@ class FrameworkHolder:
     def _stream(self) -> int:
         raise NotImplementedError
 
+    def _team(self) -> int:
+        return 0
+
     def arrays(self) -> list[Any]:
         arrays: list[Any] = self._views.of(self._tensors)
         return arrays
 
     def settings(self) -> list[Settings]:
         return self._settings
-
-    def gradients(self) -> list[Any]:
-        return [p.grad if p.requires_grad or bare else None for p, bare in self._rows]
 
     def unfrozen(self, gradients: list[Any]) -> list[Any]:
         pairs = zip(self._rows, gradients, strict=True)
@@ -90,6 +91,7 @@ class FrameworkHolder:
 
     def run(self, plan: engine.Plan, arrays: list[Any], gradients: list[Any], *rest: Any) -> Any:
         if self._place == "cpu":
+            plan.team = self._team()
             return plan.step(arrays, self._windows.of(gradients), *rest)
         with self.in_order():
             return plan.step(arrays, self._windows.of(gradients), *rest)
@@ -108,11 +110,34 @@ class TorchHolder(FrameworkHolder):
 
     _name = "torch"
 
+    def __init__(self, parameters: list[Any]) -> None:
+        super().__init__(parameters)
+        self._openmp = importlib.import_module("oarlock._backend.openmp")
+        self._large = sum(parameter.numel() for parameter in parameters) >= _LARGE
+
+    def _team(self) -> int:
+        if not (self._large and 1 < self._library.get_num_threads() <= pool.get_num_threads()):
+            return 0
+        return int(self._openmp.team_of(self._library._C.__file__))
+
     def _is_parameter(self, tensor: Any) -> bool:
         return isinstance(tensor, self._library.nn.Parameter)
 
     def _stream(self) -> int:
         return int(self._library.cuda.current_stream(self._tensors[0].device).cuda_stream)
+
+    def gradients(self) -> list[Any]:
+        # DLPack drops the flag with which torch negates a view, such as z.conj().imag.
+        return [
+            (g if (g := p.grad) is None or not g.is_neg() else g.resolve_neg())
+            if p.requires_grad or bare
+            else None
+            for p, bare in self._rows
+        ]
+
+    def unfrozen(self, gradients: list[Any]) -> list[Any]:
+        kind, given = self._library.Tensor, super().unfrozen(gradients)
+        return [g.resolve_neg() if type(g) is kind and g.is_neg() else g for g in given]
 
     def clear(self, set_to_zero: bool) -> None:
         for tensor in self._tensors:
@@ -133,6 +158,18 @@ def _penalty(given: Any) -> regularizer.Regularizer | None:
         if type(given) is getattr(sys.modules["paddle"].regularizer, kind.__name__):
             return kind(given._coeff)
     raise TypeError(f"a parameter's regularizer must be L1Decay or L2Decay, not {given!r}")
+
+
+def _unusual(gradient: Any) -> Any:
+    """Convert a gradient that is not dense, on which Paddle's DLPack table would crash."""
+    if gradient.is_sparse():
+        return gradient.to_dense()
+    if not gradient.is_selected_rows():
+        raise ValueError("a gradient has no memory of its own: it is sharded or freed")
+    if not gradient.rows():  # clearing leaves it in place, but empty
+        return None
+    values = gradient._get_tensor_from_selected_rows()
+    return SparseRows(np.array(gradient.rows(), np.int64), values)
 
 
 class PaddleHolder(FrameworkHolder):
@@ -167,7 +204,17 @@ class PaddleHolder(FrameworkHolder):
         return self._settings
 
     def gradients(self) -> list[Any]:
-        return [None if p.stop_gradient and not bare else p.grad for p, bare in self._rows]
+        held = [None if p.stop_gradient and not bare else p.grad for p, bare in self._rows]
+        return [g if g is None or g.is_dense() else _unusual(g) for g in held]
+
+    def unfrozen(self, gradients: list[Any]) -> list[Any]:
+        kind, given = self._library.Tensor, super().unfrozen(gradients)
+        return [_unusual(g) if type(g) is kind and not g.is_dense() else g for g in given]
+
+    def arrays(self) -> list[Any]:
+        if not all(map(self._library.Tensor.is_dense, self._tensors)):
+            raise ValueError("a parameter has no memory of its own: it is sparse, sharded or freed")
+        return super().arrays()
 
     def clear(self, set_to_zero: bool) -> None:
         for tensor in self._tensors:

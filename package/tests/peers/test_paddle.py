@@ -108,6 +108,16 @@ def test_freezing_attributes_and_new_values_are_seen_in_mid_run():
     assert p.grad is None
 
 
+@pytest.mark.parametrize("free", ["_clear", "_clear_data"])
+def test_a_parameter_whose_memory_was_freed_is_refused(free):
+    p = parameter(np.ones(2))
+    optimizer = ol.optimizer.SGD(1.0, parameters=[p])
+    optimizer.apply_gradients([(p, np.ones(2, "f"))])
+    getattr(p, free)()
+    with pytest.raises(ValueError, match="no memory"):
+        optimizer.apply_gradients([(p, np.ones(2, "f"))])
+
+
 def test_paddles_names_reach_callbacks_but_not_checkpoints():
     first, second, asked = mlp(), mlp(), []
     saved = ol.optimizer.AdamW(parameters=first.parameters(), apply_decay_param_fun=asked.append)

@@ -140,6 +140,9 @@ def test_each_step_reads_a_gradient_whatever_became_of_its_address_layout_and_ty
         optimizer.apply_gradients([(p, gradient)])
         expected -= np.array(torch.as_tensor(gradient).to_dense().tolist())
         assert p.tolist() == expected.tolist()
+    p.grad = torch.complex(p, p).detach().conj().imag
+    optimizer.step()
+    assert p.tolist() == (2 * expected).tolist()
     with pytest.raises(ValueError, match="does not fit"):
         optimizer.apply_gradients([(p, base[:6].view(3, 2))])
 
@@ -283,6 +286,32 @@ def test_a_copied_optimizer_updates_the_copied_tensors():
 def test_bad_parameters_are_refused(parameters, error, message):
     with pytest.raises(error, match=message):
         ol.optimizer.SGD(0.1, parameters=parameters())
+
+
+ON_TORCHS_THREADS = """
+import os, torch, oarlock as ol
+from oarlock._backend import pool
+
+def stepped(threads):
+    ol.set_num_threads(threads)
+    p = torch.from_numpy(start.copy())
+    opt = ol.optimizer.AdamW(parameters=[p], grad_clip=ol.nn.ClipGradByGlobalNorm(1.0))
+    opt.apply_gradients([(p, torch.from_numpy(start * 2))])
+    return p.numpy().tobytes()
+
+torch.set_num_threads(2)
+start = torch.linspace(1, 2, 10**6).numpy()
+expected = stepped(2)
+assert pool._board is None, "the pool was started"
+if not os.fork():
+    os._exit(stepped(2) != expected)
+assert os.wait()[1] == 0 and stepped(1) == expected != start.tobytes()
+"""
+
+
+def test_a_large_step_runs_on_torchs_threads_but_not_after_a_fork():
+    folder = Path(ol.__file__).parents[1]
+    subprocess.run([sys.executable, "-c", ON_TORCHS_THREADS], cwd=folder, check=True, timeout=240)
 
 
 def test_oarlock_imports_no_framework_of_its_own_accord():

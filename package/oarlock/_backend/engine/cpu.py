@@ -71,7 +71,8 @@ class CpuPlan(Plan):
     def _step(
         self, arrays: list[Any], gradients: list[Any], clean: Cleaner, rate: float, unscale: float
     ) -> int:
-        job, board = self._job_address, pool.board().address if self._parallel else 0
+        job = self._job_address
+        board = (self.team or pool.board().address) if self._parallel else 0
         result: int = cpu_driver.step(job, board, id(arrays), id(gradients), _NONE, rate, unscale)
         if result == cpu_scan.PARAMETER_CHANGED:
             raise Outdated

@@ -53,6 +53,9 @@ def check_entries(entries: list[Entry]) -> None:
 class Plan(abc.ABC):
     """A table with a row for each parameter. It keeps alive all that the table points to."""
 
+    #: The address of a board to use in place of the pool's, for parameters in host memory.
+    team = 0
+
     def __init__(self, entries: list[Entry]) -> None:
         self.entries = entries
         arrays = [entry.array for entry in entries]

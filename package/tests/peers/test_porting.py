@@ -1,0 +1,236 @@
+"""Every row of the porting guide's tables, run against the real libraries."""
+
+import inspect
+import math
+import re
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+import torch
+
+import oarlock as ol
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:paddle")
+
+GUIDE = (Path(__file__).parents[3] / "docs/guides/porting.md").read_text("utf-8")
+# Paddle's float64 kernels hold their options in float32, and its RAdam is the least exact.
+SAME, DIFFERS = 1e-4, 1e-3
+START = np.array([1.0, -2.0, 0.5, 3.0, 1.0])
+CURVATURE = np.array([1.0, 3.0, 30.0, 0.1, 1e-6])  # the last gives gradients near epsilon
+METRICS = [5, 4, 4, 4, 1, 2, 2, 2, 1.5, 1.5, 1.2, 1.2, 1.1, 1.1, 1.1, 1.1, 1.1, 1.1, 1.1, 1.1]
+
+
+def rows(heading):
+    section = GUIDE.split(f"## {heading}\n")[1].split("\n## ")[0]
+    lines = re.findall(r"^\| (.*) \|$", section, re.MULTILINE)[1:]
+    return [[cell.strip("`") for cell in line.split(" | ")] for line in lines]
+
+
+def name_of(call):
+    return call.partition("(")[0]
+
+
+def verdict(one, other):
+    one, other = np.array(one), np.array(other)
+    gap = (abs(one - other).max(axis=0) / abs(other).max(axis=0)).max()
+    return "same" if gap < SAME else "differs" if gap > DIFFERS else f"unclear: {gap}"
+
+
+def parameter(library, values, dtype="float64"):
+    if library is torch:
+        return torch.tensor(values, requires_grad=True)
+    tensor = library.to_tensor(np.array(values, "d")).astype(dtype)
+    kind = ol.Parameter if library is ol else paddle.base.framework.EagerParamBase.from_tensor
+    return kind(tensor)
+
+
+def moves(library, call):
+    """Return how far an optimizer has moved after each step down a quadratic."""
+    p, name = parameter(library, START), name_of(call)
+    if library is torch:
+        build, curvature = partial(getattr(torch.optim, name), [p]), torch.tensor(CURVATURE)
+    else:
+        build = partial(getattr(library.optimizer, name), parameters=[p])
+        curvature = library.to_tensor(CURVATURE)
+    optimizer, path = eval(call, {name: build}), []
+
+    def closure():
+        optimizer.zero_grad() if library is torch else optimizer.clear_grad()
+        loss = (curvature * p * p).sum()
+        loss.backward()
+        return loss
+
+    for _ in range(1 if call == "LBFGS()" else 12):
+        if name == "LBFGS":
+            optimizer.step(closure)
+        else:
+            closure()
+            optimizer.step()
+        path.append(np.array(p.tolist()) - START)
+    return path
+
+
+@pytest.mark.parametrize(("ours", "theirs", "result", "defaults"), rows("Optimizers"))
+def test_optimizer(ours, theirs, result, defaults):
+    path = moves(ol, ours)
+    assert verdict(path, moves(paddle, ours)) == "same"
+    assert verdict(path, moves(torch, theirs)) == result
+    rate = inspect.signature(getattr(ol.optimizer, name_of(ours))).parameters["learning_rate"]
+    bare = f"{name_of(ours)}({0.01 if rate.default is rate.empty else ''})"
+    path = moves(ol, bare)
+    assert verdict(path, moves(paddle, bare)) == "same"
+    assert verdict(path, moves(torch, f"{name_of(theirs)}()")) == defaults
+
+
+def rates(library, call):
+    """Return the rate and the momentum at each epoch."""
+    if library is torch:
+        opt = torch.optim.SGD([parameter(torch, [0.0])], 0.1, momentum=0.9)
+        scheduler = eval(call, {**vars(torch.optim.lr_scheduler), "opt": opt, "math": math})
+        opt.step()
+        group = opt.param_groups[0]
+    else:
+        scheduler = eval(call, dict(vars(library.optimizer.lr)))
+    found = []
+    for metric in METRICS:
+        found.append([group["lr"], group["momentum"]] if library is torch else [scheduler(), 0.9])
+        scheduler.step(*[metric] * ("Plateau" in call))
+    return np.reshape(found, (1, -1)) + 1e-12  # each epoch is judged on its own scale
+
+
+@pytest.mark.parametrize(("ours", "theirs", "result"), rows("Schedulers"))
+def test_scheduler(ours, theirs, result):
+    assert verdict(rates(ol, ours), rates(paddle, ours)) == "same"
+    assert verdict(rates(ol, ours), rates(torch, theirs)) == result
+
+
+def test_every_class_that_torch_also_has_is_listed():
+    listed = {name_of(row[0]) for row in rows("Optimizers") + rows("Schedulers")}
+    others = {"LRScheduler", "Optimizer", "Slot", "functional", "Lamb", "Lion", "Muon"}
+    assert listed == {*ol.optimizer.__all__, *ol.optimizer.lr.__all__} - others
+    assert not hasattr(torch.optim, "Lamb")
+    assert not hasattr(torch.optim, "Lion")
+
+
+def stepped(optimizer, *pairs):
+    """Step with a gradient for each parameter, and return their values."""
+    for p, gradient in pairs:
+        (p.astype("float64") * gradient).sum().backward()
+    optimizer.step()
+    optimizer.clear_grad()
+    return [round(p.astype("float64").item(), 4) for p, _ in pairs]
+
+
+def positional(library, p):
+    return stepped(library.optimizer.SGD(0.1, [p], None, None), (p, 1))
+
+
+def drift(library, p):
+    optimizer = library.optimizer.Momentum(0.1, 0.5, [p])
+    stepped(optimizer, (p, 1))
+    optimizer.step()
+    return round(p.item(), 4)
+
+
+def minimize(library, p):
+    library.optimizer.SGD(0.1, [p]).minimize(p.sum())
+    return round(p.item(), 4)
+
+
+def twice(library, p):
+    return stepped(library.optimizer.SGD(0.1, [p, p]), (p, 1))
+
+
+def unknown_key(library, p):
+    return stepped(library.optimizer.SGD(0.1, [{"params": [p], "lr": 0.5}]), (p, 1))
+
+
+def negative_rate(library, p):
+    return stepped(library.optimizer.SGD(-0.1, [p]), (p, 1))
+
+
+def small_updates(library, _):
+    p = parameter(library, [1.0], "bfloat16")
+    optimizer = library.optimizer.SGD(1e-3, [p])
+    return [stepped(optimizer, (p, 1)) for _ in range(100)][-1]
+
+
+def clipped_groups(library, p):
+    q, clip = parameter(library, [1.0]), library.nn.ClipGradByGlobalNorm(1.0)
+    optimizer = library.optimizer.SGD(1.0, [{"params": [p]}, {"params": [q]}], grad_clip=clip)
+    return stepped(optimizer, (p, 3), (q, 4))
+
+
+def nan_gradient(library, p):
+    optimizer = library.optimizer.SGD(1.0, [p], grad_clip=library.nn.ClipGradByGlobalNorm(1.0))
+    return str(stepped(optimizer, (p, math.nan)))
+
+
+def snapshot(library, p):
+    optimizer = library.optimizer.Momentum(0.1, 0.5, [p])
+    stepped(optimizer, (p, 1))
+    state = optimizer.state_dict()
+    before = str(state)
+    stepped(optimizer, (p, 1))
+    return str(state) == before
+
+
+def same_keys(library, p):
+    states = []
+    for each in p, parameter(library, [1.0]):
+        optimizer = library.optimizer.Momentum(0.1, 0.5, [each])
+        stepped(optimizer, (each, 1))
+        states.append(optimizer.state_dict())
+    return str(states[0]) == str(states[1])
+
+
+def saved_rate(library, p):
+    first, second = (library.optimizer.SGD(0.1, [p]) for _ in range(2))
+    first.set_lr(0.5)
+    second.set_state_dict(first.state_dict())
+    return second.get_lr()
+
+
+def last_epoch(library, _):
+    return math.isclose(library.optimizer.lr.CosineAnnealingDecay(0.1, 10, last_epoch=4)(), 0.05)
+
+
+def plateau(library, _):
+    scheduler = library.optimizer.lr.ReduceOnPlateau(1.0, patience=1)
+    for _ in range(3):
+        scheduler.step(-1.0)
+    return scheduler()
+
+
+#: For each row, what to run, and what it gives in Paddle and in Oarlock.
+DEPARTURES = {
+    "Options after": (positional, [0.9], TypeError),
+    "clear_grad": (drift, 0.85, 0.9),
+    "minimize": (minimize, 1, 0.9),
+    "A parameter listed twice": (twice, [0.8], [0.9]),
+    "An unknown group key": (unknown_key, [0.9], ValueError),
+    "A negative rate": (negative_rate, [1.1], ValueError),
+    "Small bfloat16": (small_updates, [1], [0.8984]),
+    "Global-norm clipping of groups": (clipped_groups, [0, 0], [0.4, 0.2]),
+    "A NaN gradient": (nan_gradient, "[nan]", "[1.0]"),
+    "state_dict": (snapshot, False, True),
+    "Its keys": (same_keys, False, True),
+    "A rate from": (saved_rate, 0.1, 0.5),
+    "A scheduler built with": (last_epoch, False, True),
+    "A plateau": (plateau, 1, 0.1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:a gradient was not finite")
+@pytest.mark.parametrize("case", [row[0] for row in rows("Where Oarlock departs from Paddle")])
+def test_departure_from_paddle(case):
+    ((run, *results),) = (found for start, found in DEPARTURES.items() if case.startswith(start))
+    for library, expected in zip((paddle, ol), results, strict=True):
+        if isinstance(expected, type):
+            with pytest.raises(expected):
+                run(library, parameter(library, [1.0]))
+        else:
+            assert run(library, parameter(library, [1.0])) == expected, library.__name__
