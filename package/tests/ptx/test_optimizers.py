@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -103,7 +104,10 @@ def test_every_rule_streams_vectors_in_its_own_precision(cls, dtype):
     variant = variant_of(cls, dtype)
     assert_good_pass(element.update_pass(variant))
     if variant.rule.reduces:
-        assert_good_pass(element.direction_pass(variant))
+        work = element.direction_pass(variant)
+        # A direction that is transformed need not depend on the weights, which are then not read.
+        reads = work.reads if variant.rule.reduces else (work.reads[0], *work.reads[3:])
+        assert_streams_in_vectors(cuda_kernels.pass_kernel(work), replace(work, reads=reads))
     elif variant.rule.direction:  # Muon's ignores the weights, so their loads are compiled away
         work = element.direction_pass(variant)
         used = dataclasses.replace(work, reads=(work.reads[0], None, None, *work.reads[3:]))
