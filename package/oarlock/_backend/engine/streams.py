@@ -69,7 +69,7 @@ def reader(kinds: Kinds, absent: DType) -> Any:
 
 @functools.cache
 def writer(kinds: Kinds) -> Any:
-    """Return ``write(addresses, index, values)``, for values already rounded; it skips each None."""
+    """Return ``write(addresses, index, values)``, for rounded values; it skips each None."""
 
     @np.errstate(over="ignore")
     def body(addresses: Any, index: Any, values: Any) -> None:
