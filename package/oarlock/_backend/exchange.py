@@ -95,7 +95,7 @@ def _noted(described: int, record: int, array: int) -> int:
     return state
 
 
-@kernel(nogil=False, _nrt=False)
+@kernel(nogil=False, _nrt=False)  # type: ignore[untyped-decorator]
 def _swap(
     describe: int, kind: int, records: int, count: int, items: int, arrays: int, none: int
 ) -> int:

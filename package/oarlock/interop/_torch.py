@@ -20,11 +20,12 @@ _LISTS = ("params", "param_names")
 
 
 @functools.cache
-def _joined(cls: type) -> type:
+def _joined(cls: Any) -> type:
     """Give a class torch's base only now, so that importing Oarlock needs no torch."""
-    base = sys.modules["torch"].optim.Optimizer
+    torch = sys.modules["torch"]
+    base, step = torch.optim.Optimizer, torch._disable_dynamo(cls.step)
     bases = (cls,) if issubclass(cls, base) else (cls, base)
-    return type(cls.__name__, bases, {"__module__": cls.__module__, "_public": cls})
+    return type(cls.__name__, bases, {"__module__": cls.__module__, "_public": cls, "step": step})
 
 
 def _as_tensors(value: Any) -> Any:

@@ -155,9 +155,10 @@ class Optimizer:
         if gradients is None:
             gradients = stepper.holder.gradients()
         rate = self._rate
-        return stepper.step(
-            self._entry, gradients, rate if type(rate) is float else self.get_lr(), unscale
+        step = (
+            stepper.step if stepper.holder.shield is None else stepper.holder.shield(stepper.step)
         )
+        return step(self._entry, gradients, rate if type(rate) is float else self.get_lr(), unscale)
 
     def step(self) -> None:
         """Update each parameter from the gradient that it holds.

@@ -1,6 +1,7 @@
 """The holders of PyTorch's and Paddle's tensors. Neither framework is ever imported here."""
 
 import contextlib
+import functools
 import importlib
 import reprlib
 import sys
@@ -43,6 +44,7 @@ class FrameworkHolder:
     """What the two share. The methods are those of `Holder`."""
 
     _name: str
+    shield: Any = None
 
     def __init__(self, parameters: list[Any]) -> None:
         for parameter in parameters:
@@ -105,6 +107,10 @@ class FrameworkHolder:
         return [p for p, g in zip(self._tensors, gradients, strict=True) if g is not None]
 
 
+def _call(function: Any, *arguments: Any) -> Any:
+    return function(*arguments)
+
+
 class TorchHolder(FrameworkHolder):
     """PyTorch's tensors."""
 
@@ -113,7 +119,12 @@ class TorchHolder(FrameworkHolder):
     def __init__(self, parameters: list[Any]) -> None:
         super().__init__(parameters)
         self._openmp = importlib.import_module("oarlock._backend.openmp")
+        self._untraced = self._library._disable_dynamo(_call)
         self._large = sum(parameter.numel() for parameter in parameters) >= _LARGE
+
+    def shield(self, step: Any) -> Any:
+        # torch.compile would rewrite our NumPy calls. Keeping it out imports it, which is slow.
+        return functools.partial(self._untraced, step) if "torch._dynamo" in sys.modules else step
 
     def _team(self) -> int:
         if not (self._large and 1 < self._library.get_num_threads() <= pool.get_num_threads()):

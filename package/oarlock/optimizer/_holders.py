@@ -76,6 +76,9 @@ def cleaned(name: str, gradient: Any, array: Any) -> Any:
 class Holder:
     """Oarlock's tensors and bare arrays. Each method makes one quick pass over all of them."""
 
+    #: If a framework's compiler may trace a step, what wraps the step to keep it out.
+    shield: Any = None
+
     def __init__(self, parameters: list[Any]) -> None:
         self._tensors = [_as_tensor(parameter) for parameter in parameters]
         self._bare = not all(isinstance(parameter, Tensor) for parameter in parameters)

@@ -264,6 +264,24 @@ def test_minimize_uses_the_gradients_of_a_backward_pass():
     assert (p.item(), q.item(), len(pairs)) == (0.75, 1, 1)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_step_may_be_called_from_compiled_code(wrapped):
+    p = ones(2)
+    optimizer = ol.optimizer.SGD(0.25, parameters=[p])
+    optimizer = ol.interop.TorchOptimizer(optimizer) if wrapped else optimizer
+
+    @torch.compile(backend="eager")
+    def train_step():
+        (p * p).sum().backward()
+        optimizer.step()
+        p.grad = None
+
+    for _ in range(3):
+        train_step()
+    assert p.tolist() == [0.125, 0.125]
+
+
 def test_a_copied_optimizer_updates_the_copied_tensors():
     p = ones(1)
     optimizer = ol.optimizer.Momentum(1.0, momentum=0.5, parameters=[p])
