@@ -15,8 +15,8 @@ from oarlock.optimizer._declarations import non_negative
 from oarlock.tensor import SparseRows
 from oarlock.tensor._tensor import Settings
 
-#: From this many elements on, torch's threads are likely to be spinning when a step begins.
-_LARGE = 2**19
+#: Below this many elements a step uses one thread, so asking for torch's would waste time.
+_LARGE = 2**16
 _PLAIN: Settings = (True, None, 1.0)
 
 
