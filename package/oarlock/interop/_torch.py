@@ -74,7 +74,7 @@ class TorchOptimizer:
     #: GradScaler then leaves unscaling to the step, which float16 gradients need.
     _step_supports_amp_scaling = True
 
-    def __new__(cls, optimizer: Optimizer, *args: Any, **kwargs: Any) -> "TorchOptimizer":
+    def __new__(cls, optimizer: Optimizer) -> "TorchOptimizer":
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be one of Oarlock's, not {reprlib.repr(optimizer)}")
         if not isinstance(optimizer._stepper.holder, TorchHolder):
