@@ -28,6 +28,7 @@ function score(page, terms) {
     total += 0.1 + (6 * hits) / (hits + 1 + page.text.length / 1000);
   }
   if (terms.length > 1 && count(page.text, query.toLowerCase())) total *= 1.5;
+  if (terms.length > 1 && count(page.summary, query.toLowerCase())) total *= 1.5;
   return page.url.includes("#") ? 0.8 * total : total;
 }
 

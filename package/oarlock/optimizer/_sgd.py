@@ -12,7 +12,7 @@ class SGD(Optimizer):
 
     .. math::
 
-        p &\leftarrow p - \eta g
+        p \leftarrow p - \eta g
 
     Parameters
     ----------
