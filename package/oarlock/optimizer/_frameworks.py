@@ -103,8 +103,14 @@ class FrameworkHolder:
             return contextlib.nullcontext()
         return self._exchange.in_order(self._stream(), self._place)
 
-    def _updated(self, gradients: list[Any]) -> list[Any]:
-        return [p for p, g in zip(self._tensors, gradients, strict=True) if g is not None]
+    @staticmethod
+    def mark_written(tensors: list[Any]) -> None:
+        """Tell the framework's autograd that these tensors have changed."""
+        raise NotImplementedError
+
+    def written(self, gradients: list[Any]) -> None:
+        pairs = zip(self._tensors, gradients, strict=True)
+        self.mark_written([p for p, gradient in pairs if gradient is not None])
 
 
 def _call(function: Any, *arguments: Any) -> Any:
@@ -158,8 +164,9 @@ class TorchHolder(FrameworkHolder):
                 gradient = tensor.grad
                 (gradient.detach_() if gradient.grad_fn else gradient).requires_grad_(False).zero_()
 
-    def written(self, gradients: list[Any]) -> None:
-        self._library.autograd.graph.increment_version(self._updated(gradients))
+    @staticmethod
+    def mark_written(tensors: list[Any]) -> None:
+        sys.modules["torch"].autograd.graph.increment_version(tensors)
 
 
 def _penalty(given: Any) -> regularizer.Regularizer | None:
@@ -231,8 +238,9 @@ class PaddleHolder(FrameworkHolder):
         for tensor in self._tensors:
             tensor.clear_gradient(bool(set_to_zero))
 
-    def written(self, gradients: list[Any]) -> None:
-        for tensor in self._updated(gradients):
+    @staticmethod
+    def mark_written(tensors: list[Any]) -> None:
+        for tensor in tensors:
             tensor._bump_inplace_version()
 
 

@@ -13,6 +13,7 @@ from oarlock._dtypes import COMPUTE, FLOAT_NAMES, DType, bfloat16, float32, floa
 from oarlock.optimizer._adam import Adam
 from oarlock.optimizer._adamw import AdamW
 from oarlock.optimizer._declarations import decay_rate, non_negative
+from oarlock.optimizer._frameworks import HOLDERS, framework_of
 from oarlock.tensor import SparseRows, Tensor
 from oarlock.tensor._convert import as_array, contents, convert
 
@@ -85,11 +86,14 @@ def _update(
         if step >= 2**62:
             raise ValueError(f"step must be below 2**62, not {step}")
     numbers = step, non_negative("learning_rate", rate), l2, settings
+    foreign = []
     for index, name in enumerate(_WRITTEN, 1):
         array = arrays[index]
         if type(array) is not np.ndarray:
             if array is None and name in _OPTIONAL:
                 continue
+            if framework := framework_of(array):
+                foreign.append((HOLDERS[framework], array))
             array = arrays[index] = _writable(name, array)
         if isinstance(array, np.ndarray) and not array.flags.writeable:
             raise ValueError(f"{name} is read-only; pass a copy")
@@ -111,6 +115,8 @@ def _update(
         _check_apart(arrays[1:])
         update.through_copies(arrays, *numbers)
     _writes.record([_writes.stamp_of(array) for array in arrays[1:] if array is not None])
+    for holder, tensor in foreign:
+        holder.mark_written([tensor])
 
 
 def _settings(beta1: Any, beta2: Any, epsilon: Any) -> tuple[float, ...]:

@@ -340,3 +340,11 @@ def test_oarlock_imports_no_framework_of_its_own_accord():
     )
     folder = Path(ol.__file__).parents[1]
     assert subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True) == "[]\n"
+
+
+def test_the_functional_kernels_keep_the_check_for_in_place_changes():
+    w = torch.ones(2, requires_grad=True)
+    loss, moments = (w * w).sum(), {"moment1": torch.zeros(2), "moment2": torch.zeros(2)}
+    ol.optimizer.functional.adam_(w, torch.ones(2), step=1, **moments)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -85,8 +85,7 @@ def _gathered(partials: int, first: int, end: int) -> float:
     return norm
 
 
-@kernel(_nrt=False)
-def step(
+def _step(
     address: int, board: int, arrays: int, gradients: int, none: int, rate: float, unscale: float
 ) -> int:
     """Scan the lists, if there are any, and step. A positive result is that of the scan."""
@@ -121,3 +120,6 @@ def step(
                 call(row.settle, (job.table + index * ROW_BYTES, address))
     call(job.sweep, (address, UPDATE, 0, job.count))
     return DONE
+
+
+step = kernel(_step, _nrt=False)
