@@ -233,3 +233,12 @@ def test_an_array_resized_in_place_is_refused():
     w.resize((2, 2))
     with pytest.raises(ValueError, match="now has shape"):
         optimizer.apply_gradients([(w, np.ones((2, 2)))])
+
+
+def test_storage_replaced_before_a_first_gradient_does_not_disturb_the_others():
+    first, late = ol.Parameter(np.zeros(2, np.float32)), ol.nn.Linear(1, 1)
+    optimizer = SGD(1.0, [first, late.bias])
+    optimizer.apply_gradients([(first, np.ones(2, np.float32))])
+    late.to(dtype="float64")
+    optimizer.apply_gradients([(first, ol.SparseRows([0], [1.0])), (late.bias, [1.0])])
+    assert (first.tolist(), late.bias.tolist()) == ([-2, -1], [-1])

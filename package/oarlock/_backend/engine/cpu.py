@@ -77,8 +77,10 @@ class CpuPlan(Plan):
         if result == cpu_scan.PARAMETER_CHANGED:
             raise Outdated
         if result == cpu_scan.GRADIENT_CHANGED:
-            for index in np.flatnonzero(self.table["stale"]).tolist():
+            stale = np.flatnonzero(self.table["stale"]).tolist()
+            for index in stale:  # first, since after Outdated the caller uses the list again
                 self._bind_parameter(index, arrays[index])
+            for index in stale:
                 # The list keeps a converted gradient alive for this step, and no longer.
                 gradients[index] = self._bind_gradient(index, clean(index, gradients[index]))
             result = cpu_driver.step(job, board, 0, 0, _NONE, rate, unscale)
