@@ -210,15 +210,18 @@ class GradScaler:
             finite = [_unscale(given, gradient, factor) for given, gradient, _ in held]
         self._unscaled[optimizer] = all(finite)
 
-    def _step(self, optimizer: Optimizer, gradients: list[Any] | None) -> None:
+    def _step(self, optimizer: Optimizer, gradients: list[Any] | None, own: bool = False) -> None:
         if optimizer in self._stepped:
             raise RuntimeError("this optimizer has already stepped; call update() first")
-        if self._unscaled.get(optimizer, True):
-            factor = 1.0 if optimizer in self._unscaled else 1 / self._scale()
-            self._stepped[optimizer] = optimizer._update(gradients, factor)
-        else:  # clipping by hand may have hidden the overflow since
+        if not self._unscaled.get(optimizer, True):  # clipping by hand may have hidden it since
             optimizer._stepper.skipped += 1
             self._stepped[optimizer] = True
+        elif own:
+            optimizer.step()
+            self._stepped[optimizer] = False
+        else:
+            factor = 1.0 if optimizer in self._unscaled else 1 / self._scale()
+            self._stepped[optimizer] = optimizer._update(gradients, factor)
 
     def step(self, optimizer: Optimizer) -> None:
         """Step with the unscaled gradients, unless any has overflowed.
@@ -238,10 +241,14 @@ class GradScaler:
         >>> w.tolist()
         [1.5]
         """
-        if self._enabled:
-            self._step(_checked(optimizer), None)
-        else:
+        if not self._enabled:
             optimizer.step()
+        elif not _checked(optimizer)._has_own_step():
+            self._step(optimizer, None)
+        else:  # a subclass's step must run, and see the true gradients
+            if optimizer not in self._unscaled and optimizer not in self._stepped:
+                self.unscale_(optimizer)
+            self._step(optimizer, None, own=True)
 
     def update(self) -> None:
         """Adapt the scale, once all optimizers have stepped.

@@ -71,8 +71,6 @@ class TorchOptimizer:
 
     param_groups: list[dict[str, Any]]
     _public: type
-    #: GradScaler then leaves unscaling to the step, which float16 gradients need.
-    _step_supports_amp_scaling = True
 
     def __new__(cls, optimizer: Optimizer) -> "TorchOptimizer":
         if not isinstance(optimizer, Optimizer):
@@ -93,6 +91,11 @@ class TorchOptimizer:
         kept = ("_groups", "_rate", "_closure", "optimizer", "defaults", "state", "param_groups")
         state = {name: getattr(self, name) for name in kept}
         return self._public.__new__, (self._public, self.optimizer), state
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether GradScaler leaves unscaling to the step, which float16 gradients need."""
+        return not self.optimizer._has_own_step()
 
     def _show_new_groups(self) -> None:
         for group in _options.groups_of(self.optimizer, sum(len(g.rows) for g in self._groups)):

@@ -160,6 +160,10 @@ class Optimizer:
         )
         return step(self._entry, gradients, rate if type(rate) is float else self.get_lr(), unscale)
 
+    def _has_own_step(self) -> bool:
+        """Say whether a user has overridden `step`, which a scaler must then not go around."""
+        return not type(self).step.__module__.startswith("oarlock.")
+
     def step(self) -> None:
         """Update each parameter from the gradient that it holds.
 

@@ -267,3 +267,16 @@ def test_only_an_oarlock_optimizer_of_torch_tensors_is_taken():
         TorchOptimizer(theirs(mlp()))
     with pytest.raises(ValueError, match="PyTorch tensors"):
         TorchOptimizer(ol.optimizer.SGD(0.1, [ol.Parameter([1.0])]))
+
+
+def test_the_scaler_runs_an_overridden_step_on_the_true_gradients():
+    weight, scaler, seen = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu"), []
+
+    class Watching(ol.optimizer.SGD):
+        def step(self):
+            seen.append(weight.grad.item())
+            super().step()
+
+    scaler.scale(2 * weight.sum()).backward()
+    scaler.step(TorchOptimizer(Watching(0.25, [weight])))
+    assert (seen, weight.item()) == ([2.0], 0.5)
