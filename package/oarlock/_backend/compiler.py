@@ -1,11 +1,12 @@
 """The decorators that own Numba's options, so that no kernel has to repeat them."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numba
-from numba.core import ccallback, extending
+from numba.core import ccallback, errors, extending
 
 from oarlock._backend.cache import DiskCache
 from oarlock._backend.fingerprint import fingerprint, is_helper, uses
@@ -64,6 +65,18 @@ def foreign(function: Function) -> Function:
             if is_helper(used):
                 foreign(used)
     return function
+
+
+@contextlib.contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Say what a `foreign` function may do, since Numba's error names only our own frames first."""
+    try:
+        yield
+    except errors.NumbaError as error:
+        raise TypeError(
+            f"Numba cannot compile {name}, for the reason above; keep to arithmetic, comparisons, "
+            "math and plain functions, and reach nothing through a class or an object"
+        ) from error
 
 
 class _Primitive(extending._Intrinsic):  # type: ignore[misc]

@@ -54,7 +54,10 @@ def _describe(value: Any, seen: list[Any]) -> Any:
     if isinstance(value, CodeType):
         return value.co_code, value.co_names, value.co_argcount, _describe(value.co_consts, seen)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _describe(list(vars(value).values()), seen)
+        return _describe([getattr(value, field.name) for field in dataclasses.fields(value)], seen)
+    if isinstance(value, type):  # a named tuple or an enum may be edited and keep its name
+        parts = ("_fields", "_field_defaults", "__members__")
+        return repr(value), [repr(getattr(value, part, None)) for part in parts]
     if isinstance(value, tuple | list):
         return [getattr(value, "_fields", ()), *(_describe(item, seen) for item in value)]
     if isinstance(value, np.ndarray | np.generic):  # their repr depends on the print options
@@ -79,6 +82,11 @@ def frozen(function: Any) -> FunctionType:
     """
     digest = fingerprint(function)
     if digest not in _frozen:
+        if dis.opmap["RAISE_VARARGS"] in function.__code__.co_code[::2]:
+            raise TypeError(
+                f"{function.__qualname__} is compiled into a step that cannot stop halfway, so it "
+                "may not raise or assert; check settings in __init__"
+            )
         used = [value for value in uses(function) if is_helper(value) and value is not function]
 
         def fixed(value: Any) -> Any:

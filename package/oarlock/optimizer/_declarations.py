@@ -82,12 +82,33 @@ def _clip(name: str, value: Any) -> Limits:
     )
 
 
+def _unnamed(rule: Any, coefficients: Any, kind: Any) -> tuple[Any, Any]:
+    """Let two functions use named tuples, where the engine takes and gives plain ones."""
+
+    def plain_coefficients(*given: Any) -> Any:
+        return coefficients(*given)[:]
+
+    def plain_rule(param: Any, grad: Any, state: Any, values: Any) -> Any:
+        new, kept = rule(param, grad, state, values)
+        return new, kept[:]
+
+    def named_rule(param: Any, grad: Any, state: Any, values: Any) -> Any:
+        return plain_rule(param, grad, state, kind(*values))
+
+    return (plain_rule, coefficients) if kind is tuple else (named_rule, plain_coefficients)
+
+
 class Declarations:
     """The slots, coefficients and rule of a class, checked, with its optional whole-tensor hook."""
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
+        self._require(
+            isinstance(owner.slots, tuple | list) and all(isinstance(s, Slot) for s in owner.slots),
+            'must have a tuple of Slot as its slots, such as (Slot("mean"),)',
+        )
         self.slots: tuple[Slot, ...] = tuple(owner.slots)
+        self._require_static("coefficients")
         arguments = list(inspect.signature(owner.coefficients).parameters.values())[2:]
         self.reduces = [argument.name for argument in arguments[-2:]] == _NORMS
         arguments = arguments[:-2] if self.reduces else arguments
@@ -114,6 +135,17 @@ class Declarations:
         if not holds:
             raise TypeError(f"{self.owner.__name__} {demand}")
 
+    def _require_static(self, name: str) -> None:
+        function = getattr(self.owner, name)
+        self._require(
+            inspect.isfunction(function) and function.__code__.co_varnames[:1] != ("self",),
+            f"must define {name} as a staticmethod, without self or cls",
+        )
+        self._require(
+            not function.__code__.co_kwonlyargcount,
+            f"must define {name} without keyword-only arguments",
+        )
+
     def checks(self) -> dict[str, Check]:
         """Return the check of each option that a parameter group may set."""
         linked = [getattr(slot, field) for slot in self.slots for field in _LINKED]
@@ -131,23 +163,30 @@ class Declarations:
         """Call the functions once in Python, since a kernel would take a short tuple on trust."""
         owner, one, direction = self.owner, np.float64(1), getattr(self.owner, "direction", None)
         self._require(hasattr(owner, "rule"), "must define rule, or be one of its subclasses")
+        self._require_static("rule")
         state = (one,) * len(self.slots)
         with np.errstate(all="ignore"):
             norms = (one, one) if self.reduces else ()
             coefficients = owner.coefficients(one, one, *map(np.float64, settings), *norms)
             self._require(
-                type(coefficients) is tuple and len(coefficients) <= table.MAX_COEFFICIENTS,
+                isinstance(coefficients, tuple) and len(coefficients) <= table.MAX_COEFFICIENTS,
                 f"must return a tuple of up to {table.MAX_COEFFICIENTS} numbers from coefficients",
             )
             mapped = (one,) if direction and not self.reduces else ()
             result = owner.rule(one, one, state + mapped, coefficients)
         self._require(
-            type(result) is tuple and len(result) == 2 and np.shape(result[1]) == np.shape(state),
+            type(result) is tuple
+            and len(result) == 2
+            and isinstance(result[1], tuple)
+            and np.shape(result[1]) == np.shape(state),
             f"must return (param, state) from rule, where state is a tuple of {len(state)}",
         )
-        functions = frozen(owner.rule), frozen(owner.coefficients)
+        functions = owner.rule, owner.coefficients
+        if not (type(coefficients) is type(result[1]) is tuple):
+            functions = _unnamed(*functions, type(coefficients))
+        update, settle = map(frozen, functions)
         counts = len(settings), len(coefficients)
-        return Rule(*functions, *counts, direction and frozen(direction), self.reduces)
+        return Rule(update, settle, *counts, direction and frozen(direction), self.reduces)
 
     def entry(self, name: str, array: Any, state: State, options: Mapping[str, Any]) -> Entry:
         """Describe a parameter to the engine, given its checked options."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oarlock._backend import memory
-from oarlock._backend.compiler import native
+from oarlock._backend.compiler import blaming, native
 from oarlock._backend.engine import element, streams
 from oarlock._backend.engine.description import Rule, Variant
 from oarlock._backend.engine.element import Pass, addresses
@@ -54,7 +54,8 @@ def settle_kernel(rule: Rule) -> Any:
     def settle_row(row: int, job: int) -> None:
         settle(row, job_at(job, 0).rate)
 
-    return native(settle_row)
+    with blaming("the optimizer's coefficients"):
+        return native(settle_row)
 
 
 @functools.cache
@@ -66,4 +67,5 @@ def kernels(variant: Variant, guarded: bool) -> tuple[int, ...]:
     else:
         probe, update = (REDUCE, UPDATE) if variant.rule.reduces else (MAP, APPLY)
         passes |= {probe: element.direction_pass(variant), update: element.update_pass(variant)}
-    return tuple(chunk_kernel(passes[at]).address if at in passes else 0 for at in PASSES)
+    with blaming("the optimizer's rule"):
+        return tuple(chunk_kernel(passes[at]).address if at in passes else 0 for at in PASSES)
