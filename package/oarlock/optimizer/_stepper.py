@@ -1,8 +1,10 @@
 """An optimizer's parameters, joined to the engine's plan for them."""
 
 import math
+import os
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +14,32 @@ from oarlock.optimizer._groups import Member
 from oarlock.tensor import Tensor
 
 Describer = Callable[[Member, Any, dict[str, Any]], engine.Entry]
+_steppers: "weakref.WeakSet[Stepper]" = weakref.WeakSet()
+
+
+class _Orphaned:
+    """Stands in for a lock whose thread a fork left behind, perhaps with half a step written."""
+
+    def __enter__(self) -> None:
+        raise RuntimeError(
+            "this process was forked while another thread was using the optimizer, so its state "
+            "may be half updated; fork between steps"
+        )
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+
+def _orphan_busy_steppers() -> None:
+    for stepper in _steppers:
+        if isinstance(stepper.lock, _Orphaned) or not stepper.lock.acquire(blocking=False):
+            stepper.lock = _Orphaned()
+        else:
+            stepper.lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_orphan_busy_steppers)
 
 
 class Stepper:
@@ -20,7 +48,8 @@ class Stepper:
     def __init__(self, members: list[Member]) -> None:
         self.members = members
         self.holder = _holders.hold([member.given for member in members])
-        self.lock = threading.RLock()
+        self.lock: threading.RLock | _Orphaned = threading.RLock()
+        _steppers.add(self)
         self.skipped = 0
         self._positions = {id(member.given): index for index, member in enumerate(members)}
         self._plan: engine.Plan | None = None

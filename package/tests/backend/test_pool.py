@@ -81,6 +81,28 @@ print(np.unique(weights))
     assert python("-W", "ignore", "-c", SETUP + program).split() == ["[-2.]"] * 2
 
 
+def test_a_child_forked_during_another_threads_step_raises_and_does_not_hang():
+    program = """
+import threading
+inside, forked = threading.Event(), threading.Event()
+class Slow:
+    def __array__(self, dtype=None, copy=None):
+        inside.set(), forked.wait()
+        return pairs[0][1]
+threading.Thread(target=optimizer.apply_gradients, args=([(weights[0], Slow())],)).start()
+inside.wait()
+if os.fork():
+    assert os.wait()[1] == 0
+    forked.set()
+signal.alarm(20)
+try:
+    print(optimizer.state_dict()["state"]["0"]["step"])
+except RuntimeError as error:
+    print("forked" in str(error))
+"""
+    assert python("-W", "ignore", "-c", SETUP + program).split() == ["True", "2"]
+
+
 def test_an_interrupt_leaves_whole_steps():
     program = """
 signal.signal(signal.SIGALRM, signal.default_int_handler)
