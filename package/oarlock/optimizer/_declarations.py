@@ -108,8 +108,7 @@ class Declarations:
             'must have a tuple of Slot as its slots, such as (Slot("mean"),)',
         )
         self.slots: tuple[Slot, ...] = tuple(owner.slots)
-        self._require_static("coefficients")
-        arguments = list(inspect.signature(owner.coefficients).parameters.values())[2:]
+        arguments = list(inspect.signature(self._function("coefficients")).parameters.values())[2:]
         self.reduces = [argument.name for argument in arguments[-2:]] == _NORMS
         arguments = arguments[:-2] if self.reduces else arguments
         self.settings = [argument.name for argument in arguments]
@@ -135,8 +134,9 @@ class Declarations:
         if not holds:
             raise TypeError(f"{self.owner.__name__} {demand}")
 
-    def _require_static(self, name: str) -> None:
+    def _function(self, name: str) -> Any:
         function = getattr(self.owner, name)
+        function = getattr(function, "py_func", function)  # it may be compiled with numba.njit
         self._require(
             inspect.isfunction(function) and function.__code__.co_varnames[:1] != ("self",),
             f"must define {name} as a staticmethod, without self or cls",
@@ -145,6 +145,7 @@ class Declarations:
             not function.__code__.co_kwonlyargcount,
             f"must define {name} without keyword-only arguments",
         )
+        return function
 
     def checks(self) -> dict[str, Check]:
         """Return the check of each option that a parameter group may set."""
@@ -163,17 +164,17 @@ class Declarations:
         """Call the functions once in Python, since a kernel would take a short tuple on trust."""
         owner, one, direction = self.owner, np.float64(1), getattr(self.owner, "direction", None)
         self._require(hasattr(owner, "rule"), "must define rule, or be one of its subclasses")
-        self._require_static("rule")
+        functions = update, settle = self._function("rule"), self._function("coefficients")
         state = (one,) * len(self.slots)
         with np.errstate(all="ignore"):
             norms = (one, one) if self.reduces else ()
-            coefficients = owner.coefficients(one, one, *map(np.float64, settings), *norms)
+            coefficients = settle(one, one, *map(np.float64, settings), *norms)
             self._require(
                 isinstance(coefficients, tuple) and len(coefficients) <= table.MAX_COEFFICIENTS,
                 f"must return a tuple of up to {table.MAX_COEFFICIENTS} numbers from coefficients",
             )
             mapped = (one,) if direction and not self.reduces else ()
-            result = owner.rule(one, one, state + mapped, coefficients)
+            result = update(one, one, state + mapped, coefficients)
         self._require(
             type(result) is tuple
             and len(result) == 2
@@ -181,7 +182,6 @@ class Declarations:
             and np.shape(result[1]) == np.shape(state),
             f"must return (param, state) from rule, where state is a tuple of {len(state)}",
         )
-        functions = owner.rule, owner.coefficients
         if not (type(coefficients) is type(result[1]) is tuple):
             functions = _unnamed(*functions, type(coefficients))
         update, settle = map(frozen, functions)

@@ -4,6 +4,7 @@ import collections
 import enum
 from typing import NamedTuple
 
+import numba
 import numpy as np
 import pytest
 
@@ -49,6 +50,10 @@ def test_the_new_state_may_be_a_named_tuple():
         return param, Sums(old.plain + grad, old.squares + grad * grad)
 
     assert stepped(rule=rule, slots=(Slot("a"), Slot("b"))) == ([1, 1], [[1, -1], [1, 1]])
+
+
+def test_a_rule_may_be_compiled_already():
+    assert stepped(rule=staticmethod(numba.njit(descend))) == ([0.5, 1.5], [])
 
 
 def test_a_rule_may_return_early_and_return_integers():
