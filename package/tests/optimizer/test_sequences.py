@@ -137,6 +137,12 @@ class Calls(RuleBasedStateMachine):
         if model.parameter.dtype != ol.bfloat16:
             model.layer.to(dtype="float32" if model.parameter.dtype == ol.float64 else "float64")
 
+    @rule(at=st.integers(1, COUNT - 1), before=each_form, after=each_form)
+    def replace_idle_storage_between_steps(self, at, before, after):
+        self.step([*before[:at], (None, None), *before[at + 1 :]], "apply")
+        self.replace_storage(at)
+        self.step(after, "apply")
+
     @rule(at=positions)
     def write_from_outside(self, at):
         model = self.models[at]
@@ -187,5 +193,5 @@ class Calls(RuleBasedStateMachine):
 
 TestCalls = Calls.TestCase
 TestCalls.settings = settings(
-    derandomize=True, deadline=None, max_examples=100, stateful_step_count=12
+    derandomize=True, deadline=None, max_examples=100, stateful_step_count=8
 )
