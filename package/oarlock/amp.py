@@ -60,7 +60,7 @@ class GradScaler:
     """Multiply the loss by a scale that adapts, so that small float16 gradients survive.
 
     The optimizer unscales and checks the gradients inside its own step, and skips the step if any
-    has overflowed. The scale never shrinks below 1; a step skipped there gives a warning.
+    has overflowed. The scale never shrinks below 1; a step skipped at 1 gives a warning.
 
     Parameters
     ----------

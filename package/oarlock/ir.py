@@ -300,8 +300,8 @@ class Operation:
         Raises
         ------
         ValueError
-            If the result was derived from this attribute, or if ``stop_gradient`` does not have
-            one bool for each result.
+            If the operation's result depends on this attribute, or if ``stop_gradient`` does not
+            have one bool for each result.
 
         Examples
         --------

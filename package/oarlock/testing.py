@@ -102,7 +102,7 @@ def check_output(
 ) -> float:
     """Check what a function of tensors returns.
 
-    Each error is relative to its element or, if that is smaller, to the mean size of the elements.
+    Each error is relative to the larger of its element's size and the mean size of the elements.
 
     Parameters
     ----------
@@ -201,7 +201,7 @@ def check_grad(
     """Check a function's gradients against central differences.
 
     The differences call the function on the CPU with float64 inputs, whatever the type and place
-    being checked. Each error is relative to its element or, if that is smaller, to the mean size
+    being checked. Each error is relative to the larger of its element's size and the mean size
     of the elements.
 
     Parameters

@@ -35,11 +35,20 @@ def simulated() -> bool:
     return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
 
 
+def _shared(memory: Any, shape: Any, dtype: Any) -> Any:
+    """Replace the simulator's shared array, whose racing threads may each get their own."""
+    caller = sys._getframe(1)
+    fresh = np.empty(shape, str(dtype) if hasattr(dtype, "bitwidth") else dtype)
+    return memory._allocations.setdefault((caller.f_code, caller.f_lineno), fresh)
+
+
 @functools.cache
 def cuda() -> Any:
     """Return ``numba.cuda``, ready to compile; this needs no driver."""
     if simulated():
-        return importlib.import_module("numba.cuda")
+        module = importlib.import_module("numba.cuda")
+        importlib.import_module("numba.cuda.simulator.kernelapi").FakeCUDAShared.array = _shared
+        return module
     if importlib.util.find_spec("_numba_cuda_redirector") is None:
         raise RuntimeError(f"the GPU needs numba-cuda; {_INSTALL}")
     # Its .pth hook does not run from PYTHONPATH, which would leave Numba's deprecated target.

@@ -26,7 +26,7 @@ class ASGD(Optimizer):
 
         p \leftarrow p - \frac{\eta}{\min(t, n)} \sum_{i=\max(1, t - n + 1)}^{t} g_i
 
-    It does not average the weights, as PyTorch's optimizer of this name does. In lazy mode, a row
+    Unlike PyTorch's optimizer of this name, it does not average the weights. In lazy mode, a row
     that a batch leaves out keeps its earlier gradient for that batch.
 
     Parameters
