@@ -1,6 +1,7 @@
 """Whether operations record gradients, and whether they run now or join a program."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -20,6 +21,11 @@ class no_grad:
 
     It affects only the thread that enters it.
 
+    Parameters
+    ----------
+    function : callable, optional
+        The function to decorate, for ``@no_grad`` without parentheses.
+
     Examples
     --------
     >>> import oarlock as ol
@@ -30,6 +36,10 @@ class no_grad:
     (True, False)
     """
 
+    def __new__(cls, function: Callable[..., Any] | None = None) -> Any:
+        context = object.__new__(cls)
+        return context if function is None else context(function)
+
     def __enter__(self) -> None:
         pauses.set(pauses.get() + 1)
 
@@ -37,9 +47,28 @@ class no_grad:
         pauses.set(pauses.get() - 1)
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if not callable(function):
+            raise TypeError(f"no_grad decorates a function, not {function!r}")
+
         @functools.wraps(function)
         def paused(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return function(*args, **kwargs)
 
-        return paused
+        # A generator's body runs after the call, and the caller's code runs between its items.
+        @functools.wraps(function)
+        def paused_generator(*args: Any, **kwargs: Any) -> Any:
+            generator = function(*args, **kwargs)
+            resume, value = generator.send, None
+            while True:
+                try:
+                    with self:
+                        item = resume(value)
+                except StopIteration as end:
+                    return end.value
+                try:
+                    resume, value = generator.send, (yield item)
+                except BaseException as error:
+                    resume, value = generator.throw, error
+
+        return paused_generator if inspect.isgeneratorfunction(function) else paused

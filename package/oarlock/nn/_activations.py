@@ -62,13 +62,15 @@ SOFTMAX = _along_axis("softmax", _softmax, _softmax_grad, 0)
 LOG_SOFTMAX = _along_axis("log_softmax", _log_softmax, _log_softmax_grad, RESULT)
 
 
-def relu(x: Any) -> Tensor:
+def relu(x: Any, *, name: str | None = None) -> Tensor:
     """Replace each negative element by zero; the slope at zero is zero.
 
     Parameters
     ----------
     x : Tensor or array_like
         The input.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -79,13 +81,15 @@ def relu(x: Any) -> Tensor:
     return apply(RELU, floating("x", x))
 
 
-def sigmoid(x: Any) -> Tensor:
+def sigmoid(x: Any, *, name: str | None = None) -> Tensor:
     """Return :math:`1 / (1 + e^{-x})` for each element.
 
     Parameters
     ----------
     x : Tensor or array_like
         The input.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -96,7 +100,7 @@ def sigmoid(x: Any) -> Tensor:
     return apply(SIGMOID, floating("x", x))
 
 
-def softmax(x: Any, axis: int = -1, dtype: Any = None) -> Tensor:
+def softmax(x: Any, axis: int = -1, dtype: Any = None, *, name: str | None = None) -> Tensor:
     """Turn scores into probabilities that are in proportion to their exponentials.
 
     Parameters
@@ -107,6 +111,8 @@ def softmax(x: Any, axis: int = -1, dtype: Any = None) -> Tensor:
         The axis of the classes.
     dtype : str or dtype, optional
         A type to which the input is cast first.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------

@@ -51,6 +51,7 @@ class Layer:
     """
 
     training = True
+    _unlisted = ("set_dict",)
     _dtype: Any = "float32"
 
     def __init__(self, name_scope: str | None = None, dtype: Any = "float32") -> None:
@@ -351,6 +352,8 @@ class Layer:
         for parameter, array in loaded:
             parameter._write(..., array)
         return missing, unexpected
+
+    set_dict = set_state_dict
 
     def __repr__(self) -> str:
         layers = [f"{name}={x!r}" for name, x in vars(self).items() if isinstance(x, Layer)]

@@ -34,6 +34,8 @@ class Linear(Layer):
         The type of the parameters.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -52,6 +54,7 @@ class Linear(Layer):
         *,
         dtype: Any = "float32",
         place: str = "cpu",
+        name: str | None = None,
     ) -> None:
         super().__init__(dtype=dtype)
         rows = _checks.integer("in_features", in_features, at_least=0)
@@ -143,6 +146,8 @@ class Embedding(Layer):
         The type of the parameters.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -163,6 +168,7 @@ class Embedding(Layer):
         weight_attr: Any = None,
         dtype: Any = "float32",
         place: str = "cpu",
+        name: str | None = None,
     ) -> None:
         super().__init__(dtype=dtype)
         rows = _checks.integer("num_embeddings", num_embeddings, at_least=1)
@@ -204,6 +210,11 @@ class Embedding(Layer):
 class ReLU(Layer):
     """The layer form of :func:`~oarlock.nn.functional.relu`.
 
+    Parameters
+    ----------
+    name : str, optional
+        A label, which has no effect.
+
     Examples
     --------
     >>> import oarlock as ol
@@ -211,7 +222,7 @@ class ReLU(Layer):
     [0.0, 2.0]
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, name: str | None = None) -> None:
         super().__init__()
 
     def forward(self, x: Any) -> Tensor:

@@ -43,7 +43,7 @@ SQUARED_ERROR = binary(
 SQUARED_ERROR.infer = _infer_squared_error
 
 
-def mse_loss(input: Any, label: Any, reduction: str = "mean") -> Tensor:
+def mse_loss(input: Any, label: Any, reduction: str = "mean", *, name: str | None = None) -> Tensor:
     """Return the squared difference between predictions and targets.
 
     Parameters
@@ -54,6 +54,8 @@ def mse_loss(input: Any, label: Any, reduction: str = "mean") -> Tensor:
         The targets, of the same shape, or one number.
     reduction : str, default "mean"
         How the losses are combined: ``"mean"``, ``"sum"`` or ``"none"``.
+    name : str, optional
+        A label, which has no effect.
 
     Raises
     ------
@@ -173,6 +175,8 @@ def cross_entropy(
     axis: int = -1,
     use_softmax: bool = True,
     label_smoothing: float = 0.0,
+    *,
+    name: str | None = None,
 ) -> Tensor:
     """Return minus the log of the probability that a softmax gives to the right class.
 
@@ -196,6 +200,8 @@ def cross_entropy(
         False means that ``input`` holds probabilities already.
     label_smoothing : float, default 0.0
         The share of each label that is spread evenly over all the classes.
+    name : str, optional
+        A label, which has no effect.
 
     Raises
     ------

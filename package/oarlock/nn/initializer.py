@@ -19,6 +19,8 @@ class Assign:
     value : array_like
         The values, which are copied. They have the parameter's shape, or are its elements in one
         row.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -28,7 +30,7 @@ class Assign:
     [[1.0], [2.0]]
     """
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, *, name: str | None = None) -> None:
         self._value = devices.move(as_array("value", value, float64), "cpu").copy()
 
     def _values(self, shape: Dims, dtype: DType) -> Any:

@@ -11,7 +11,7 @@ from oarlock.autograd._apply import apply
 from oarlock.autograd._primitive import Primitive
 from oarlock.ir import Dims
 from oarlock.ops._operands import integers
-from oarlock.tensor._convert import as_array, as_dtype, convert
+from oarlock.tensor._convert import as_array, as_dtype, check_fits, convert
 from oarlock.tensor._tensor import Tensor, wrap
 
 
@@ -65,7 +65,9 @@ def to_tensor(
     return Tensor(data, dtype, place, stop_gradient)
 
 
-def full(shape: Any, fill_value: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:
+def full(
+    shape: Any, fill_value: Any, dtype: Any = None, *, place: str = "cpu", name: str | None = None
+) -> Tensor:
     """Return a tensor in which every element has the same value.
 
     Parameters
@@ -78,6 +80,8 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, place: str = "cpu") 
         The type of the elements. By default, bool for a bool and otherwise float32.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -87,13 +91,12 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, place: str = "cpu") 
     """
     value = _number("fill_value", fill_value)
     dtype = as_dtype((bool if type(value) is bool else float32) if dtype is None else dtype)
-    if dtype.kind in "iu" and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
-        raise ValueError(f"fill_value {value} does not fit {dtype}; choose another dtype")
+    check_fits("fill_value", dtype, value)
     lengths = integers("shape", shape, at_least=0)
     return apply(FULL, shape=lengths, value=value, dtype=dtype, place=devices.resolve(place))
 
 
-def zeros(shape: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:
+def zeros(shape: Any, dtype: Any = None, *, place: str = "cpu", name: str | None = None) -> Tensor:
     """Return a tensor of zeros.
 
     Parameters
@@ -104,6 +107,8 @@ def zeros(shape: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:
         The type of the elements. By default, float32.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -114,7 +119,7 @@ def zeros(shape: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:
     return full(shape, 0, dtype, place=place)
 
 
-def ones(shape: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:
+def ones(shape: Any, dtype: Any = None, *, place: str = "cpu", name: str | None = None) -> Tensor:
     """Return a tensor of ones.
 
     Parameters
@@ -125,6 +130,8 @@ def ones(shape: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:
         The type of the elements. By default, float32.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -136,7 +143,13 @@ def ones(shape: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:
 
 
 def arange(
-    start: Any = 0, end: Any = None, step: Any = 1, dtype: Any = None, *, place: str = "cpu"
+    start: Any = 0,
+    end: Any = None,
+    step: Any = 1,
+    dtype: Any = None,
+    *,
+    place: str = "cpu",
+    name: str | None = None,
 ) -> Tensor:
     """Return evenly spaced values from ``start`` up to, but not including, ``end``.
 
@@ -152,6 +165,8 @@ def arange(
         The type of the elements. By default, int64 for integers and otherwise float32.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -161,11 +176,12 @@ def arange(
     """
     given = {"start": 0, "end": start} if end is None else {"start": start, "end": end}
     bounds = []
-    for name, value in (given | {"step": step}).items():
-        _checks.real(name, value)
-        bounds.append(_number(name, value))
+    for argument, value in (given | {"step": step}).items():
+        _checks.real(argument, value)
+        bounds.append(_number(argument, value))
     if not bounds[2]:
         raise ValueError("step must not be 0")
     values = np.arange(*bounds)
     dtype = as_dtype((float32 if values.dtype in COMPUTE else int64) if dtype is None else dtype)
+    check_fits("the value", dtype, *values[:1].tolist(), *values[-1:].tolist())
     return wrap(devices.move(convert(values, dtype), place))

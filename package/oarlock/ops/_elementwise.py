@@ -10,6 +10,7 @@ from oarlock.autograd._apply import apply
 from oarlock.autograd._primitive import RESULT, Emit, Primitive, like, wide_like
 from oarlock.ir import Signature
 from oarlock.ops._operands import as_type, broadcast, floating, operand, pair
+from oarlock.tensor._convert import check_fits
 from oarlock.tensor._tensor import Tensor, method, wrap
 
 Formula = Callable[..., Any]
@@ -87,24 +88,29 @@ ABS = unary("abs", lambda xp, x: xp.abs(x), lambda xp, g, x: g * xp.sign(x))
 TANH = unary("tanh", lambda xp, x: xp.tanh(x), lambda xp, g, x: g / xp.cosh(x) ** 2)
 
 
-def _with_number(x: Tensor, number: Any) -> tuple[Tensor, Tensor]:
+def _with_number(x: Tensor, number: Any, compared: bool) -> tuple[Tensor, Tensor]:
     """Return ``x`` and a number as operands. The number never widens a float ``x``."""
     if x._data.dtype not in COMPUTE:
         if isinstance(number, float | np.floating):
             x = as_type(x, float32)
         elif x.dtype == _BOOL or not np.iinfo(x.dtype).min <= number <= np.iinfo(x.dtype).max:
+            check_fits("the number", int64, int(number))
             x = as_type(x, int64)
     dtype = COMPUTE.get(x._data.dtype, x._data.dtype)
     with np.errstate(over="ignore"):
+        if compared:  # so that 0.1 in 16 bits equals 0.1, as it does in float32
+            number = x._data.dtype.type(dtype.type(number))
         return x, wrap(dtype.type(number))
 
 
 def _operator(primitive: Primitive, *, reflected: bool = False) -> Callable[[Tensor, Any], Any]:
+    compared = primitive.derivative is None
+
     def operate(x: Tensor, y: Any) -> Any:
         if isinstance(y, Tensor):
             x, y = pair(x, y)
         elif isinstance(y, int | float | np.integer | np.floating):
-            x, y = _with_number(floating("x", x) if primitive is DIVIDE else x, y)
+            x, y = _with_number(floating("x", x) if primitive is DIVIDE else x, y, compared)
         elif isinstance(y, list | tuple) or hasattr(y, "__array__") or hasattr(y, "__dlpack__"):
             x, y = pair(x, y)
         else:
@@ -146,13 +152,15 @@ def _negative(x: Tensor) -> Tensor:
 
 
 @method("exp")
-def exp(x: Any) -> Tensor:
+def exp(x: Any, *, name: str | None = None) -> Tensor:
     """Return the exponential of each element.
 
     Parameters
     ----------
     x : Tensor or array_like
         The input.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -164,13 +172,15 @@ def exp(x: Any) -> Tensor:
 
 
 @method("log")
-def log(x: Any) -> Tensor:
+def log(x: Any, *, name: str | None = None) -> Tensor:
     """Return the natural logarithm of each element.
 
     Parameters
     ----------
     x : Tensor or array_like
         The input.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -182,13 +192,15 @@ def log(x: Any) -> Tensor:
 
 
 @method("sqrt")
-def sqrt(x: Any) -> Tensor:
+def sqrt(x: Any, *, name: str | None = None) -> Tensor:
     """Return the square root of each element.
 
     Parameters
     ----------
     x : Tensor or array_like
         The input.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -200,13 +212,15 @@ def sqrt(x: Any) -> Tensor:
 
 
 @method("abs", "__abs__")
-def abs(x: Any) -> Tensor:
+def abs(x: Any, *, name: str | None = None) -> Tensor:
     """Return the absolute value of each element; its slope at zero is zero.
 
     Parameters
     ----------
     x : Tensor or array_like
         The input.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -218,13 +232,15 @@ def abs(x: Any) -> Tensor:
 
 
 @method("tanh")
-def tanh(x: Any) -> Tensor:
+def tanh(x: Any, *, name: str | None = None) -> Tensor:
     """Return the hyperbolic tangent of each element.
 
     Parameters
     ----------
     x : Tensor or array_like
         The input.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------

@@ -183,7 +183,9 @@ def _split(name: str, split: Any, factor: Tensor) -> int:
     return number
 
 
-def matmul_with_flatten(x: Any, y: Any, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Tensor:
+def matmul_with_flatten(
+    x: Any, y: Any, x_num_col_dims: int = 1, y_num_col_dims: int = 1, *, name: str | None = None
+) -> Tensor:
     r"""Flatten two tensors into matrices and multiply them.
 
     With :math:`X` and :math:`Y` the flattened inputs, the product is :math:`XY`. Given its
@@ -200,6 +202,8 @@ def matmul_with_flatten(x: Any, y: Any, x_num_col_dims: int = 1, y_num_col_dims:
         How many leading axes of ``x`` become the rows of its matrix; the rest become the columns.
     y_num_col_dims : int, default 1
         How many leading axes of ``y`` become the rows of its matrix; the rest become the columns.
+    name : str, optional
+        A label, which has no effect.
 
     Returns
     -------
@@ -231,7 +235,9 @@ def matmul_with_flatten(x: Any, y: Any, x_num_col_dims: int = 1, y_num_col_dims:
 
 
 @method("matmul", "__matmul__")
-def matmul(x: Any, y: Any, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
+def matmul(
+    x: Any, y: Any, transpose_x: bool = False, transpose_y: bool = False, *, name: str | None = None
+) -> Tensor:
     """Multiply vectors, matrices or stacks of matrices, as ``x @ y`` does in NumPy.
 
     16-bit inputs accumulate in float32 and are rounded once.
@@ -246,6 +252,8 @@ def matmul(x: Any, y: Any, transpose_x: bool = False, transpose_y: bool = False)
         Swap the last two axes of ``x`` first.
     transpose_y : bool, default False
         Swap the last two axes of ``y`` first.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------

@@ -90,6 +90,7 @@ def uniform(
     seed: int = 0,
     *,
     place: str = "cpu",
+    name: str | None = None,
 ) -> Tensor:
     """Return values drawn evenly from an interval.
 
@@ -107,6 +108,8 @@ def uniform(
         A seed for this call alone; 0 follows the global seed.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -122,7 +125,7 @@ def uniform(
     return _draw(UNIFORM, shape, dtype, place, generator=generator, low=low, high=high)
 
 
-def rand(shape: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:
+def rand(shape: Any, dtype: Any = None, *, place: str = "cpu", name: str | None = None) -> Tensor:
     """Return values drawn evenly from 0 up to, but not including, 1.
 
     Parameters
@@ -133,6 +136,8 @@ def rand(shape: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:
         The type of the elements. By default, float32.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -144,7 +149,7 @@ def rand(shape: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:
     return uniform(shape, dtype, 0.0, 1.0, place=place)
 
 
-def randn(shape: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:
+def randn(shape: Any, dtype: Any = None, *, place: str = "cpu", name: str | None = None) -> Tensor:
     """Return values drawn from the standard normal distribution.
 
     Parameters
@@ -155,6 +160,8 @@ def randn(shape: Any, dtype: Any = None, *, place: str = "cpu") -> Tensor:
         The type of the elements. By default, float32.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -173,6 +180,7 @@ def randint(
     dtype: Any = None,
     *,
     place: str = "cpu",
+    name: str | None = None,
 ) -> Tensor:
     """Return integers drawn evenly from a range.
 
@@ -188,6 +196,8 @@ def randint(
         The type of the elements. By default, int64.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -205,7 +215,12 @@ def randint(
 
 
 def randperm(
-    n: int, dtype: Any = "int64", *, generator: GeneratorLike | None = None, place: str = "cpu"
+    n: int,
+    dtype: Any = "int64",
+    *,
+    generator: GeneratorLike | None = None,
+    place: str = "cpu",
+    name: str | None = None,
 ) -> Tensor:
     """Return the integers from 0 to ``n - 1`` in a random order.
 
@@ -221,6 +236,8 @@ def randperm(
         The source of randomness. By default, the global seed.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+    name : str, optional
+        A label, which has no effect.
 
     Raises
     ------

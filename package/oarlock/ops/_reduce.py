@@ -65,7 +65,9 @@ def _reduce(primitive: Primitive, x: Tensor, axis: Any, keepdim: Any) -> Tensor:
 
 
 @method("sum")
-def sum(x: Any, axis: Any = None, dtype: Any = None, keepdim: bool = False) -> Tensor:
+def sum(
+    x: Any, axis: Any = None, dtype: Any = None, keepdim: bool = False, *, name: str | None = None
+) -> Tensor:
     """Add up elements; 16-bit floats accumulate in float32.
 
     Parameters
@@ -78,6 +80,8 @@ def sum(x: Any, axis: Any = None, dtype: Any = None, keepdim: bool = False) -> T
         The type of the result. By default floats keep their type and the rest become int64.
     keepdim : bool, default False
         Keep the reduced axes, with length 1.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -92,7 +96,7 @@ def sum(x: Any, axis: Any = None, dtype: Any = None, keepdim: bool = False) -> T
 
 
 @method("mean")
-def mean(x: Any, axis: Any = None, keepdim: bool = False) -> Tensor:
+def mean(x: Any, axis: Any = None, keepdim: bool = False, *, name: str | None = None) -> Tensor:
     """Average elements; 16-bit floats accumulate in float32.
 
     Parameters
@@ -103,6 +107,8 @@ def mean(x: Any, axis: Any = None, keepdim: bool = False) -> Tensor:
         The axes to reduce. By default, all of them.
     keepdim : bool, default False
         Keep the reduced axes, with length 1.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------

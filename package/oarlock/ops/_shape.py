@@ -32,7 +32,8 @@ def _infer_reshape(x: Any, shape: Dims) -> Signature:
     given = math.prod(length for i, length in enumerate(shape) if length != -1 and i not in copied)
     size, missing = math.prod(rest), UNKNOWN
     if UNKNOWN not in rest:
-        if (not given or size % given) if -1 in shape else (size != given and 0 not in x.shape):
+        empty = any(x.shape[i] == 0 for i in copied)  # then the other lengths are free
+        if (not given or size % given) if -1 in shape else (size != given and not empty):
             raise ValueError(f"a tensor of shape {list(x.shape)} cannot take shape {list(shape)}")
         missing = size // (given or 1)
     lengths = [
@@ -111,7 +112,7 @@ DETACH = Primitive("detach", like(0), lambda xp, x: x, takes="raw")
 
 
 @method("reshape")
-def reshape(x: Any, shape: Any) -> Tensor:
+def reshape(x: Any, shape: Any, *, name: str | None = None) -> Tensor:
     """Return the same elements in another shape, sharing their memory where possible.
 
     Parameters
@@ -120,6 +121,8 @@ def reshape(x: Any, shape: Any) -> Tensor:
         The input.
     shape : sequence of int
         The new lengths. One may be -1, to be worked out; 0 keeps the length of that axis.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -134,7 +137,7 @@ def reshape(x: Any, shape: Any) -> Tensor:
 
 
 @method("transpose")
-def transpose(x: Any, perm: Any) -> Tensor:
+def transpose(x: Any, perm: Any, *, name: str | None = None) -> Tensor:
     """Reorder the axes, with no copy.
 
     Parameters
@@ -143,6 +146,8 @@ def transpose(x: Any, perm: Any) -> Tensor:
         The input.
     perm : sequence of int
         For each new axis, the old axis that it takes.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------
@@ -165,7 +170,7 @@ def _reversed_axes(self: Tensor) -> Tensor:
 Tensor.T = property(_reversed_axes)  # type: ignore[attr-defined]
 
 
-def concat(x: Any, axis: int = 0) -> Tensor:
+def concat(x: Any, axis: int = 0, *, name: str | None = None) -> Tensor:
     """Join tensors along an axis that they have.
 
     Parameters
@@ -174,6 +179,8 @@ def concat(x: Any, axis: int = 0) -> Tensor:
         The parts, whose shapes may differ only along ``axis``.
     axis : int, default 0
         The axis along which they are joined.
+    name : str, optional
+        A label, which has no effect.
 
     Examples
     --------

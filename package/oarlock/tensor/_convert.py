@@ -81,6 +81,13 @@ def convert(array: Any, dtype: DType, *, copy: bool = False) -> Any:
         return array.astype(dtype)
 
 
+def check_fits(name: str, dtype: DType, *numbers: Any) -> None:
+    """Refuse numbers that an integer type would wrap around."""
+    for number in numbers if dtype.kind in "iu" else ():
+        if not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+            raise ValueError(f"{name} {number} does not fit {dtype}; choose another dtype")
+
+
 def widen(array: Any) -> Any:
     """Return a 16-bit float array as float32, and any other as it is."""
     return array.astype(float32) if array.itemsize == 2 and array.dtype in COMPUTE else array

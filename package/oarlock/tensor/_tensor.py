@@ -12,7 +12,7 @@ from oarlock import _writes
 from oarlock._backend import devices
 from oarlock._dtypes import COMPUTE, Array, DType, float32, float64
 from oarlock.ir import UNKNOWN, Operation, Type, Value
-from oarlock.tensor._convert import as_array, as_dtype, contents, convert, widen
+from oarlock.tensor._convert import as_array, as_dtype, check_fits, contents, convert, widen
 from oarlock.tensor._sparse import SparseRows
 
 Settings: TypeAlias = tuple[bool, Any, float]
@@ -90,6 +90,8 @@ class Tensor(Value):
     ) -> None:
         dtype = None if dtype is None else as_dtype(dtype)
         array = as_array("data", data, float32 if dtype is None else float64)
+        if dtype is not None and dtype.kind in "iu" and array.size and not devices.is_array(data):
+            check_fits("the value", dtype, array.min().item(), array.max().item())
         array = convert(array, array.dtype if dtype is None else dtype, copy=True)
         self._become_leaf(array if place is None else devices.move(array, place), "constant")
         self.stop_gradient = stop_gradient
