@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Self
 
 from oarlock.ir import Program
 
@@ -36,9 +36,9 @@ class no_grad:
     (True, False)
     """
 
-    def __new__(cls, function: Callable[..., Any] | None = None) -> Any:
+    def __new__(cls, function: Callable[..., Any] | None = None) -> Self:
         context = object.__new__(cls)
-        return context if function is None else context(function)
+        return context if function is None else context(function)  # type: ignore[return-value]
 
     def __enter__(self) -> None:
         pauses.set(pauses.get() + 1)

@@ -205,6 +205,11 @@ def plateau(library, _):
     return scheduler()
 
 
+def ignored_rows(library, _):
+    scores, labels = library.zeros([2, 2]), library.to_tensor([1, -1])
+    return round(library.nn.functional.cross_entropy(scores, labels, ignore_index=-1).item(), 3)
+
+
 #: For each row, what to run, and what it gives in Paddle and in Oarlock.
 DEPARTURES = {
     "Options after": (positional, [0.9], TypeError),
@@ -221,6 +226,7 @@ DEPARTURES = {
     "A rate from": (saved_rate, 0.1, 0.5),
     "A scheduler built with": (last_epoch, False, True),
     "A plateau": (plateau, 1, 0.1),
+    "Rows with a negative": (ignored_rows, 0.347, 0.693),
 }
 
 
