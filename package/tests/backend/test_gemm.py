@@ -1,31 +1,18 @@
 import itertools
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import oarlock
 from oarlock._backend import gemm, pool
 from oarlock._dtypes import bfloat16, float16, float32
 from tests.matrices import FLOATS, HALVES, LAYOUTS, assert_close, assert_exact, integers, normals
+from tests.processes import python
 
 every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 every_half = pytest.mark.parametrize("dtype", HALVES, ids=str)
-
-
-def python(*arguments, **environment):
-    environment["PYTHONPATH"] = str(Path(oarlock.__file__).parents[1])
-    done = subprocess.run(
-        [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def unaligned(x):

@@ -6,12 +6,11 @@ import json
 import multiprocessing
 import os
 import pkgutil
-import subprocess
-import sys
 
 import pytest
 
 from benchmarks import Workload, report, timing, workloads
+from tests.processes import python
 
 
 def row(name, target=None, **seconds):
@@ -80,6 +79,5 @@ def test_groups_name_their_rows_once_and_import_no_library():
         names = [workload.name for workload in importlib.import_module(module).WORKLOADS]
         assert len(set(names)) == len(names) > 0
     script = f"import sys, {', '.join(modules)}; print(*sys.modules)"
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    loaded = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    loaded = python("-c", script)
     assert not {"numba", "torch", "paddle", "jax"} & set(loaded.split())

@@ -3,15 +3,13 @@
 import copy
 import itertools
 import json
-import os
 import pickle
-import subprocess
-import sys
 
 import pytest
 
 import oarlock as ol
 from oarlock.io import BatchSampler, DistributedBatchSampler, RandomSampler
+from tests.processes import python
 
 from . import reference, training
 from .test_batches import Own, flat
@@ -145,8 +143,6 @@ def test_a_run_stopped_at_any_batch_ends_with_the_same_bits_in_a_new_process(tmp
     paths = [tmp_path / f"{step}.safetensors" for step in range(len(states))]
     for state, path in zip(states, paths, strict=True):
         ol.save(state, path)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, training.__file__, *paths]
-    ends = subprocess.check_output(command, env=environment, text=True).split()
+    ends = python(training.__file__, *paths).split()
     assert len({state["w"].tobytes() for state in states}) == 13  # the start, and 12 batches
     assert ends == [states[-1]["w"].tobytes().hex()] * len(states)

@@ -2,9 +2,6 @@
 
 import hashlib
 import itertools
-import os
-import subprocess
-import sys
 import tracemalloc
 
 import numpy as np
@@ -15,6 +12,7 @@ from hypothesis import strategies as st
 
 import oarlock as ol
 from oarlock.io import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from tests.processes import python
 
 from . import reference
 
@@ -136,9 +134,7 @@ def test_with_no_seed_processes_differ_and_small_epochs_compile_nothing():
         "import sys, oarlock as ol; print(list(ol.io.RandomSampler(range(99))));"
         "assert 'numba' not in sys.modules"
     )
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", script]
-    assert len({subprocess.check_output(command, env=environment) for _ in range(2)}) == 2
+    assert python("-c", script) != python("-c", script)
 
 
 def test_a_generator_resumes_from_its_state():

@@ -1,7 +1,4 @@
 import math
-import os
-import subprocess
-import sys
 from functools import partial
 
 import numpy as np
@@ -13,6 +10,7 @@ import oarlock as ol
 from oarlock._backend import gemm
 from oarlock.testing import check_grad, check_output
 from tests.ops.cases import FLOATS
+from tests.processes import python
 
 
 def check(x_shape, y_shape, a, b, dtype, stopped=()):
@@ -37,10 +35,8 @@ def test_the_operator_and_its_gradients(case, dtype, stopped):
 
 def test_the_portable_path_passes_the_same_checks():
     tests = f"{__file__}::test_the_operator_and_its_gradients"
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests, "-k", "16"]
-    environment = os.environ | {"NUMBA_CPU_NAME": "generic"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert "12 passed" in done.stdout, done.stdout + done.stderr
+    options = "-q", "-p", "no:cacheprovider", "-k", "16"
+    assert "12 passed" in python("-m", "pytest", tests, *options, NUMBA_CPU_NAME="generic")
 
 
 LENGTHS = st.lists(st.integers(0, 4), min_size=1, max_size=2)

@@ -1,6 +1,5 @@
 """Two ranks on this machine, which talk through shared memory or the loopback interface."""
 
-import os
 import socket
 import subprocess
 import sys
@@ -11,18 +10,15 @@ import pytest
 
 import oarlock as ol
 from tests.peers import ranks
+from tests.processes import environment
 
 PROGRAMS = Path(sys.executable).parent
 
 
 def launched(folder, engine, *launcher):
-    environment = os.environ | {
-        "PYTHONPATH": str(Path(ol.__file__).parents[1]),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-    }
+    variables = environment(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     command = [*launcher, ranks.__file__, engine, folder]
-    subprocess.run(command, env=environment, check=True, timeout=240)
+    subprocess.run(command, env=variables, check=True, timeout=240)
     return [ol.load(folder / f"rank{rank}") for rank in range(2)]
 
 

@@ -1,10 +1,7 @@
 """Optimizers on PyTorch's tensors."""
 
 import copy
-import subprocess
-import sys
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +9,7 @@ import torch
 
 import oarlock as ol
 from tests.optimizer.common import assert_identical, each_optimizer, normal
+from tests.processes import python
 
 DTYPES = {
     torch.float64: ol.float64,
@@ -328,8 +326,7 @@ assert os.wait()[1] == 0 and stepped(1) == expected != start.tobytes()
 
 
 def test_a_large_step_runs_on_torchs_threads_but_not_after_a_fork():
-    folder = Path(ol.__file__).parents[1]
-    subprocess.run([sys.executable, "-c", ON_TORCHS_THREADS], cwd=folder, check=True, timeout=240)
+    python("-c", ON_TORCHS_THREADS)
 
 
 def test_oarlock_imports_no_framework_of_its_own_accord():
@@ -338,8 +335,7 @@ def test_oarlock_imports_no_framework_of_its_own_accord():
         "w = np.ones(2, 'f'); ol.optimizer.SGD(0.1, [w]).apply_gradients([(w, w.copy())])\n"
         "print(sorted(sys.modules.keys() & {'torch', 'paddle', 'mpi4py'}))"
     )
-    folder = Path(ol.__file__).parents[1]
-    assert subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True) == "[]\n"
+    assert python("-c", script) == "[]"
 
 
 def test_the_functional_kernels_keep_the_check_for_in_place_changes():

@@ -1,16 +1,14 @@
 """A state with every kind of value, an exact comparison, and a writer that follows the guide."""
 
 import json
-import os
 import subprocess
 import sys
 import zlib
-from pathlib import Path
 
 import numpy as np
 
-import oarlock as ol
 from oarlock.tensor import Tensor
+from tests.processes import environment
 
 DTYPES = ["float64", "float32", "float16", "bfloat16", "bool"] + [
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -57,10 +55,9 @@ def forge(tree, entries, data=b"", version=1):
 
 def python(*arguments):
     """Start an interpreter that can import Oarlock and these tests."""
-    folders = [str(Path(ol.__file__).parents[1]), str(Path(__file__).parents[2])]
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(folders), "OMP_NUM_THREADS": "2"},
+        env=environment(OMP_NUM_THREADS="2"),
         stdout=subprocess.PIPE,
         text=True,
     )
