@@ -3,6 +3,7 @@
 import math
 import numbers
 import reprlib
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -60,3 +61,14 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(number, int) or number not in (0, 1):
         raise TypeError(f"{name} must be True or False, not {reprlib.repr(value)}")
     return bool(number)
+
+
+def state(state_dict: Any, keys: tuple[str, ...], source: str) -> None:
+    """Check that ``state_dict`` is a dict with exactly these keys, as ``source`` returns."""
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"state_dict must be a dict, not {reprlib.repr(state_dict)}")
+    if set(state_dict) != set(keys):
+        raise ValueError(
+            f"state_dict must have the keys {', '.join(map(repr, keys[:-1]))} and {keys[-1]!r}, "
+            f"not {list(state_dict)}; pass what {source} returned"
+        )

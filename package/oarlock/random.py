@@ -91,13 +91,7 @@ class Generator:
         >>> list(ol.io.RandomSampler(range(6), generator=generator))
         [3, 4, 1, 5, 0, 2]
         """
-        if not isinstance(state_dict, Mapping):
-            raise TypeError(f"state_dict must be a dict, not {reprlib.repr(state_dict)}")
-        if set(state_dict) != {"seed", "position"}:
-            raise ValueError(
-                f"state_dict must have the keys 'seed' and 'position', not {list(state_dict)}; "
-                "pass what Generator.state_dict() returned"
-            )
+        _checks.state(state_dict, ("seed", "position"), "Generator.state_dict()")
         start = _checks.integer("state_dict['seed']", state_dict["seed"])
         position = _checks.integer("state_dict['position']", state_dict["position"], at_least=0)
         self._seed, self._position = start, position

@@ -2,7 +2,6 @@
 
 import itertools
 import operator
-import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -239,13 +238,7 @@ class Seekable(Sampler):
         >>> list(sampler)
         [5, 1, 2, 4]
         """
-        if not isinstance(state_dict, Mapping):
-            raise TypeError(f"state_dict must be a dict, not {reprlib.repr(state_dict)}")
-        if set(state_dict) != {"seed", "epoch", "position"}:
-            raise ValueError(
-                "state_dict must have the keys 'seed', 'epoch' and 'position', "
-                f"not {list(state_dict)}; pass what a sampler's state_dict() returned"
-            )
+        _checks.state(state_dict, ("seed", "epoch", "position"), "a sampler's state_dict()")
         seed = _checks.integer("state_dict['seed']", state_dict["seed"])
         epoch = _checks.integer("state_dict['epoch']", state_dict["epoch"], at_least=0)
         position = _checks.integer("state_dict['position']", state_dict["position"], at_least=0)
