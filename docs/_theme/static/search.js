@@ -6,7 +6,7 @@ const isHan = (term) => /\p{Script=Han}/u.test(term);
 
 // Terms match as substrings, so Chinese needs no word list and English only loses its endings.
 function termsOf(text) {
-  const words = text.toLowerCase().match(/\p{Script=Han}+|\w+/gu) ?? [];
+  const words = text.toLowerCase().replace(/^ol\./, "").match(/\p{Script=Han}+|\w+/gu) ?? [];
   return words.map((word) => word.replace(/(?<=^[a-z]{4,})(?:(?<=(.))\1)?(?:ing|ed|e?s)$/, ""));
 }
 
