@@ -5,6 +5,7 @@ import functools
 import os
 from pathlib import Path
 
+from oarlock._backend import pool
 from oarlock._backend.workers import Team
 
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
@@ -21,7 +22,8 @@ def _team(library: str, process: int) -> Team | None:
     if flags & _FORKED_WITHOUT_EXEC:
         return None
     function = getattr(ctypes.CDLL(library), "GOMP_parallel", None)
-    return Team(ctypes.cast(function, ctypes.c_void_p).value or 0) if function else None
+    address = ctypes.cast(function, ctypes.c_void_p).value
+    return Team(address, pool.get_num_threads()) if address else None
 
 
 def team_of(library: str) -> int:

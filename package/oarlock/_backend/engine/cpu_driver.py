@@ -22,8 +22,6 @@ DONE, SKIPPED = 0, -1
 def _task(address: int, index: int) -> None:
     """Run a few neighbouring chunks."""
     job = job_at(address, 0)
-    if job.phase < UPDATE:  # going backwards leaves in the cache what the update reads first
-        index = job.tasks - 1 - index
     chunk = index * job.grain
     end = min(chunk + job.grain, job.chunks)
     at, last = job.first, job.last
@@ -67,10 +65,12 @@ def _sweep(address: int, phase: int, first: int, last: int) -> None:
     job.phase, job.first, job.last, job.chunks = phase, first, last, chunks
     if job.board and total >= PARALLEL:
         job.grain = max(1, CHUNK * chunks // total)
-        job.tasks = (chunks + job.grain - 1) // job.grain
-        call(load(job.board, RUN, np.int64), (job.board, job.task, address, job.tasks))
+        tasks = (chunks + job.grain - 1) // job.grain
+        # Measuring backwards leaves in the cache what the update reads first.
+        count = -tasks if phase < UPDATE else tasks
+        call(load(job.board, RUN, np.int64), (job.board, job.task, address, count))
     else:
-        job.grain, job.tasks = chunks, 1
+        job.grain = chunks
         call(job.task, (address, 0))
 
 

@@ -46,7 +46,7 @@ KERNELS, SETTINGS, WIDE, NARROW = (
 JOB = np.dtype(
     [
         *_fields(np.int64, "table count guarded reduces partials extents extent_count"),
-        *_fields(np.int64, "board sweep task phase first last chunks grain tasks"),
+        *_fields(np.int64, "board sweep task phase first last chunks grain"),
         *_fields(np.float64, "rate unscale"),
     ],
     align=True,
