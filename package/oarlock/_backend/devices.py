@@ -9,6 +9,7 @@ import ctypes
 import functools
 import importlib
 import importlib.util
+import math
 import os
 import re
 import sys
@@ -21,6 +22,7 @@ import numpy as np
 from oarlock._dtypes import DType, bfloat16
 
 _INSTALL = "install Oarlock with its cuda extra: pip install '.[cuda]' in a checkout"
+_CACHE_LINE = 64
 _DLPACK_HOST = (1, 3)  # kDLCPU and kDLCUDAHost
 _DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
 
@@ -157,6 +159,14 @@ def empty(shape: Any, dtype: DType, place: str) -> Any:
         return mark(np.empty(shape, dtype), place)
     with using(place):
         return _cupy().empty(shape, dtype)
+
+
+def aligned(shape: Any, dtype: DType, make: Callable[[int], Any]) -> Any:
+    """Return a host array that starts on a cache line, within the bytes that ``make`` gives."""
+    size = math.prod(shape) * dtype.itemsize
+    block = make(size + _CACHE_LINE)
+    start = -address(block) % _CACHE_LINE
+    return block[start : start + size].view(dtype).reshape(shape)
 
 
 def address(array: Any) -> int:

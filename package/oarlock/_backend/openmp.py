@@ -22,7 +22,7 @@ def _team(library: str, process: int) -> Team | None:
     if flags & _FORKED_WITHOUT_EXEC:
         return None
     function = getattr(ctypes.CDLL(library), "GOMP_parallel", None)
-    address = ctypes.cast(function, ctypes.c_void_p).value
+    address = function and ctypes.cast(function, ctypes.c_void_p).value
     return Team(address, pool.get_num_threads()) if address else None
 
 

@@ -102,7 +102,7 @@ def _run(board: int, task: int, argument: int, count: int) -> None:
         seat = _SEATS + number * _SEAT_WORDS
         if atomic_swap(board, seat + _ASLEEP, 0):
             _release(load(board, seat + _LOCK, np.int64))
-    _drain(board, np.int64(0))
+    _drain(board, 0)
     idle = 0
     while atomic_load(board, _UNFINISHED):
         idle += 1

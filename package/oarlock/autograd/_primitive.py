@@ -56,7 +56,7 @@ def wide_like(position: int) -> Callable[..., Signature]:
 def run(primitive: Primitive, *arrays: Any, **attributes: Any) -> Any:
     """Compute a primitive. The caller silences NumPy's floating-point warnings."""
     for array in arrays:
-        if type(array) is not np.ndarray or array.itemsize == 2:
+        if type(array) is not np.ndarray or (array.itemsize == 2 and primitive.takes != "stored"):
             return _run_anywhere(primitive, arrays, attributes)
     result = primitive.forward(np, *arrays, **attributes)
     return np.asarray(result) if isinstance(result, np.generic) else result

@@ -11,7 +11,7 @@ from oarlock.nn.initializer import Assign
 from oarlock.ops._operands import integers
 from oarlock.ops._random import draw_uniform
 from oarlock.tensor import ParamAttr, Parameter
-from oarlock.tensor._convert import as_dtype
+from oarlock.tensor._convert import as_dtype, own_copy
 
 
 def _as_attr(attr: Any) -> ParamAttr:
@@ -78,7 +78,7 @@ def create_parameter(
         bound = math.sqrt(6 / max((inputs + outputs) * math.prod(shape[2:]), 1))
         values = draw_uniform(None, shape, dtype, -bound, bound)
     return Parameter(
-        values,
+        own_copy(values, dtype),
         name if attr.name is None else attr.name,
         learning_rate=attr.learning_rate,
         regularizer=attr.regularizer,

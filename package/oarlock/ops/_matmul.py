@@ -45,6 +45,8 @@ def _infer(x: Any, y: Any, x_num_col_dims: int, y_num_col_dims: int) -> Signatur
 
 
 def _forward(xp: Any, x: Any, y: Any, x_num_col_dims: int, y_num_col_dims: int) -> Any:
+    if x.ndim == y.ndim == 2 and x_num_col_dims == y_num_col_dims == 1:
+        return gemm.matmul(x, y)
     product = gemm.matmul(_flat(x, x_num_col_dims), _flat(y, y_num_col_dims))
     shape = x.shape[:x_num_col_dims] + y.shape[y_num_col_dims:]
     return product if product.shape == shape else product.reshape(shape)
@@ -167,7 +169,8 @@ BATCHED_GRAD = Primitive(
 
 
 def _factors(x: Any, y: Any) -> tuple[Tensor, Tensor]:
-    x, y = pair(x, y)
+    if not (isinstance(x, Tensor) and isinstance(y, Tensor) and x._data.dtype is y._data.dtype):
+        x, y = pair(x, y)
     if x._data.dtype not in COMPUTE:
         raise TypeError(f"x and y must be {FLOAT_NAMES}, not {x.dtype}; convert them with cast")
     return x, y

@@ -19,7 +19,6 @@ from oarlock.optimizer._groups import Member
 from oarlock.tensor._convert import as_dtype
 
 _ADAMW = Declarations(AdamW)
-_STRIP = 256
 _GAINS = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
@@ -47,19 +46,6 @@ def _add_to_diagonal(square: Any, value: float) -> Any:
     return square
 
 
-def _symmetric_product(a: Any, b: Any) -> Any:
-    """Return ``a @ b``, known to be symmetric; a CPU computes only the upper strips."""
-    size = len(a)
-    if size < 2 * _STRIP or devices.place_of(a) != "cpu":
-        return gemm.matmul(a, b)
-    product, bits = devices.empty((size, size), a.dtype, "cpu"), f"u{a.itemsize}"
-    for top in range(0, size, _STRIP):
-        strip, bottom = gemm.matmul(a[top : top + _STRIP], b[:, top:]).view(bits), top + _STRIP
-        product.view(bits)[top:bottom, top:] = strip
-        product.view(bits)[bottom:, top:bottom] = strip[:, _STRIP:].T
-    return product
-
-
 @np.errstate(all="ignore")  # a warning made an error would stop the step halfway
 def _orthogonalized(options: dict[str, Any], matrix: Any) -> Any:
     """Return `_unit` times the result of the iteration, overwriting ``matrix``.
@@ -78,9 +64,11 @@ def _orthogonalized(options: dict[str, Any], matrix: Any) -> Any:
     matrix *= unit / xp.maximum(xp.maximum(norm, epsilon / peak), 1e-30)
     x = matrix.astype(dtype, copy=False)
     for _ in range(options["ns_steps"]):
-        gram = _symmetric_product(x.T, x) if tall else _symmetric_product(x, x.T)
+        gram = gemm.symmetric_matmul(x.T, x) if tall else gemm.symmetric_matmul(x, x.T)
         inner = gram.copy() if c > 0 else (gram * c).astype(dtype)
-        factor = _add_to_diagonal(_symmetric_product(gram, _add_to_diagonal(inner, b / unit**2)), a)
+        factor = _add_to_diagonal(
+            gemm.symmetric_matmul(gram, _add_to_diagonal(inner, b / unit**2)), a
+        )
         x = gemm.matmul(x, factor) if tall else gemm.matmul(factor, x)
     return x
 

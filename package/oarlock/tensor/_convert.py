@@ -9,6 +9,8 @@ from oarlock._backend import devices
 from oarlock._dtypes import COMPUTE, FLOAT_NAMES, DType, float32, float64, is_real
 from oarlock.ir import Type, Value
 
+_LARGE = 2**15
+
 
 def as_dtype(dtype: Any, *, floating: bool = False) -> DType:
     """Return the dtype that a name or a type stands for."""
@@ -86,6 +88,16 @@ def check_fits(name: str, dtype: DType, *numbers: Any) -> None:
     for number in numbers if dtype.kind in "iu" else ():
         if not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
             raise ValueError(f"{name} {number} does not fit {dtype}; choose another dtype")
+
+
+def own_copy(array: Any, dtype: DType) -> Any:
+    """Return a copy for a tensor to keep. BLAS reads a large one faster if it is aligned."""
+    if type(array) is not np.ndarray or array.size < _LARGE or not array.flags.c_contiguous:
+        return convert(array, dtype, copy=True)
+    copy = devices.aligned(array.shape, dtype, lambda size: np.empty(size, np.uint8))
+    with np.errstate(over="ignore"):
+        copy[...] = array
+    return copy
 
 
 def widen(array: Any) -> Any:

@@ -12,7 +12,15 @@ from oarlock import _writes
 from oarlock._backend import devices
 from oarlock._dtypes import COMPUTE, Array, DType, float32, float64
 from oarlock.ir import UNKNOWN, Operation, Type, Value
-from oarlock.tensor._convert import as_array, as_dtype, check_fits, contents, convert, widen
+from oarlock.tensor._convert import (
+    as_array,
+    as_dtype,
+    check_fits,
+    contents,
+    convert,
+    own_copy,
+    widen,
+)
 from oarlock.tensor._sparse import SparseRows
 
 Settings: TypeAlias = tuple[bool, Any, float]
@@ -92,7 +100,7 @@ class Tensor(Value):
         array = as_array("data", data, float32 if dtype is None else float64)
         if dtype is not None and dtype.kind in "iu" and array.size and not devices.is_array(data):
             check_fits("the value", dtype, array.min().item(), array.max().item())
-        array = convert(array, array.dtype if dtype is None else dtype, copy=True)
+        array = own_copy(array, array.dtype if dtype is None else dtype)
         self._become_leaf(array if place is None else devices.move(array, place), "constant")
         self.stop_gradient = stop_gradient
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import oarlock as ol
 from oarlock._backend import gemm, pool
 from oarlock._dtypes import bfloat16, float16, float32
 from tests.matrices import FLOATS, HALVES, LAYOUTS, assert_close, assert_exact, integers, normals
@@ -108,7 +109,7 @@ def test_bfloat16_subnormals_are_not_flushed(left, right):
 def test_non_finite_values_reach_their_own_row_and_column_without_a_warning(dtype, inner):
     a, b = integers(19, inner, 21, dtype)
     a[18, -1], a[3, 0], b[-1, 20], b[-1, 2] = np.inf, np.nan, -np.inf, 0
-    assert_exact(gemm.matmul(a, b), a, b)
+    assert_exact(ol.matmul(a, b).numpy(), a, b)
 
 
 @every_float
@@ -157,3 +158,10 @@ def test_the_portable_path_passes_the_16_bit_tests(features):
     code = "from oarlock._backend.gemm import vectors; print(vectors.HAS_DOT, vectors.LANES)"
     assert python("-c", code, **target).split() == ["False", "8"]
     python("-m", "pytest", __file__, "-k", "float16 or random", "-p", "no:cacheprovider", **target)
+
+
+@every_float
+@pytest.mark.parametrize("size", [255, 256, 257, 391])
+def test_a_symmetric_product_is_the_whole_product(dtype, size):
+    a, _ = integers(size, 9, 1, dtype)
+    assert_exact(gemm.symmetric_matmul(a, a.T), a, a.T)

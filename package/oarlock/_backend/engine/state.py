@@ -1,7 +1,7 @@
 """The state of one parameter, and how its arrays are laid out for the kernels."""
 
 import dataclasses
-import math
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +11,6 @@ from oarlock._backend import devices, transfers
 from oarlock._backend.engine import layout
 from oarlock._backend.engine.description import Entry
 from oarlock._dtypes import DType, bfloat16, float32
-
-_CACHE_LINE = 64
 
 
 def order_of(entry: Entry) -> tuple[int, ...]:
@@ -32,13 +30,9 @@ def allocate(
     """Return zeros that are dense in ``order`` and start on a cache line."""
     stored = [shape[axis] for axis in order]
     if place == "cpu":
-        size = math.prod(shape) * dtype.itemsize
         # A page of np.zeros costs nothing until it is used.
-        block = (
-            transfers.pinned(size + _CACHE_LINE) if pinned else np.zeros(size + _CACHE_LINE, "B")
-        )
-        start = -block.ctypes.data % _CACHE_LINE
-        array = block[start : start + size].view(dtype).reshape(stored)
+        make = transfers.pinned if pinned else functools.partial(np.zeros, dtype=np.uint8)
+        array = devices.aligned(stored, dtype, make)
     else:
         array = devices.empty(stored, dtype, place)
         with devices.using(place):

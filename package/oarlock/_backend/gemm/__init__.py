@@ -8,6 +8,8 @@ import numpy as np
 
 from oarlock._backend import devices
 
+_SYMMETRIC = 256  # from this size on, it pays to compute only half of a symmetric product
+
 
 @functools.cache
 def _kernels(name: str) -> Any:
@@ -23,24 +25,28 @@ def _for_blas(matrix: Any) -> Any:
     return matrix if by_rows or by_columns else matrix.copy()
 
 
-@np.errstate(all="ignore")  # no other path warns, and a loss scaler overflows by design
-def _blas(a: Any, b: Any) -> Any:
-    if len(b) == 1:  # matmul would take an outer product to a slow scalar loop
-        return np.multiply(a, b, order="C")
-    return (a if a.flags.forc else _for_blas(a)) @ (b if b.flags.forc else _for_blas(b))
-
-
 def matmul(a: Any, b: Any) -> Any:
     """Return ``a @ b`` as a new C-ordered array.
 
     Both are 2-D, with one float type and one place, and with any strides. A 16-bit product is
-    accumulated in float32 and rounded once.
+    accumulated in float32 and rounded once. The caller silences NumPy's floating-point warnings.
     """
     # The kernels trust these, and read raw addresses.
     if a.shape[1] != len(b) or a.dtype != b.dtype:
         raise ValueError(f"cannot multiply {a.dtype} {a.shape} by {b.dtype} {b.shape}")
     if type(a) is not np.ndarray and devices.place_of(a) != "cpu":
         return _kernels("gpu").matmul(a, b)
-    if a.itemsize > 2:
-        return _blas(a, b)
-    return _kernels("cpu").matmul(a, b)
+    if a.itemsize == 2:
+        return _kernels("cpu").matmul(a, b)
+    if len(b) == 1:  # NumPy would take an outer product to a slow scalar loop
+        return np.multiply(a, b, order="C")
+    if a.flags.forc and b.flags.forc:
+        return a.dot(b)  # quicker to call than matmul, but it would copy a strided matrix
+    return _for_blas(a) @ _for_blas(b)
+
+
+def symmetric_matmul(a: Any, b: Any) -> Any:
+    """Return ``a @ b``, which the caller knows to be symmetric."""
+    if len(a) < _SYMMETRIC or devices.place_of(a) != "cpu":
+        return matmul(a, b)
+    return _kernels("symmetric").matmul(a, b)
