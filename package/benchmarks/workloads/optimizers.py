@@ -18,7 +18,7 @@ SLOTS = {
     "NAdam": 2,
     "RAdam": 2,
     "Rprop": 2,
-    "ASGD": 2,
+    "ASGD": 0,
 }
 FUSED = {"torch fused": partial(torch_step, mode="fused")}
 COMPILED = {"torch compile": partial(torch_step, mode="compile")}
