@@ -87,7 +87,7 @@ def _tile(word: str) -> str:
     spread = say(
         "{low} to {high} over {count} workloads",
         low=f"{min(ratios, default=0):.1f}{TIMES}",
-        high=f"{max(ratios, default=0):.1f}{TIMES}",
+        high=f"{round(max(ratios, default=0), 1):g}{TIMES}",
         count=len(ratios),
     )
     if not ratios:

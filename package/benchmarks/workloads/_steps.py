@@ -24,7 +24,8 @@ TORCH_FUSES = {"Adam", "AdamW", "Adagrad", "Momentum", "SGD"}
 class Step:
     optimizer: str
     model: str
-    clip: bool = False
+    #: "GlobalNorm", "Norm" or "Value", at a limit of 1.
+    clip: str = ""
     dtype: str = "float32"
     #: Whether each step has other gradient arrays than the last.
     fresh: bool = False
@@ -35,6 +36,9 @@ class Step:
         random, dtype = np.random.default_rng(seed), dtype or self.dtype
         kind = ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype
         return [random.standard_normal(s, np.float32).astype(kind) for s in MODELS[self.model]]
+
+    def clipping(self, library):
+        return getattr(library.nn, f"ClipGradBy{self.clip}")(1.0) if self.clip else None
 
     @property
     def momentum(self):
@@ -57,7 +61,7 @@ def _stepping(step, parameters, make_gradients, call):
 def _our_optimizer(step, parameters):
     import oarlock as ol
 
-    clip = ol.nn.ClipGradByGlobalNorm(1.0) if step.clip else None
+    clip = step.clipping(ol)
     kind = getattr(ol.optimizer, step.optimizer)
     return kind(1e-3, parameters=parameters, grad_clip=clip, **step.options)
 
@@ -93,7 +97,9 @@ def torch_step(step, mode, dtype="float32"):
     update = torch.compile(optimizer.step) if mode == "compile" else optimizer.step
 
     def clipped():
-        torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+        clip = "clip_grad_value_" if step.clip == "Value" else "clip_grad_norm_"
+        for together in parameters if step.clip == "Norm" else [parameters]:
+            getattr(torch.nn.utils, clip)(together, 1.0, foreach=True)
         update()
 
     call = clipped if step.clip else update
@@ -138,7 +144,7 @@ def paddle_step(step):
         )
         for a in step.arrays(0)
     ]
-    clip = paddle.nn.ClipGradByGlobalNorm(1.0) if step.clip else None
+    clip = step.clipping(paddle)
     optimizer = getattr(paddle.optimizer, step.optimizer)(
         1e-3, parameters=parameters, grad_clip=clip
     )
@@ -155,7 +161,9 @@ def optax_step(step):
 
     rule = getattr(optax, OPTAX.get(step.optimizer, step.optimizer.lower()))(1e-3, **step.momentum)
     if step.clip:
-        rule = optax.chain(optax.clip_by_global_norm(1.0), rule)
+        # optax's clip for each tensor limits the root mean square, which costs the same.
+        clips = {"GlobalNorm": "clip_by_global_norm", "Norm": "clip_by_block_rms", "Value": "clip"}
+        rule = optax.chain(getattr(optax, clips[step.clip])(1.0), rule)
     weights, gradients = (list(map(jax.numpy.array, step.arrays(seed))) for seed in (0, 1))
 
     def update(carried, gradients):

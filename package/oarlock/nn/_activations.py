@@ -5,7 +5,8 @@ from typing import Any
 from oarlock._dtypes import int32, int64
 from oarlock.autograd._apply import apply
 from oarlock.autograd._primitive import RESULT, Emit, Primitive, like
-from oarlock.ops._elementwise import Formula, unary
+from oarlock.ops._blocks import Formula, in_blocks
+from oarlock.ops._elementwise import unary
 from oarlock.ops._operands import as_type, axis_of, floating, operand
 from oarlock.tensor._convert import as_dtype
 from oarlock.tensor._tensor import Tensor
@@ -21,28 +22,33 @@ def _relu_grad(xp: Any, g: Any, y: Any) -> Any:
     return (g.view(int32 if g.itemsize == 4 else int64) * (y > 0)).view(g.dtype)
 
 
+@in_blocks
 def _sigmoid_grad(xp: Any, g: Any, x: Any) -> Any:
     small = xp.exp(-xp.abs(x))  # y * (1 - y) would lose every digit once y rounds to 1
     return g * small / xp.square(1 + small)
 
 
+@in_blocks
 def _softmax(xp: Any, x: Any, axis: int) -> Any:
     powers = xp.exp(x - x.max(axis, keepdims=True))
     powers /= powers.sum(axis, keepdims=True)
     return powers
 
 
+@in_blocks
 def _softmax_grad(xp: Any, g: Any, x: Any, axis: int) -> Any:
-    y = _softmax(xp, x, axis)  # a stored 16-bit result is too coarse for this difference
+    y = _softmax(xp, x, axis=axis)  # a stored 16-bit result is too coarse for this difference
     return y * (g - (g * y).sum(axis, keepdims=True))
 
 
+@in_blocks
 def _log_softmax(xp: Any, x: Any, axis: int) -> Any:
     shifted = x - x.max(axis, keepdims=True)
     shifted -= xp.log(xp.exp(shifted).sum(axis, keepdims=True))
     return shifted
 
 
+@in_blocks
 def _log_softmax_grad(xp: Any, g: Any, y: Any, axis: int) -> Any:
     return g - xp.exp(y) * g.sum(axis, keepdims=True)
 
@@ -57,7 +63,7 @@ def _along_axis(name: str, forward: Formula, gradient: Formula, reads: int) -> P
 
 
 RELU = unary("relu", _relu, _relu_grad, RESULT)
-SIGMOID = unary("sigmoid", lambda xp, x: 1 / (1 + xp.exp(-x)), _sigmoid_grad)
+SIGMOID = unary("sigmoid", in_blocks(lambda xp, x: 1 / (1 + xp.exp(-x))), _sigmoid_grad)
 SOFTMAX = _along_axis("softmax", _softmax, _softmax_grad, 0)
 LOG_SOFTMAX = _along_axis("log_softmax", _log_softmax, _log_softmax_grad, RESULT)
 

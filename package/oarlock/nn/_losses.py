@@ -113,7 +113,7 @@ def _entropy(xp: Any, x: Any, label: Any, ignore_index: int, reduction: str) -> 
     rows, columns = _kept(label, ignore_index)
     check_range("label", columns, classes)
     losses = xp.zeros(label.size, x.dtype)
-    losses[rows] -= LOG_SOFTMAX.forward(xp, x.reshape(label.size, classes), 1)[rows, columns]
+    losses[rows] -= LOG_SOFTMAX.forward(xp, x.reshape(label.size, classes), axis=1)[rows, columns]
     if reduction == "none":
         return losses.reshape(label.shape)
     return losses.sum() / ((len(rows) or 1) if reduction == "mean" else 1)
@@ -126,7 +126,7 @@ def _entropy_grad(xp: Any, g: Any, x: Any, label: Any, ignore_index: int, reduct
         _kernels().gradient(scores, label.ravel(), ignore_index, g.item(), mean, slopes)
         return slopes
     rows, columns = _kept(label, ignore_index)
-    slopes = SOFTMAX.forward(xp, x.reshape(label.size, x.shape[-1]), 1)
+    slopes = SOFTMAX.forward(xp, x.reshape(label.size, x.shape[-1]), axis=1)
     slopes[rows, columns] -= 1
     slopes *= g.reshape(-1, 1) / ((len(rows) or 1) if reduction == "mean" else 1)
     if len(rows) < label.size:

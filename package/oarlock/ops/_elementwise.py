@@ -9,11 +9,11 @@ from oarlock._dtypes import COMPUTE, float32, int64
 from oarlock.autograd._apply import apply
 from oarlock.autograd._primitive import RESULT, Emit, Primitive, like, wide_like
 from oarlock.ir import Signature
+from oarlock.ops._blocks import Formula, in_blocks
 from oarlock.ops._operands import as_type, broadcast, floating, operand, pair
 from oarlock.tensor._convert import check_fits
 from oarlock.tensor._tensor import Tensor, method, wrap
 
-Formula = Callable[..., Any]
 _BOOL = np.dtype(bool)
 
 
@@ -83,9 +83,9 @@ NEGATIVE: Primitive = Primitive(
 )
 EXP = unary("exp", lambda xp, x: xp.exp(x), lambda xp, g, y: g * y, RESULT)
 LOG = unary("log", lambda xp, x: xp.log(x), lambda xp, g, x: g / x)
-SQRT = unary("sqrt", lambda xp, x: xp.sqrt(x), lambda xp, g, y: g / (y + y), RESULT)
+SQRT = unary("sqrt", lambda xp, x: xp.sqrt(x), in_blocks(lambda xp, g, y: g / (y + y)), RESULT)
 ABS = unary("abs", lambda xp, x: xp.abs(x), lambda xp, g, x: g * xp.sign(x))
-TANH = unary("tanh", lambda xp, x: xp.tanh(x), lambda xp, g, x: g / xp.cosh(x) ** 2)
+TANH = unary("tanh", lambda xp, x: xp.tanh(x), in_blocks(lambda xp, g, x: g / xp.cosh(x) ** 2))
 
 
 def _with_number(x: Tensor, number: Any, compared: bool) -> tuple[Tensor, Tensor]:

@@ -226,7 +226,7 @@ DEPARTURES = {
     "A rate from": (saved_rate, 0.1, 0.5),
     "A scheduler built with": (last_epoch, False, True),
     "A plateau": (plateau, 1, 0.1),
-    "Rows with a negative": (ignored_rows, 0.347, 0.693),
+    "Ignored rows": (ignored_rows, 0.347, 0.693),
 }
 
 

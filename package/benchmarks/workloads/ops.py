@@ -1,0 +1,83 @@
+"""Each operation of the tensor API on float32, with its gradient where it has one."""
+
+import importlib
+from functools import partial
+
+import numpy as np
+
+from benchmarks import Workload
+
+SHAPES = [(32, 100), (1000, 777)]
+
+
+def _cast(library, x, y, labels):
+    return x.to(library.float64) if library.__name__ == "torch" else library.cast(x, "float64")
+
+
+def _transpose(library, x, y, labels):
+    return x.permute(1, 0) if library.__name__ == "torch" else library.transpose(x, [1, 0])
+
+
+def _unary(name):
+    return lambda library, x, y, labels: getattr(library, name)(x)
+
+
+def _activation(name, *arguments):
+    return lambda library, x, y, labels: getattr(library.nn.functional, name)(x, *arguments)
+
+
+DIFFERENTIABLE = {
+    "x * y + y": lambda library, x, y, labels: x * y + y,
+    **{name: _unary(name) for name in ("exp", "log", "sqrt", "abs", "tanh", "sum", "mean")},
+    "relu": _activation("relu"),
+    "sigmoid": _activation("sigmoid"),
+    "softmax": _activation("softmax", -1),
+    "mse_loss": lambda library, x, y, labels: library.nn.functional.mse_loss(x, y),
+    "cross_entropy": lambda library, x, y, labels: library.nn.functional.cross_entropy(x, labels),
+    "reshape": lambda library, x, y, labels: library.reshape(x, [-1]),
+    "transpose": _transpose,
+    "concat": lambda library, x, y, labels: library.concat([x, y]),
+    "cast": _cast,
+}
+
+
+def differentiating(name, operation, shape):
+    library, random = importlib.import_module(name), np.random.default_rng(0)
+    tensor = library.tensor if name == "torch" else library.to_tensor
+    x, y = (tensor(random.random(shape, np.float32) + 0.5) for _ in range(2))
+    labels = tensor(random.integers(shape[1], size=shape[0]))
+    if name == "torch":
+        x.requires_grad_()
+    else:
+        x.stop_gradient = False
+    forward = partial(DIFFERENTIABLE[operation], library, x, y, labels)
+    seed = tensor(forward().detach().numpy().copy())
+    clear = (
+        partial(x.clear_gradient, False) if name != "torch" else partial(setattr, x, "grad", None)
+    )
+
+    def call():
+        forward().backward(seed)
+        clear()
+
+    return call
+
+
+def drawing(name, function, shape):
+    library = importlib.import_module(name)
+    return partial(getattr(library, function), *((0, 1000) if function == "randint" else ()), shape)
+
+
+def setups(setup):
+    return {name: partial(setup, name) for name in ("oarlock", "torch", "paddle")}
+
+
+WORKLOADS = [
+    Workload(f"{name}{note}, {shape[0]}x{shape[1]}", setups(setup), (name, shape))
+    for setup, names, note in (
+        (differentiating, DIFFERENTIABLE, ", with gradient"),
+        (drawing, ("rand", "randn", "randint"), ""),
+    )
+    for name in names
+    for shape in SHAPES
+]

@@ -1,0 +1,43 @@
+"""Running a formula of several steps on large arrays a block at a time.
+
+Its temporaries then stay in the cache, where whole ones would each be fresh pages of memory.
+Threads would only slow it, since they would hand the GIL over at every step.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Formula = Callable[..., Any]
+_BLOCK = 2**16
+_LARGE = 4 * _BLOCK
+
+
+def in_blocks(formula: Formula) -> Formula:
+    """Wrap ``formula(xp, *arrays)``, which works on elements, or along an ``axis`` that it takes.
+
+    Its result must have the shape and type of the first array.
+    """
+
+    def run(xp: Any, *arrays: Any, **axis: int) -> Any:
+        first = arrays[0]
+        if first.size < _LARGE or not _can_split(arrays, axis.get("axis", first.ndim - 1)):
+            return formula(xp, *arrays, **axis)
+        width, result = first.shape[-1] if axis else 1, np.empty_like(first)
+        shape, along = ((-1, width), {"axis": 1}) if axis else ((-1,), {})
+        target, *sources = (array.reshape(shape) for array in (result, *arrays))
+        height = max(_BLOCK // width, 1)
+        for top in range(0, len(target), height):
+            parts = (source[top : top + height] for source in sources)
+            target[top : top + height] = formula(np, *parts, **along)
+        return result
+
+    return run
+
+
+def _can_split(arrays: tuple[Any, ...], axis: int) -> bool:
+    return axis == arrays[0].ndim - 1 and all(
+        type(array) is np.ndarray and array.shape == arrays[0].shape and array.flags.c_contiguous
+        for array in arrays
+    )
