@@ -43,11 +43,16 @@ def _text(node: nodes.Node) -> str:
 
 def _record(url: str, title: str, node: nodes.Element) -> dict[str, str]:
     prose = (each for each in node.findall(nodes.paragraph) if "module" not in each["classes"])
+    signature = next(node.findall(addnodes.desc_signature), nodes.Element())
     return {
         "url": url,
         "title": title,
         "summary": _text(next(prose, nodes.paragraph())),
         "headings": " ".join(map(_text, node.findall(nodes.title))),
+        "arguments": " ".join(
+            argument.astext().partition("=")[0]
+            for argument in signature.findall(addnodes.desc_parameter)
+        ),
         "text": _text(node),
     }
 

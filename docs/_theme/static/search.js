@@ -19,6 +19,7 @@ function splitPhrase(term) {
 function score(page, terms) {
   const name = page.title.toLowerCase().split(".").pop();
   let total = name === query.toLowerCase().split(".").pop() ? 100 : 0;
+  if (page.arguments.split(" ").includes(query)) total += 4;
   for (const term of terms) {
     const hits = count(page.text, term);
     if (!hits && !count(page.title + page.url, term)) return 0;
