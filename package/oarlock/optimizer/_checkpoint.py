@@ -11,6 +11,7 @@ from oarlock._backend import devices
 from oarlock._backend.engine import Entry, State
 from oarlock._dtypes import COMPUTE, FLOAT_NAMES, float64
 from oarlock.optimizer import _imports
+from oarlock.optimizer._declarations import step_count
 from oarlock.optimizer._stepper import Describer, Stepper
 from oarlock.optimizer.lr import LRScheduler
 from oarlock.tensor._convert import as_array
@@ -43,9 +44,7 @@ def restored(entry: Entry, saved: Any) -> State:
     shapes = {slot.name: entry.slot_shape(slot) for slot in slots} | {"master": entry.array.shape}
     cure = "build the same optimizer, with the same options, as the one that saved it"
     check_keys(label, saved, {"step"}, set(shapes), cure)
-    step = _checks.integer(f"the step in {label}", saved["step"], at_least=0)
-    if step >= 2**62:
-        raise ValueError(f"the step in {label} must be below 2**62, not {step}")
+    step = step_count(f"the step in {label}", saved["step"], 0)
     if not step and len(saved) == 1:
         return State()
     needed = {slot.name for slot in slots if slot.fallback not in saved}

@@ -43,6 +43,15 @@ def numbers(name: str, value: Any, count: int) -> tuple[float, ...]:
     return tuple(_checks.real(f"each of {name}", item) for item in value)
 
 
+def step_count(name: str, value: Any, least: int) -> int:
+    """Check a number of steps, which the kernels must be able to count on from."""
+    if type(value) is not int or value < least:
+        value = _checks.integer(name, value, at_least=least)
+    if value >= 2**62:
+        raise ValueError(f"{name} must be below 2**62, not {value}")
+    return int(value)
+
+
 def callback(name: str, value: Any) -> Any:
     """Check an optional function."""
     if value is not None and not callable(value):

@@ -45,6 +45,14 @@ def _as_tensor(parameter: Any) -> Tensor:
     return parameter
 
 
+def dense_gradient(label: str, gradient: Any, array: Any) -> Any:
+    """Return a gradient as a float array. One with no place of its own goes beside ``array``."""
+    values = as_array(label, gradient, float64)
+    if values.dtype not in COMPUTE:
+        values = convert(values, COMPUTE.get(array.dtype, float64))
+    return values if devices.is_array(gradient) else devices.move(values, devices.place_of(array))
+
+
 def cleaned(name: str, gradient: Any, array: Any) -> Any:
     """Return a gradient as the engine takes it, having checked it against its parameter."""
     label, place = f"the gradient of parameter {name}", devices.place_of(array)
@@ -54,12 +62,8 @@ def cleaned(name: str, gradient: Any, array: Any) -> Any:
         values = gradient.values
         fits = array.ndim > 0 and values.shape[1:] == array.shape[1:]
     else:
-        values = as_array(label, gradient, float64)
-        if values.dtype not in COMPUTE:
-            values = convert(values, COMPUTE[array.dtype])
-        if not devices.is_array(gradient):
-            values = devices.move(values, place)
-        gradient, fits = values, values.shape == array.shape
+        gradient = values = dense_gradient(label, gradient, array)
+        fits = values.shape == array.shape
     if not fits:
         raise ValueError(
             f"{label} has shape {list(values.shape)}, which does not fit {list(array.shape)}"

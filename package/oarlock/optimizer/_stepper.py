@@ -1,11 +1,12 @@
 """An optimizer's parameters, joined to the engine's plan for them."""
 
+import functools
 import math
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from oarlock._backend import devices, engine
@@ -59,14 +60,15 @@ class Stepper:
         self.settle()
         return Stepper, (self.members,), {"skipped": self.skipped}
 
+    @functools.cached_property
+    def _by_identity(self) -> dict[Hashable, int]:
+        return {_holders.identity_of(m.given): index for index, m in enumerate(self.members)}
+
     def position(self, parameter: Any) -> int | None:
         """Return the index of a parameter, which may be given as another view of its memory."""
         index = self._positions.get(id(parameter))
         if index is None and devices.is_array(parameter):
-            if len(self._positions) <= len(self.members):
-                for index, member in enumerate(self.members):
-                    self._positions[_holders.identity_of(member.given)] = index  # type: ignore[index]
-            index = self._positions.get(_holders.identity_of(parameter))  # type: ignore[call-overload]
+            return self._by_identity.get(_holders.identity_of(parameter))
         return index
 
     def arranged(self, pairs: Iterable[Any]) -> list[Any]:

@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from oarlock import _checks, _writes
+from oarlock import _writes
 from oarlock._backend import devices
 from oarlock._backend.engine import layout
 from oarlock._backend.engine.description import Variant
 from oarlock._dtypes import COMPUTE, FLOAT_NAMES, DType, bfloat16, float32, float64
 from oarlock.optimizer._adam import Adam
 from oarlock.optimizer._adamw import AdamW
-from oarlock.optimizer._declarations import decay_rate, non_negative
+from oarlock.optimizer._declarations import decay_rate, non_negative, step_count
 from oarlock.optimizer._frameworks import HOLDERS, framework_of
+from oarlock.optimizer._holders import dense_gradient
 from oarlock.tensor import SparseRows, Tensor
-from oarlock.tensor._convert import as_array, contents, convert
+from oarlock.tensor._convert import contents
 
 __all__ = ["adam_", "adamw_"]
 
@@ -38,11 +39,7 @@ def _writable(name: str, value: Any) -> Any:
 def _gradient(grad: Any, param: Any) -> Any:
     if isinstance(grad, SparseRows) and param.ndim:
         grad = grad.to_dense(len(param))
-    array = as_array("grad", grad, float64)
-    if array.dtype not in COMPUTE:
-        array = convert(array, COMPUTE.get(param.dtype, float64))
-    has_place = devices.is_array(grad) or isinstance(grad, Tensor)
-    return array if has_place else devices.move(array, devices.place_of(param))
+    return dense_gradient("grad", grad, param)
 
 
 @functools.cache
@@ -81,11 +78,7 @@ def _update(
     cls: Any, arrays: list[Any], step: Any, rate: Any, l2: float, settings: tuple[float, ...]
 ) -> None:
     """Check the gradient and the written arrays, in that order in ``arrays``, and update them."""
-    if type(step) is not int or not 0 < step < 2**62:
-        step = _checks.integer("step", step, at_least=1)
-        if step >= 2**62:
-            raise ValueError(f"step must be below 2**62, not {step}")
-    numbers = step, non_negative("learning_rate", rate), l2, settings
+    numbers = step_count("step", step, 1), non_negative("learning_rate", rate), l2, settings
     foreign = []
     for index, name in enumerate(_WRITTEN, 1):
         array = arrays[index]

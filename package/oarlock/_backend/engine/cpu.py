@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._backend import pool
+from oarlock._backend import devices, pool
 from oarlock._backend.engine import cpu_driver, cpu_kernels, cpu_scan, interrupts, layout
 from oarlock._backend.engine.cpu_driver import CHUNK, PARALLEL, SKIPPED
 from oarlock._backend.engine.description import Entry
@@ -23,7 +23,7 @@ def _routes() -> Any:
 
 
 def _address(array: Array | None) -> int:
-    return 0 if array is None else array.ctypes.data
+    return 0 if array is None else devices.address(array)
 
 
 class CpuPlan(Plan):
@@ -124,7 +124,7 @@ class CpuPlan(Plan):
         routed = rows is not None or walk is not None or row["param_walk"]
         row["route"] = _routes().route.address if routed else 0
         row["rows"], row["lazy"] = _address(rows), rows is not None and entry.lazy
-        row["grad"], row["grad_bytes"] = gradient.ctypes.data, gradient.itemsize
+        row["grad"], row["grad_bytes"] = _address(gradient), gradient.itemsize
         row["grad_walk"], row["grad_look"] = _address(walk), _address(look)
         return gradient, rows
 

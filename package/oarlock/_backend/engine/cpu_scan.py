@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from oarlock._backend import devices
 from oarlock._backend.compiler import scalar
+from oarlock._backend.engine import layout
 from oarlock._backend.engine.element import row_at
 from oarlock._backend.memory import load
 from oarlock._dtypes import Array
@@ -26,7 +28,7 @@ GRADIENT_CHANGED, PARAMETER_CHANGED = 1, 2
 
 def look_of(array: Array) -> Array:
     """Describe an array for `scan`. Its dtype must be kept alive."""
-    low, high = (bound - array.ctypes.data for bound in np.lib.array_utils.byte_bounds(array))
+    low, high = (bound - devices.address(array) for bound in layout.extent(array))
     head = (id(type(array)), id(array.dtype), array.ndim, low, high)
     return np.array((*head, *array.shape, *array.strides), np.int64)
 
