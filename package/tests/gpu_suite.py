@@ -1,7 +1,8 @@
-"""Run the GPU tests: ``python package/tests/gpu_suite.py [--sanitize] [pytest's options]``.
+"""Run the GPU tests: ``python package/tests/gpu_suite.py [--sanitize] [--timeout S] [pytest's]``.
 
 It installs nothing, and needs only pytest beside what Oarlock needs on a GPU. Each file has a
-process of its own, since one bad access spoils a whole CUDA context.
+process of its own, since one bad access spoils a whole CUDA context. Its result is printed as
+soon as it ends, so that a hang costs one file and no more.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import importlib.metadata
 import os
 import platform
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -19,6 +21,7 @@ PACKAGE = Path(__file__).resolve().parents[1]
 FOLDER = PACKAGE / "tests" / "gpu"
 LIBRARIES = re.compile(r"numpy|numba.*|ml.dtypes|cupy.*|torch|pytest")
 _NOTHING_SELECTED = 5
+_PYTEST_OPTIONS = ["-q", "--tb=short", "-p", "no:cacheprovider", "--import-mode=importlib"]
 
 
 def describe_machine():
@@ -40,44 +43,52 @@ def describe_machine():
     return f"{card.name!s}, capability {card.compute_capability}"
 
 
-def run(prefix, file, options):
-    """Return whether a file's tests passed, and its line of the table."""
-    command = [
-        *prefix,
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-    ]
-    command += ["--import-mode=importlib", str(file), *options]
+def output_of(command, timeout):
+    """Return a command's status and what it printed. The status is None if it ran out of time."""
     path = os.pathsep.join(filter(None, [str(PACKAGE), os.environ.get("PYTHONPATH")]))
+    with subprocess.Popen(
+        command,
+        env=os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)  # its children hold the pipe too
+            return None, process.communicate()[0]
+    return process.returncode, output
+
+
+def run(prefix, file, options, timeout):
+    """Run a file's tests, print its line of results, and say whether they passed."""
+    command = [*prefix, sys.executable, "-m", "pytest", *_PYTEST_OPTIONS, str(file), *options]
     start = time.perf_counter()
-    done = subprocess.run(
-        command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
-    )
-    passed = done.returncode == 0 or (done.returncode == _NOTHING_SELECTED and bool(options))
-    if not passed:
-        print((done.stdout + done.stderr)[-20_000:], flush=True)
-    counts = re.findall(r"^(\d+ \w+.*) in [\d.]+s", done.stdout, re.MULTILINE) or ["crashed"]
-    verdict, seconds = "ok" if passed else "FAILED", time.perf_counter() - start
-    return passed, f"{file.stem:<20} {verdict:<6} {seconds:5.0f} s  {counts[-1]}"
+    status, output = output_of(command, timeout)
+    seconds = time.perf_counter() - start
+    passed = status == 0 or (status == _NOTHING_SELECTED and bool(options))
+    counts = re.findall(r"^(\d+ \w+.*) in [\d.]+s", output, re.MULTILINE) or ["crashed"]
+    summary = "timed out" if status is None else counts[-1]
+    line = f"{file.stem:<20} {'ok' if passed else 'FAILED':<6} {seconds:5.0f} s  {summary}\n"
+    print(line if passed else f"{output[-20_000:]}\n{line}", end="", flush=True)
+    return passed
 
 
 def main():
-    parser = argparse.ArgumentParser(description="Run the GPU tests.")
+    parser = argparse.ArgumentParser(description="Run the GPU tests.", allow_abbrev=False)
     parser.add_argument("--sanitize", action="store_true", help="run under compute-sanitizer")
+    parser.add_argument("--timeout", type=float, default=450, help="seconds for each file")
     chosen, options = parser.parse_known_args()
     prefix = ["compute-sanitizer", "--error-exitcode=1"] if chosen.sanitize else []
     device = describe_machine()
-    files = sorted(FOLDER.glob("test_*.py"), key=lambda file: -file.stat().st_size)
-    files += [] if device == "the simulator" else [FOLDER / "card_checks.py"]
+    print(f"On {device}:", flush=True)
+    files = [] if device == "the simulator" else [FOLDER / "card_checks.py"]
+    files += sorted(FOLDER.glob("test_*.py"), key=lambda file: -file.stat().st_size)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(lambda file: run(prefix, file, options), files))
-    print(f"\nOn {device}:", *sorted(line for _, line in results), sep="\n")
-    return 0 if all(passed for passed, _ in results) else 1
+        passed = list(pool.map(lambda file: run(prefix, file, options, chosen.timeout), files))
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

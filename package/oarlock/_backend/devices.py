@@ -53,15 +53,15 @@ def cuda() -> Any:
         return module
     if importlib.util.find_spec("_numba_cuda_redirector") is None:
         raise RuntimeError(f"the GPU needs numba-cuda; {_INSTALL}")
-    # Its .pth hook does not run from PYTHONPATH, which would leave Numba's deprecated target.
-    importlib.import_module("_numba_cuda_redirector")
-    module = importlib.import_module("numba.cuda")
-    target = importlib.import_module("numba.cuda.descriptor").cuda_target
-    # numba-cuda registers np.row_stack, which NumPy 2.5 removed.
+    # numba-cuda uses what NumPy 2.5 deprecates, and registers np.row_stack, which it removed.
     removed = "row_stack" not in vars(np)
     vars(np).setdefault("row_stack", np.vstack)
     try:
-        target.target_context.refresh()
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            # Its .pth hook does not run from PYTHONPATH, which would leave Numba's own target.
+            importlib.import_module("_numba_cuda_redirector")
+            module = importlib.import_module("numba.cuda")
+            importlib.import_module("numba.cuda.descriptor").cuda_target.target_context.refresh()
     finally:
         if removed:
             del vars(np)["row_stack"]
