@@ -1,6 +1,6 @@
 """Time Oarlock on a GPU from a bare checkout: ``python package/benchmarks/gpu.py [options]``.
 
-It is ``python -m benchmarks gpu``, and needs PyTorch beside what Oarlock needs on a GPU.
+It is ``python -m benchmarks gpu``. Its peers are PyTorch, JAX and optax, built for CUDA.
 """
 
 import sys

@@ -7,6 +7,7 @@ import json
 import os
 import platform
 import re
+import subprocess
 from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,7 +16,8 @@ from benchmarks import FASTEST, LIMIT, OURS, Workload, library
 
 Row: TypeAlias = dict[str, Any]
 
-_PACKAGES = {"numpy", "numba", "torch", "paddlepaddle", "jax", "optax", "deepspeed", "numba-cuda"}
+_PACKAGES = {"numpy", "numba", "torch", "paddlepaddle", "jax", "optax", "deepspeed"}
+_GPU_PACKAGES = {"numba-cuda", "cupy-cuda12x", "cupy-cuda13x"}
 
 
 def make_row(group: str, workload: Workload, seconds: dict[str, float]) -> Row:
@@ -65,15 +67,17 @@ def table(rows: Iterable[Row]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def machine() -> dict[str, Any]:
+def machine(gpu: bool = False) -> dict[str, Any]:
     """Describe the hardware and the installed libraries. Recording needs Linux."""
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     versions = {
         package.name: package.version
         for package in importlib.metadata.distributions()
-        if package.name in _PACKAGES
+        if package.name in _PACKAGES or (gpu and package.name in _GPU_PACKAGES)
     }
-    return {
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader", "--id=0"]
+    card = {"gpu": subprocess.check_output(query, text=True).strip()} if gpu else {}
+    return card | {
         "cpu": named[1] if named else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
         "system": f"{platform.system()} {platform.machine()}",
@@ -85,7 +89,7 @@ def machine() -> dict[str, Any]:
 def record(path: Path, rows: list[Row], defined: Container[tuple[str, str]]) -> None:
     """Merge rows into a results file, keeping the earlier ones that are still defined."""
     old = json.loads(path.read_text()) if path.exists() else {"rows": [], "machines": {}}
-    here = machine()
+    here = machine(gpu=any(row["group"].startswith("gpu") for row in rows))
     key = hashlib.sha256(json.dumps(here).encode()).hexdigest()[:8]
     machines = old["machines"] | {key: here}
     merged = {

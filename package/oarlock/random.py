@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import devices, streams
+from oarlock._backend import devices, lazy, streams
 
 __all__ = ["Generator", "seed"]
 
@@ -191,9 +191,7 @@ def permutation(n: int, generator: GeneratorLike | None = None, place: str = "cp
         return streams.order(stream, n)(0, n)
     if n <= streams.SMALL:
         return devices.move(streams.order(stream, n)(0, n), place)
-    from oarlock._backend import shuffle_gpu
-
-    return shuffle_gpu.permutation(stream, n, place)
+    return lazy.backend("shuffle_gpu").permutation(stream, n, place)
 
 
 class SamplerStream:

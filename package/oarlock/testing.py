@@ -171,7 +171,7 @@ def _differentiate(
     if gradient is not None:
         arrays = {key: tensor._data for key, tensor in tensors.items()}
         weights = _weights(as_array("the output", given.call(function, arrays)), given.place)
-        found = given.call(gradient, arrays, weights.copy())
+        found = given.call(gradient, arrays, devices.copy(weights))
         if not isinstance(found, Mapping):
             found = found if isinstance(found, list | tuple) else [found]
             if len(found) != len(arrays):
@@ -183,7 +183,7 @@ def _differentiate(
         raise TypeError("function must return a Tensor; for a function of arrays, pass gradient=")
     weights = _weights(output._data, output.place)
     with np.errstate(all="ignore"):  # not backward(), which would change other tensors' grad
-        leaves = [] if output.stop_gradient else walk(trace(output, ()), weights.copy())
+        leaves = [] if output.stop_gradient else walk(trace(output, ()), devices.copy(weights))
     by_id = {id(leaf): value for leaf, value in leaves}
     return weights, {key: by_id.get(id(tensor)) for key, tensor in tensors.items()}
 

@@ -1,6 +1,9 @@
 """Steps, products and permutations on a GPU. Each timed call queues ten, then waits for them."""
 
+import functools
+import itertools
 import math
+import os
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +14,8 @@ REPEATS = 10
 _BLOCK = [(768, 2304), (2304,), (768, 768), (768, 3072), (3072,), (3072, 768), *[(768,)] * 6]
 LARGE = [(50257, 768), (1024, 768), *_BLOCK * 12, (768,), (768,)]
 SMALL = [(32, 32)] * 500
+RAGGED = [(97 + 13 * index, 1009 - 7 * index) for index in range(94)]
+MATRICES = [shape for shape in _BLOCK * 12 if len(shape) == 2]
 
 
 def _queued(call, wait):
@@ -96,6 +101,62 @@ def torch_offloaded_step(shapes, dtype, clip):
     return torch_step(shapes, dtype, clip, home="cpu")
 
 
+def _on_torch_tensors(make_optimizer, shapes):
+    """Step torch's parameters from gradients that lie elsewhere each time, as after a backward."""
+    parameters = [tensor.requires_grad_() for tensor in _torch_tensors(shapes, "float32")]
+    gradients = itertools.cycle([_torch_tensors(shapes, "float32") for _ in range(2)])
+    optimizer = make_optimizer(parameters)
+
+    def call():
+        for parameter, gradient in zip(parameters, next(gradients), strict=True):
+            parameter.grad = gradient
+        optimizer.step()
+
+    return _on_torch_stream(call)
+
+
+def ours_on_torch_tensors(name, shapes):
+    import oarlock as ol
+
+    return _on_torch_tensors(lambda given: getattr(ol.optimizer, name)(parameters=given), shapes)
+
+
+def torch_own(**options):
+    def setup(name, shapes):
+        import torch
+
+        return _on_torch_tensors(lambda given: getattr(torch.optim, name)(given, **options), shapes)
+
+    return setup
+
+
+def jax_step(shapes, dtype, clip):
+    """Jitted optax, with its inputs donated. 16-bit weights have float32 copies, as in ours."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the other libraries share the card
+    import jax
+    import optax
+
+    assert jax.default_backend() == "gpu", "JAX is installed without its CUDA plugin"
+    random = np.random.default_rng(0)
+    masters = [jax.numpy.asarray(random.standard_normal(shape, np.float32)) for shape in shapes]
+    gradients = [(master * 0.5).astype(dtype) for master in masters]
+    rule = optax.chain(*[optax.clip_by_global_norm(1.0)] * clip, optax.adamw(1e-3))
+    copies = [] if dtype == "float32" else [master.astype(dtype) for master in masters]
+    held = [masters, copies, rule.init(masters)]
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(held, gradients):
+        masters, copies, state = held
+        updates, state = rule.update([g.astype("float32") for g in gradients], state, masters)
+        masters = optax.apply_updates(masters, updates)
+        return [masters, copies and [master.astype(dtype) for master in masters], state]
+
+    def call():
+        held[:] = step(held, gradients)
+
+    return _queued(call, lambda: jax.block_until_ready(held))
+
+
 def device_copy(shapes, dtype, clip):
     """Move as many bytes as float32 AdamW does, which reads 16 and writes 12 for each weight."""
     import cupy
@@ -128,7 +189,8 @@ def torch_randperm(count):
     return _on_torch_stream(lambda: torch.randperm(count, device="cuda"))
 
 
-_STEPS = {"oarlock": our_step, "torch fused": torch_step}
+_STEPS = {"oarlock": our_step, "torch fused": torch_step, "optax": jax_step}
+_IN_TORCH = {"oarlock": ours_on_torch_tensors, "torch fused": torch_own(fused=True)}
 WORKLOADS = [
     Workload(
         "10 AdamW steps, 124M",
@@ -139,6 +201,16 @@ WORKLOADS = [
     Workload("10 AdamW steps, 500 small tensors", _STEPS, (SMALL, "float32", False), target=2),
     Workload(
         "10 AdamW steps, bf16 + master + clip, 124M", _STEPS, (LARGE, "bfloat16", True), target=1.5
+    ),
+    Workload(
+        "10 AdamW steps, in PyTorch, 500 small tensors", _IN_TORCH, ("AdamW", SMALL), target=2
+    ),
+    Workload("10 AdamW steps, in PyTorch, 39M, ragged", _IN_TORCH, ("AdamW", RAGGED)),
+    Workload("10 AdamW steps, in PyTorch, tiny", _IN_TORCH, ("AdamW", _BLOCK[-4:])),
+    Workload(
+        "10 Muon steps, in PyTorch, 85M",
+        {"oarlock": ours_on_torch_tensors, "torch": torch_own()},
+        ("Muon", MATRICES),
     ),
     Workload(
         "10 AdamW steps, offloaded, 124M",
@@ -153,6 +225,14 @@ WORKLOADS = [
             target=0.95,
         )
         for dtype in ("float32", "bfloat16", "float16")
+    ),
+    *(
+        Workload(
+            f"10 products, {side}, float32",
+            {"oarlock": our_product, "torch": torch_product},
+            (side, "float32"),
+        )
+        for side in (64, 512)
     ),
     Workload(
         "10 randperms, 100M", {"oarlock": our_randperm, "torch": torch_randperm}, (10**8,), target=3

@@ -20,11 +20,18 @@ import numpy as np
 from numba.core import caching, compiler, serialize
 from numba.core.runtime import rtsys
 
+from oarlock._backend.fingerprint import Fingerprint
+
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-# Read at import, so that it describes the code that this process runs even if the files change.
-_SOURCES = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-).hexdigest()
+
+
+def _sources() -> str | None:
+    """Return a digest of the backend's source files, or None if it runs without them."""
+    paths = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest() if paths else None
+
+
+_SOURCES = _sources()
 
 
 def folder() -> Path:
@@ -40,34 +47,52 @@ def _toolchain() -> str:
     return repr((sys.version, numba.__version__, llvmlite.__version__, np.__version__, options))
 
 
-class DiskCache(caching.NullCache):  # type: ignore[misc]
-    """The cache of one function, whose ``identity`` covers all that it uses outside the backend."""
+class Entry:
+    """The file for one function's code on one target. An incomplete fingerprint has none."""
 
-    def __init__(self, identity: str) -> None:
-        self.identity = identity
+    def __init__(self, identity: Fingerprint, target: Any) -> None:
+        key = (_SOURCES, _toolchain(), identity.digest, target)
+        self._path = folder() / hashlib.sha256(repr(key).encode()).hexdigest()
+        self._storable = identity.complete and _SOURCES is not None
 
-    def _path(self, signature: Any, context: Any) -> Path:
-        key = (_SOURCES, _toolchain(), context.codegen().magic_tuple(), self.identity, signature)
-        return folder() / hashlib.sha256(repr(key).encode()).hexdigest()
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
+    def read(self) -> bytes | None:
+        """Return what was written, if it is there and whole."""
         try:
-            data = self._path(signature, context).read_bytes()
+            data = self._path.read_bytes()
         except OSError:
             return None
         checksum, payload = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
-        if hashlib.sha256(payload).digest() != checksum:
+        return payload if hashlib.sha256(payload).digest() == checksum else None
+
+    def write(self, payload: bytes) -> None:
+        """Store code, where that is possible and safe."""
+        with contextlib.suppress(OSError):
+            # After an upgrade, a module that was imported late is not the one in the key.
+            if not self._storable or _sources() != _SOURCES:
+                return
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=self._path.parent, delete=False) as file:
+                file.write(hashlib.sha256(payload).digest() + payload)
+            os.replace(file.name, self._path)
+
+
+class DiskCache(caching.NullCache):  # type: ignore[misc]
+    """Numba's view of the entries of one function for the CPU, compiled with some options."""
+
+    def __init__(self, identity: Fingerprint, options: Any = None) -> None:
+        self._identity = identity
+        self._options = options
+
+    def _entry(self, signature: Any, context: Any) -> Entry:
+        return Entry(self._identity, (context.codegen().magic_tuple(), self._options, signature))
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        payload = self._entry(signature, context).read()
+        if payload is None:
             return None
         rtsys.initialize(context)  # all that loading needs; a full refresh takes half a second
         return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        if result.library.has_dynamic_globals:  # it holds addresses of this process
-            return
-        payload = serialize.dumps(result._reduce())
-        path = self._path(signature, result.target_context)
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-                file.write(hashlib.sha256(payload).digest() + payload)
-            os.replace(file.name, path)
+        if not result.library.has_dynamic_globals:  # those are addresses in this process
+            self._entry(signature, result.target_context).write(serialize.dumps(result._reduce()))

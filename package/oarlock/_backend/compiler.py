@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numba
-from numba.core import ccallback, errors, extending
+from numba.core import ccallback, compiler_lock, errors, extending
 
+from oarlock._backend import lazy
 from oarlock._backend.cache import DiskCache
-from oarlock._backend.fingerprint import fingerprint, is_helper, uses
+from oarlock._backend.fingerprint import Fingerprint, fingerprint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -17,12 +18,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy"}
 _registered: set[Any] = set()
 
+lazy.hold_during_forks(compiler_lock.global_compiler_lock._lock)
 
-def _named(function: Any) -> str:
+
+def _named(function: Any) -> Fingerprint:
     """Return the identity of ``function``, and give its symbols a name that no other has."""
     identity = fingerprint(function)
     # Numba tells closures of one factory apart by a counter, which restarts in each process.
-    function.__qualname__ = f"{function.__name__}_{identity}"
+    function.__qualname__ = f"{function.__name__}_{identity.digest}"
     return identity
 
 
@@ -30,7 +33,7 @@ def kernel(function: Any = None, **options: Any) -> Any:
     """Compile ``function`` for the CPU at its first call; it runs without the GIL."""
     if function is None:
         return functools.partial(kernel, **options)
-    cache = DiskCache(_named(function) + repr(options))
+    cache = DiskCache(_named(function), options)
     options = {"nogil": True, **_OPTIONS, **options}
     dispatcher = numba.njit(no_cfunc_wrapper=True, **options)(function)
     dispatcher._cache = cache
@@ -61,9 +64,8 @@ def foreign(function: Function) -> Function:
     if function not in _registered:
         _registered.add(function)
         extending.register_jitable(function)
-        for used in uses(function):
-            if is_helper(used):
-                foreign(used)
+        for helper in vars(function)["helpers"]:
+            foreign(helper)
     return function
 
 

@@ -15,6 +15,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,11 @@ _DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
 
 class SimulatedArray(np.ndarray[Any, Any]):
     """Host memory that stands for the memory of ``gpu:0`` on the simulator."""
+
+    @property
+    def data(self) -> Any:
+        """Where it lies, as a CuPy array says so."""
+        return SimpleNamespace(ptr=address(self), device_id=0)
 
 
 @functools.cache
@@ -149,7 +155,23 @@ def move(array: Any, place: str) -> Any:
     if place == "cpu":
         return array.get()
     with using(place):
-        return _cupy().array(array)
+        # CuPy stages other host memory, but reads pinned memory later, when it may have changed.
+        return _cupy().array(array, blocking=_is_pinned(array))
+
+
+def _is_pinned(array: Any) -> bool:
+    if not isinstance(array, np.ndarray) or not array.size:
+        return False
+    runtime = _cupy().cuda.runtime
+    return bool(runtime.pointerGetAttributes(address(array)).type == runtime.memoryTypeHost)
+
+
+def copy(array: Any, order: str = "C") -> Any:
+    """Return a copy in the same place. CuPy's own goes to the current device."""
+    if type(array) is np.ndarray:
+        return array.copy(order)  # type: ignore[arg-type]
+    with using(place_of(array)):
+        return array.copy(order)
 
 
 def empty(shape: Any, dtype: DType, place: str) -> Any:
@@ -159,6 +181,14 @@ def empty(shape: Any, dtype: DType, place: str) -> Any:
         return mark(np.empty(shape, dtype), place)
     with using(place):
         return _cupy().empty(shape, dtype)
+
+
+def zeros(shape: Any, dtype: DType, place: str) -> Any:
+    """Return a C-ordered array of zeros on ``place``."""
+    array = empty(shape, dtype, place)
+    with using(place):
+        array.fill(0)
+    return array
 
 
 def aligned(shape: Any, dtype: DType, make: Callable[[int], Any]) -> Any:
@@ -217,50 +247,19 @@ def adopt(obj: Any) -> Any:
     return array.view(bfloat16) if export.relabelled else array
 
 
-def jit(function: Any) -> Any:
-    """Compile a kernel for the current device now. Its arguments are annotated int or float."""
-    if simulated():
-        return cuda().jit(function)
-    with cuda().gpus[_cupy().cuda.runtime.getDevice()]:
-        return cuda().jit(signature_of(function))(function)
-
-
-def signature_of(function: Any) -> str:
-    """Return the signature, for Numba, of a kernel whose arguments are annotated int or float."""
-    kinds = [kind for name, kind in function.__annotations__.items() if name != "return"]
-    return f"void({', '.join(f'{kind.__name__}64' for kind in kinds)})"
-
-
 def fence() -> Callable[[], object]:
     """Return a function that waits for all that is now queued on the current stream."""
     return (lambda: None) if simulated() else _cupy().cuda.get_current_stream().record().synchronize
 
 
-def _simulate(kernel: Any, *arguments: int | float) -> None:
-    # The simulator spins while its threads wait for the GIL, so let it go sooner.
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-4)
-    try:
-        # Its threads compute with NumPy's scalars, which warn of an overflow where a GPU does not.
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-            kernel(*arguments)
-    finally:
-        sys.setswitchinterval(interval)
-
-
-def launch(kernel: Any, blocks: Any, threads: Any, *arguments: int | float) -> None:
-    """Start a ``cuda.jit`` kernel on the current device and stream, without waiting for it."""
+def refuse_capture(stream: int | None = None) -> None:
+    """Raise if a stream, by default the current one, is recording a CUDA graph."""
     if simulated():
-        _simulate(kernel[blocks, threads], *arguments)
         return
-    cupy, numba_cuda = _cupy(), cuda()
-    config = numba_cuda.config
-    with numba_cuda.gpus[cupy.cuda.runtime.getDevice()]:
-        stream = numba_cuda.external_stream(cupy.cuda.get_current_stream().ptr)
-        # The size of the grid is our choice, so Numba's warning about it is no use to the caller.
-        warn, config.CUDA_LOW_OCCUPANCY_WARNINGS = config.CUDA_LOW_OCCUPANCY_WARNINGS, 0
-        try:
-            configured = kernel[blocks, threads, stream]
-        finally:
-            config.CUDA_LOW_OCCUPANCY_WARNINGS = warn
-        configured(*arguments)
+    cuda = _cupy().cuda
+    stream = cuda.get_current_stream().ptr if stream is None else stream
+    if stream and cuda.runtime.streamIsCapturing(stream):  # the default stream never is
+        raise RuntimeError(
+            "a step cannot be captured in a CUDA graph, whose replays would all use this step's "
+            "count and rate; capture the forward and backward passes, and step after each replay"
+        )

@@ -6,7 +6,7 @@ array, and native code compares the tensor that is there now with the last one.
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +16,7 @@ from numba import types
 from oarlock._backend import devices
 from oarlock._backend.compiler import kernel, scalar
 from oarlock._backend.memory import call, load, stack, store
-from oarlock._dtypes import bfloat16, float16, float32, float64
+from oarlock._dtypes import DType, bfloat16, float16, float32, float64
 
 _MAX_RANK = 8
 #: The first three words are those of a DLTensor.
@@ -34,7 +34,9 @@ _RECORD = np.dtype(
 _RECORD_BYTES = _RECORD.itemsize
 _DATA, _DEVICE, _KIND, _SHAPE, _STRIDES, _OFFSET = range(6)  # words of a DLTensor
 _STATE = _SHAPE + 2 * _MAX_RANK
-_STALE, _UNREADABLE, _FRESH, _MOVABLE = range(4)
+# When its tensor moves, a fresh array is made anew, a movable one is pointed there, and a
+# following one needs nothing.
+_STALE, _UNREADABLE, _FRESH, _MOVABLE, _FOLLOWING = range(5)
 _DESCRIBE = 5  # a word of DLPackExchangeAPI
 _CUDA = 2
 _DTYPES = {(2, 16): float16, (2, 32): float32, (2, 64): float64, (4, 16): bfloat16}
@@ -90,7 +92,7 @@ def _noted(described: int, record: int, array: int) -> int:
     store(record, _DATA, data)
     if changed or state < _FRESH or (moved and state == _FRESH):
         return _STALE
-    if moved:
+    if moved and state == _MOVABLE:
         store(array, _ARRAY_DATA, data)
     return state
 
@@ -121,11 +123,44 @@ def _swap(
     return left
 
 
-def _window(record: Any) -> Any:
+class _Pointer(ctypes.Structure):
+    """The start of a record, under the names that CuPy's pointers have."""
+
+    _fields_ = (("ptr", ctypes.c_int64), ("kind", ctypes.c_int32), ("device_id", ctypes.c_int32))
+
+
+class DeviceWindow:
+    """What a step reads of a GPU array, with a record's latest address.
+
+    It spares making a CuPy array, which takes 12 us, each time that a gradient moves.
+    """
+
+    __slots__ = ("data", "dtype", "shape", "strides")
+
+    def __init__(
+        self, record: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> None:
+        self.data = _Pointer.from_buffer(record.view(np.uint8))
+        self.dtype = dtype
+        self.shape = shape
+        self.strides = strides
+
+    def array(self) -> Any:
+        """Return a CuPy array that does not own the memory."""
+        cupy, axes = devices._cupy(), zip(self.shape, self.strides, strict=True)
+        size = self.dtype.itemsize + sum((length - 1) * stride for length, stride in axes)
+        memory = cupy.cuda.UnownedMemory(self.data.ptr, size, None, self.data.device_id)
+        return cupy.ndarray(
+            self.shape, self.dtype, cupy.cuda.MemoryPointer(memory, 0), self.strides
+        )
+
+
+def _window(records: Any, index: int) -> Any:
     """Return an array that does not own the memory that a record describes, if there can be one."""
+    record = records[index]
     dtype, rank = _DTYPES.get(tuple(record["type"][:2].tolist())), record["rank"]
     data, shape = int(record["data"]), tuple(record["shape"][:rank].tolist())
-    device, number = record["device"].tolist()
+    device = record["device"][0]
     if dtype is None or not all(shape):
         return None
     strides = tuple((record["strides"][:rank] * dtype.itemsize).tolist())
@@ -135,10 +170,7 @@ def _window(record: Any) -> Any:
         return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
     if device != _CUDA:
         return None
-    cupy = devices._cupy()
-    size = dtype.itemsize + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
-    memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(data, size, None, number), 0)
-    return cupy.ndarray(shape, dtype, memory, strides)
+    return DeviceWindow(records[index : index + 1], dtype, shape, strides)
 
 
 class _Positions:
@@ -190,10 +222,10 @@ class Windows(_Positions):
         """
         items = objects.copy()
         for index in self._swap(items, id(self._kind)):
-            window = _window(self._records[index]) if self._states[index] == _STALE else None
+            window = _window(self._records, index) if self._states[index] == _STALE else None
             if window is not None:
                 items[index] = self._arrays[index] = window
-                self._states[index] = _MOVABLE if isinstance(window, np.ndarray) else _FRESH
+                self._states[index] = _MOVABLE if isinstance(window, np.ndarray) else _FOLLOWING
         return items
 
 
@@ -202,6 +234,7 @@ def in_order(stream: int, place: str) -> Iterator[None]:
     """Put the GPU work of a block after all that is on a stream, and before all that follows."""
     cuda = devices._cupy().cuda
     with devices.using(place):
+        devices.refuse_capture(stream)
         ours = cuda.get_current_stream()
         if ours.ptr == stream:
             yield
@@ -214,3 +247,16 @@ def in_order(stream: int, place: str) -> Iterator[None]:
         finally:
             ours.record(event)
             cuda.runtime.streamWaitEvent(stream, event.ptr)
+
+
+def allocating(allocate: Callable[[int], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which GPU memory comes from a function that makes a tensor of bytes."""
+    cuda = devices._cupy().cuda
+
+    def allocator(size: int) -> Any:
+        tensor = allocate(size)
+        memory = cuda.UnownedMemory(tensor.data_ptr(), size, tensor, cuda.runtime.getDevice())
+        return cuda.MemoryPointer(memory, 0)
+
+    context: contextlib.AbstractContextManager[Any] = cuda.using_allocator(allocator)
+    return context

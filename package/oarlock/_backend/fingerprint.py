@@ -1,100 +1,128 @@
-"""All that Numba would compile into a function, its code and the values it reads, as a digest."""
+"""All that Numba would compile into a function, its code and the values it reads, as a digest.
+
+Only the kinds of value listed here are described. Any other may compile differently in another
+process, so it makes the fingerprint incomplete, and such code is never stored.
+"""
 
 import dataclasses
-import dis
+import enum
 import hashlib
-from collections.abc import Iterator
-from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+import sys
+from types import CodeType, EllipsisType, FunctionType, ModuleType, NoneType
+from typing import Any, NamedTuple
 
 import numpy as np
 
-_frozen: dict[str, FunctionType] = {}
+_LITERALS = (NoneType, EllipsisType, bool, int, float, complex, str, bytes, slice)
+#: The cache's key holds the version of each of these.
+_LIBRARIES = frozenset({"builtins", "math", "cmath", "operator", "_operator", "numpy", "numba"})
+_BACKEND = f"{__package__}."
 
 
-def _globals(code: CodeType, scope: dict[str, Any], cells: dict[str, Any]) -> Iterator[Any]:
-    """Yield each outside value that ``code`` reads, following ``module.name`` chains."""
-    value = None
-    for instruction in dis.get_instructions(code):
-        operation, name = instruction.opname, instruction.argval
-        if operation == "LOAD_GLOBAL" and name in scope:
-            yield (value := scope[name])
-        elif operation == "LOAD_DEREF" and name in cells:
-            yield (value := cells[name])
-        elif operation in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(value, ModuleType):
-            yield (value := getattr(value, name, None))
-        elif operation != "EXTENDED_ARG":
-            value = None
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _globals(constant, scope, cells)
+class Fingerprint(NamedTuple):
+    """A digest. Unless it is complete, it holds within this process alone."""
+
+    digest: str
+    complete: bool
 
 
-def uses(function: Any) -> list[Any]:
-    """Return the globals, closure values and defaults of ``function``."""
-    code = function.__code__
-    contents = (cell.cell_contents for cell in function.__closure__ or ())
-    cells = dict(zip(code.co_freevars, contents, strict=True))
-    return [*_globals(code, function.__globals__, cells), function.__defaults__]
+class ModuleCopy(ModuleType):
+    """Those attributes of a module that a function reads, as they were at one time."""
 
 
-def _describe(value: Any, seen: list[Any]) -> Any:
-    value = getattr(value, "py_func", value)  # what a Numba dispatcher compiles
-    if isinstance(value, FunctionType):
-        if value in seen:
-            return seen.index(value)
-        seen.append(value)
-        if value in _frozen.values():
-            return value.__qualname__
-        # The cache's key covers the backend's source, and reading bytecode takes time.
-        if value.__module__.startswith("oarlock._backend"):
-            cells = [cell.cell_contents for cell in value.__closure__ or ()]
-            return value.__module__, value.__qualname__, _describe(cells, seen)
-        return _describe([value.__code__, *uses(value)], seen)
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_names, value.co_argcount, _describe(value.co_consts, seen)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _describe([getattr(value, field.name) for field in dataclasses.fields(value)], seen)
-    if isinstance(value, type):  # a named tuple or an enum may be edited and keep its name
-        parts = ("_fields", "_field_defaults", "__members__")
-        return repr(value), [repr(getattr(value, part, None)) for part in parts]
-    if isinstance(value, tuple | list):
-        return [getattr(value, "_fields", ()), *(_describe(item, seen) for item in value)]
-    if isinstance(value, np.ndarray | np.generic):  # their repr depends on the print options
-        return value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).digest()
-    return repr(value)
+def is_library(module: Any) -> bool:
+    """Say whether this is the name of a module that Numba knows of by itself."""
+    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
 
 
-def fingerprint(*values: Any) -> str:
-    """Return a digest that changes whenever code compiled from ``values`` could."""
-    return hashlib.sha256(repr(_describe(values, [])).encode()).hexdigest()[:32]
+def _library_name(value: Any) -> str | None:
+    """Return the name of a library's own function or class."""
+    module, name = getattr(value, "__module__", None), getattr(value, "__name__", "")
+    if is_library(module) and getattr(sys.modules.get(str(module)), name, None) is value:
+        return f"{module}.{name}"
+    return None
 
 
-def is_helper(value: Any) -> bool:
-    """Say whether ``value`` is a plain function that Numba does not know of by itself."""
-    return isinstance(value, FunctionType) and not value.__module__.startswith("numpy")
+class _Describer:
+    """Turns a value into nested tuples and lists whose ``repr`` says all about it."""
+
+    def __init__(self) -> None:
+        self.complete = True
+        self._seen: list[Any] = []
+
+    def describe(self, value: Any) -> Any:
+        if type(value) in _LITERALS:
+            return value
+        if isinstance(value, tuple | list):
+            return self.describe(type(value)), [self.describe(item) for item in value]
+        if isinstance(value, frozenset):
+            return sorted(repr(self.describe(item)) for item in value)
+        if isinstance(value, np.ndarray | np.generic):  # their repr depends on the print options
+            return repr(value.dtype), value.shape, hashlib.sha256(value.tobytes()).digest()
+        if isinstance(value, CodeType):
+            return value.co_code, value.co_names, value.co_argcount, self.describe(value.co_consts)
+        if isinstance(value, enum.Enum):
+            return self.describe(type(value)), value.name
+        if name := _library_name(value):
+            return name
+        if isinstance(value, FunctionType | ModuleType):
+            if value in self._seen:
+                return "seen", self._seen.index(value)
+            self._seen.append(value)
+            return self._function(value) if callable(value) else self._module(value)
+        if isinstance(value, type):
+            return self._class(value)
+        return self._object(value)
+
+    def _function(self, function: Any) -> Any:
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
+        if isinstance(known := vars(function).get("fingerprint"), Fingerprint):
+            self.complete &= known.complete
+            return known.digest
+        # The cache's key covers the backend's source.
+        if str(function.__module__).startswith(_BACKEND):
+            return function.__module__, function.__qualname__, self.describe(cells)
+        scope = function.__globals__
+        read = [(name, scope[name]) for name in names_in(function.__code__) if name in scope]
+        return self.describe([function.__code__, read, cells, function.__defaults__])
+
+    def _module(self, module: ModuleType) -> Any:
+        if isinstance(module, ModuleCopy):
+            return self.describe(sorted(vars(module).items()))
+        return module.__name__ if is_library(module.__name__) else self._unknown(module)
+
+    def _class(self, kind: Any) -> Any:
+        """Describe a named tuple or an enum, either of which may be edited and keep its name."""
+        if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+            return repr(kind), kind._fields, self.describe(list(kind._field_defaults.items()))
+        if issubclass(kind, enum.Enum):
+            members = [(name, member.value) for name, member in kind.__members__.items()]
+            return repr(kind), issubclass(kind, int), self.describe(members)
+        return self._unknown(kind)
+
+    def _object(self, value: Any) -> Any:
+        module = type(value).__module__
+        if module.startswith(_BACKEND) and dataclasses.is_dataclass(value):
+            fields = dataclasses.fields(value)
+            return self.describe([getattr(value, field.name) for field in fields])
+        # The backend's primitives are named after what they were made for.
+        if module.startswith((_BACKEND, "numba.core.types.")) or isinstance(value, np.dtype):
+            return repr(value)
+        return self._unknown(value)
+
+    def _unknown(self, value: Any) -> Any:
+        self.complete = False
+        return "unknown", id(value)
 
 
-def frozen(function: Any) -> FunctionType:
-    """Return a copy of ``function``, and of those it calls, that no later assignment affects.
+def names_in(code: CodeType) -> list[str]:
+    """Return the name of every global and attribute that some code, or any within it, reads."""
+    inner = [each for each in code.co_consts if isinstance(each, CodeType)]
+    return sorted({*code.co_names, *(name for each in inner for name in names_in(each))})
 
-    Numba remembers a function as it first compiled it. One copy per digest keeps that truthful.
-    """
-    digest = fingerprint(function)
-    if digest not in _frozen:
-        if dis.opmap["RAISE_VARARGS"] in function.__code__.co_code[::2]:
-            raise TypeError(
-                f"{function.__qualname__} is compiled into a step that cannot stop halfway, so it "
-                "may not raise or assert; check settings in __init__"
-            )
-        used = [value for value in uses(function) if is_helper(value) and value is not function]
 
-        def fixed(value: Any) -> Any:
-            return frozen(value) if any(value is helper for helper in used) else value
-
-        scope = {name: fixed(value) for name, value in function.__globals__.items()}
-        cells = tuple(CellType(fixed(cell.cell_contents)) for cell in function.__closure__ or ())
-        copy = FunctionType(function.__code__, scope, None, function.__defaults__, cells)
-        copy.__qualname__ = f"{function.__name__}_{digest}"
-        _frozen[digest] = copy
-    return _frozen[digest]
+def fingerprint(value: Any) -> Fingerprint:
+    """Return a digest that changes whenever code compiled from ``value`` could."""
+    describer = _Describer()
+    text = repr(describer.describe(value))
+    return Fingerprint(hashlib.sha256(text.encode()).hexdigest()[:32], describer.complete)

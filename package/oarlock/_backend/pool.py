@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from oarlock import _checks
+from oarlock._backend import lazy
 
 if TYPE_CHECKING:
     from oarlock._backend.workers import Board
@@ -81,11 +82,10 @@ def board() -> "Board":
     """Return the board at which the workers wait."""
     global _board
     if _board is None:
-        from oarlock._backend.workers import Board
-
+        workers = lazy.backend("workers")
         with _lock:
             if _board is None:
-                made = Board()
+                made = workers.Board()
                 made.staff(get_num_threads() - 1)
                 _board = made
     return _board

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._backend import devices, shuffle
+from oarlock._backend import cuda_launch, devices, shuffle
 from oarlock._dtypes import int64
 
-cuda = devices.cuda()  # a global, since that is where the simulator looks for it
+cuda: Any = None  # `cuda_launch` fills it in
 
 _THREADS, _POSITIONS = 256, 8  # threads in a block, and positions for each
 
@@ -22,9 +22,6 @@ def fill(
     shuffle.fill_as_thread(address, thread, threads, network)
 
 
-_kernel = cuda.jit(fill)
-
-
 def permutation(stream: bytes, n: int, place: str) -> Any:
     """Return the whole order of a stream, made on ``place``."""
     network, out = shuffle.network(stream, n), devices.empty(n, int64, place)
@@ -32,5 +29,5 @@ def permutation(stream: bytes, n: int, place: str) -> Any:
     if devices.simulated():  # each of its threads is a Python thread
         blocks, threads = 2, 4
     with devices.using(place):
-        devices.launch(_kernel, blocks, threads, devices.address(out), *network)
+        cuda_launch.launch(fill, blocks, (threads,), devices.address(out), *network)
     return out

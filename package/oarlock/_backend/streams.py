@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from oarlock._backend import lazy
 from oarlock._dtypes import Array
 
 #: Jobs up to this size take all their bits from `words` and run in NumPy, with nothing to compile.
@@ -57,8 +58,7 @@ def integers(stream: bytes, count: int, below: int) -> Reader:
 def order(stream: bytes, n: int) -> Reader:
     """Return a reader of a random permutation of ``range(n)``."""
     if n > SMALL:
-        from oarlock._backend import shuffle
-
+        shuffle = lazy.backend("shuffle")
         return partial(shuffle.read, shuffle.network(stream, n))
     # A Feistel network is biased on few items; sorting by random keys is not. Each key carries its
     # position in its low bits, so none tie and every sorting algorithm gives the same order.

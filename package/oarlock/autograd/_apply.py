@@ -7,6 +7,7 @@ from weakref import ref
 import numpy as np
 
 from oarlock import _writes
+from oarlock._backend import devices
 from oarlock.autograd import _mode
 from oarlock.autograd._primitive import Primitive, run
 from oarlock.ir import Operation, Program, Type, Value
@@ -22,7 +23,8 @@ class Borrowed(Tensor):
     __slots__ = ()
 
     def keep(self) -> None:
-        self._data, self.__class__ = self._data.copy(order="K"), Tensor  # type: ignore[assignment]
+        self._data = devices.copy(self._data, "K")
+        self.__class__ = Tensor  # type: ignore[assignment]
 
 
 def is_symbolic(value: Value) -> bool:

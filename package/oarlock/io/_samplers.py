@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import streams
+from oarlock._backend import lazy, streams
 from oarlock._dtypes import Array, int64
 from oarlock.io import _inputs
 from oarlock.io._base import Seekable
@@ -266,11 +266,11 @@ class WeightedRandomSampler(Seekable):
 
     def _reader(self, stream: bytes, size: int) -> streams.Reader:
         if self.replacement:
-            from oarlock._backend import weighted
-
+            weighted = lazy.backend("weighted")
             if self._table is None:
                 self._table = weighted.alias_table(self._weights)
-            return weighted.draws(stream, size, self._table)
+            draws: streams.Reader = weighted.draws(stream, size, self._table)
+            return draws
         if self._positive is None:
             items = np.flatnonzero(self._weights)
             self._positive = items, np.log(self._weights[items])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from oarlock import _checks
+from oarlock import _checks, _signals
 from oarlock._backend import devices
 from oarlock.nn._create import create_parameter
 from oarlock.tensor import Parameter
@@ -345,12 +345,13 @@ class Layer:
             )
         # Copied first, since the values may be these very parameters under other keys.
         loaded = [
-            (parameter, parameter._fit(f"state_dict[{path!r}]", state_dict[path]).copy())
+            (parameter, devices.copy(parameter._fit(f"state_dict[{path!r}]", state_dict[path])))
             for path, parameter in parameters.items()
             if path in state_dict
         ]
-        for parameter, array in loaded:
-            parameter._write(..., array)
+        with _signals.deferred():
+            for parameter, array in loaded:
+                parameter._write(..., array)
         return missing, unexpected
 
     set_dict = set_state_dict

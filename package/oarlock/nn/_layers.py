@@ -60,6 +60,7 @@ class Linear(Layer):
         rows = _checks.integer("in_features", in_features, at_least=0)
         columns = _checks.integer("out_features", out_features, at_least=0)
         self.weight = create_parameter([rows, columns], dtype, attr=weight_attr, place=place)
+        self.weight._outputs_last = True
         self.bias = None
         if bias_attr is not False:
             self.bias = create_parameter([columns], dtype, None, bias_attr, True, place=place)

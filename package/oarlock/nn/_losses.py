@@ -1,12 +1,11 @@
 """Loss functions."""
 
-import functools
-import importlib
 from typing import Any
 
 import numpy as np
 
 from oarlock import _checks
+from oarlock._backend import lazy
 from oarlock._dtypes import COMPUTE, int64
 from oarlock.autograd._apply import apply
 from oarlock.autograd._primitive import Emit, Primitive, like
@@ -93,11 +92,6 @@ def _kept(label: Any, ignore_index: int) -> tuple[Any, Any]:
     return rows, label if len(rows) == len(label) else label[rows]
 
 
-@functools.cache
-def _kernels() -> Any:
-    return importlib.import_module("oarlock._backend.entropy")
-
-
 def _is_small(x: Any, label: Any, reduction: str) -> bool:
     """Say whether the compiled loops take this job; NumPy's vector code wins on larger ones."""
     plain = type(x) is np.ndarray and x.ndim == 2 and label.dtype == int64
@@ -107,7 +101,9 @@ def _is_small(x: Any, label: Any, reduction: str) -> bool:
 def _entropy(xp: Any, x: Any, label: Any, ignore_index: int, reduction: str) -> Any:
     classes = x.shape[-1]
     if _is_small(x, label, reduction):
-        total, count = _kernels().total(np.ascontiguousarray(x), label.ravel(), ignore_index)
+        total, count = lazy.backend("entropy").total(
+            np.ascontiguousarray(x), label.ravel(), ignore_index
+        )
         if count >= 0:
             return np.array(total / (count or 1) if reduction == "mean" else total, x.dtype)
     rows, columns = _kept(label, ignore_index)
@@ -123,7 +119,9 @@ def _entropy_grad(xp: Any, g: Any, x: Any, label: Any, ignore_index: int, reduct
     if _is_small(x, label, reduction):
         slopes, mean = np.empty(x.shape, x.dtype), reduction == "mean"
         scores = np.ascontiguousarray(x)
-        _kernels().gradient(scores, label.ravel(), ignore_index, g.item(), mean, slopes)
+        lazy.backend("entropy").gradient(
+            scores, label.ravel(), ignore_index, g.item(), mean, slopes
+        )
         return slopes
     rows, columns = _kept(label, ignore_index)
     slopes = SOFTMAX.forward(xp, x.reshape(label.size, x.shape[-1]), axis=1)

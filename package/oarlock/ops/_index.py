@@ -13,6 +13,7 @@ from oarlock.autograd._primitive import REST, Emit, Primitive, like
 from oarlock.ir import UNKNOWN, Signature
 from oarlock.ops._operands import index_operand, operand
 from oarlock.tensor._convert import as_array, contents, widen
+from oarlock.tensor._sparse import SparseRows
 from oarlock.tensor._tensor import Tensor, method
 
 #: In the ``index`` attribute, where the next operand goes.
@@ -44,19 +45,27 @@ def _infer(x: Any, *arrays: Any, index: tuple[Any, ...]) -> Signature:
     return tuple(a if a == b else UNKNOWN for a, b in zip(long, short, strict=True)), x.dtype
 
 
-def _gather(xp: Any, x: Any, *arrays: Any, index: tuple[Any, ...]) -> Any:
-    if xp is not np and arrays:  # CuPy would wrap an index that is out of range
+def _check_bounds(x: Any, arrays: Any, index: tuple[Any, ...]) -> None:
+    """Let NumPy refuse an index that is out of range, which CuPy would wrap around."""
+    if arrays and type(x) is not np.ndarray:
         np.empty(x.shape, _NO_BYTES)[_fill(index, [devices.move(a, "cpu") for a in arrays])]
+
+
+def _gather(xp: Any, x: Any, *arrays: Any, index: tuple[Any, ...]) -> Any:
+    _check_bounds(x, arrays, index)
     return x[_fill(index, arrays)]
 
 
 def _scatter(xp: Any, g: Any, x: Any, *arrays: Any, index: tuple[Any, ...]) -> Any:
     g = widen(g)
     gradient = xp.zeros(x.shape, g.dtype)
-    if any(array.dtype != bool for array in arrays):  # an element may have been taken twice
-        xp.add.at(gradient, _fill(index, arrays), g)
-    else:
+    if all(array.dtype == bool for array in arrays):
         gradient[_fill(index, arrays)] = g
+    elif xp is np:  # an element may have been taken twice
+        np.add.at(gradient, _fill(index, arrays), g)
+    else:
+        positions = xp.arange(x.size).reshape(x.shape)[_fill(index, arrays)]
+        gradient = SparseRows(positions.ravel(), g.ravel()).to_dense(x.size).reshape(x.shape)
     return gradient.astype(x.dtype, copy=False)
 
 
@@ -104,4 +113,5 @@ def _setitem(x: Tensor, key: Any, value: Any) -> None:
         )
     index, arrays = _split(x, key)
     on_place = [devices.move(contents(array), x.place) for array in arrays]
+    _check_bounds(contents(x), on_place, index)
     x._write(_fill(index, on_place), as_array("value", value, float64))

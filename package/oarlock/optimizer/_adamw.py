@@ -97,4 +97,6 @@ class AdamW(Adam):
 
     @staticmethod
     def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-        return _adam_rule(param - coefficients[6] * param, grad, state, coefficients[:6])
+        # The decay joins Adam's change first. Taken from the weight alone, it could round away.
+        change, state = _adam_rule(-coefficients[6] * param, grad, state, coefficients[:6])
+        return param + change, state

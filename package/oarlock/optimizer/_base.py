@@ -138,7 +138,10 @@ class Optimizer:
         stepper = Stepper(old.members + members)
         engine.check_entries(stepper.entries(self._entry))
         old.forget_plan()
-        stepper.skipped, self._stepper = old.skipped, stepper
+        stepper.skipped = old.skipped
+        stepper.claim = old.claim
+        stepper.claim.update(stepper.holder.arrays())
+        self._stepper = stepper
 
     def _options_for(self, member: Member) -> dict[str, Any]:
         """Return a parameter's options; a subclass applies its callbacks here, once."""

@@ -12,13 +12,18 @@ import numpy as np
 from oarlock import _checks
 from oarlock._backend import engine
 from oarlock._backend.engine import Entry, Limits, Rule, Slot, State, table
-from oarlock._backend.fingerprint import frozen
+from oarlock._backend.freezing import frozen
 from oarlock.nn.clip import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
 from oarlock.regularizer import L1Decay, L2Decay, Regularizer
 
 Check = Callable[[str, Any], Any]
 _NORMS = ["param_norm", "direction_norm"]
 _LINKED = ("initial", "active", "history")
+#: The options that the base class reads, which a setting therefore may not be named.
+_RESERVED = frozenset(
+    {"grad_clip", "lazy_mode", "multi_precision", "use_lowprecision_moment", "offload"}
+    | {"learning_rate", "name", "parameters", "params", "rate_factors", "regularizer"}
+)
 
 
 def non_negative(name: str, value: Any) -> float:
@@ -135,6 +140,13 @@ class Declarations:
         self._require(
             len(self.settings) <= table.MAX_SETTINGS, f"may have {table.MAX_SETTINGS} settings"
         )
+        for name in sorted(_RESERVED.intersection(self._option_names())):
+            self._require(False, f"may not name a setting {name!r}, which Optimizer uses")
+        self._require(
+            self.reduces == hasattr(owner, "direction") or hasattr(owner, "_transform"),
+            "may define direction only if coefficients ends with the arguments param_norm and "
+            "direction_norm, and must then; rename it if it is a helper",
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Declarations, (self.owner,)
@@ -156,11 +168,13 @@ class Declarations:
         )
         return function
 
+    def _option_names(self) -> list[str]:
+        linked = [getattr(slot, field) for slot in self.slots for field in _LINKED]
+        return self.settings + [name for name in linked if isinstance(name, str)]
+
     def checks(self) -> dict[str, Check]:
         """Return the check of each option that a parameter group may set."""
-        linked = [getattr(slot, field) for slot in self.slots for field in _LINKED]
-        names = self.settings + [name for name in linked if isinstance(name, str)]
-        names = [name for name in names if name[0] != "_"]  # `_options_for` works those out
+        names = [name for name in self._option_names() if name[0] != "_"]  # others are worked out
         return dict.fromkeys(names, _number) | {
             "weight_decay": _decoupled if "weight_decay" in self.settings else _penalty,
             "grad_clip": _clip,
@@ -195,7 +209,8 @@ class Declarations:
             functions = _unnamed(*functions, type(coefficients))
         update, settle = map(frozen, functions)
         counts = len(settings), len(coefficients)
-        return Rule(update, settle, *counts, direction and frozen(direction), self.reduces)
+        finite = tuple(isinstance(s.initial, str) or math.isfinite(s.initial) for s in self.slots)
+        return Rule(update, settle, *counts, finite, direction and frozen(direction), self.reduces)
 
     def entry(self, name: str, array: Any, state: State, options: Mapping[str, Any]) -> Entry:
         """Describe a parameter to the engine, given its checked options."""
@@ -214,9 +229,7 @@ class Declarations:
             self._rule,
             tuple(_resolved(slot, options) for slot in self.slots),
             settings,
-            transform=options.get("transform"),
             rate_factor=math.prod(options["rate_factors"]),
-            gain=options.get("rescale_grad", 1.0),
             l1=strength if isinstance(penalty, L1Decay) else 0.0,
             l2=0.0 if isinstance(penalty, L1Decay) else strength,
             limits=options["grad_clip"],

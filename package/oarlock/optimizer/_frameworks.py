@@ -2,15 +2,15 @@
 
 import contextlib
 import functools
-import importlib
 import reprlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from oarlock import regularizer
-from oarlock._backend import devices, engine, pool
+from oarlock._backend import devices, engine, lazy, pool
 from oarlock.optimizer._declarations import non_negative
 from oarlock.tensor import SparseRows
 from oarlock.tensor._tensor import Settings
@@ -62,7 +62,7 @@ class FrameworkHolder:
         self._tensors = parameters
         # A plain tensor that never took gradients is like a bare array: it cannot be frozen.
         self._rows = [(p, not (p.requires_grad or self._is_parameter(p))) for p in parameters]
-        self._exchange = exchange = importlib.import_module("oarlock._backend.exchange")
+        exchange = lazy.backend("exchange")
         self._views = exchange.Views(library.Tensor, len(parameters))
         self._windows = exchange.Windows(library.Tensor, len(parameters))
         self._settings = [_PLAIN] * len(parameters)
@@ -71,7 +71,9 @@ class FrameworkHolder:
     def _is_parameter(self, tensor: Any) -> bool:
         raise NotImplementedError
 
-    def _stream(self) -> int:
+    @staticmethod
+    def gpu_context(place: str) -> Any:
+        """Return a context whose work on a GPU is in order with that of the framework."""
         raise NotImplementedError
 
     def _team(self) -> int:
@@ -99,9 +101,7 @@ class FrameworkHolder:
             return plan.step(arrays, self._windows.of(gradients), *rest)
 
     def in_order(self) -> Any:
-        if self._place == "cpu":
-            return contextlib.nullcontext()
-        return self._exchange.in_order(self._stream(), self._place)
+        return contextlib.nullcontext() if self._place == "cpu" else self.gpu_context(self._place)
 
     @staticmethod
     def mark_written(tensors: list[Any]) -> None:
@@ -124,7 +124,7 @@ class TorchHolder(FrameworkHolder):
 
     def __init__(self, parameters: list[Any]) -> None:
         super().__init__(parameters)
-        self._openmp = importlib.import_module("oarlock._backend.openmp")
+        self._openmp = lazy.backend("openmp")
         self._untraced = self._library._disable_dynamo(_call)
         self._large = sum(parameter.numel() for parameter in parameters) >= _LARGE
 
@@ -140,8 +140,15 @@ class TorchHolder(FrameworkHolder):
     def _is_parameter(self, tensor: Any) -> bool:
         return isinstance(tensor, self._library.nn.Parameter)
 
-    def _stream(self) -> int:
-        return int(self._library.cuda.current_stream(self._tensors[0].device).cuda_stream)
+    @staticmethod
+    @contextlib.contextmanager
+    def gpu_context(place: str) -> Iterator[None]:
+        # Memory comes from torch too, which can then count it, and reuse what a step lets go.
+        torch, exchange, device = sys.modules["torch"], lazy.backend("exchange"), int(place[4:])
+        allocate = functools.partial(torch.empty, dtype=torch.uint8, device=device)
+        stream = torch.cuda.current_stream(device).cuda_stream
+        with exchange.in_order(stream, place), exchange.allocating(allocate):
+            yield
 
     def gradients(self) -> list[Any]:
         # DLPack drops the flag with which torch negates a view, such as z.conj().imag.
@@ -203,8 +210,10 @@ class PaddleHolder(FrameworkHolder):
     def _is_parameter(self, tensor: Any) -> bool:
         return hasattr(tensor, "optimize_attr")
 
-    def _stream(self) -> int:
-        return int(self._library.device.current_stream(self._place).stream_base.cuda_stream)
+    @staticmethod
+    def gpu_context(place: str) -> Any:
+        stream = sys.modules["paddle"].device.current_stream(place).stream_base.cuda_stream
+        return lazy.backend("exchange").in_order(int(stream), place)
 
     def settings(self) -> list[Settings]:
         seen = [

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from oarlock import _checks
-from oarlock._backend.engine import Slot
+from oarlock._backend.engine import Entry, Slot
 from oarlock.nn.clip import Clip
 from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
 from oarlock.optimizer._declarations import Check, share
+from oarlock.optimizer._groups import Member
 
 
 class Momentum(Optimizer):
@@ -68,6 +69,11 @@ class Momentum(Optimizer):
         name: str | None = None,
     ) -> None:
         super().__init__(**arguments(locals()))
+
+    def _entry(self, member: Member, array: Any, options: dict[str, Any]) -> Entry:
+        entry = super()._entry(member, array, options)
+        entry.gain = options["rescale_grad"]
+        return entry
 
     @staticmethod
     def coefficients(rate: float, step: float, momentum: float, use_nesterov: float) -> Any:

@@ -5,29 +5,28 @@ import math
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-import numpy as np
-
 from oarlock import _checks
-from oarlock._backend import devices, gemm
 from oarlock._backend.engine import Entry, Slot
-from oarlock._dtypes import DType, bfloat16, float64
+from oarlock._dtypes import DType
 from oarlock.nn.clip import Clip
 from oarlock.optimizer._adamw import AdamW
 from oarlock.optimizer._base import Optimizer, Rate, arguments
 from oarlock.optimizer._declarations import Check, Declarations, decay_rate, non_negative, numbers
+from oarlock.optimizer._frameworks import framework_of
 from oarlock.optimizer._groups import Member
+from oarlock.optimizer._newton_schulz import NewtonSchulz
 from oarlock.tensor._convert import as_dtype
 
 _ADAMW = Declarations(AdamW)
 _GAINS = {
-    "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
-    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+    "original": lambda outputs, inputs: math.sqrt(max(1, outputs / inputs)),
+    "match_rms_adamw": lambda outputs, inputs: 0.2 * math.sqrt(max(outputs, inputs)),
 }
 
 
-def _gain_name(name: str, value: Any) -> str:
-    if not isinstance(value, str) or value not in _GAINS:
-        raise ValueError(f"{name} must be {' or '.join(map(repr, _GAINS))}, not {value!r}")
+def _one_of(choices: tuple[str | None, ...], name: str, value: Any) -> Any:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
     return value
 
 
@@ -35,42 +34,13 @@ def _iteration_type(name: str, value: Any) -> DType | None:
     return None if value is None else as_dtype(value, floating=True)
 
 
-def _unit(quintic: float) -> float:
-    """Return the factor on X that turns the last coefficient into 1, where there is one."""
-    return math.sqrt(math.sqrt(quintic)) if quintic > 0 else 1.0
-
-
-def _add_to_diagonal(square: Any, value: float) -> Any:
-    diagonal = square.reshape(-1)[:: len(square) + 1]
-    diagonal[...] = diagonal.astype(float64) + value
-    return square
-
-
-@np.errstate(all="ignore")  # a warning made an error would stop the step halfway
-def _orthogonalized(options: dict[str, Any], matrix: Any) -> Any:
-    """Return `_unit` times the result of the iteration, overwriting ``matrix``.
-
-    In those units a round is ``X = (A (A + b I) + a I) X`` with ``A = X X^T``, so that between
-    the products only diagonals change.
-    """
-    (a, b, c), epsilon = options["ns_coefficients"], options["ns_epsilon"]
-    xp, unit, tall = devices.namespace(matrix), _unit(c), matrix.shape[0] > matrix.shape[1]
-    dtype = options["ns_dtype"]
-    if dtype is None:
-        dtype = float64 if matrix.dtype == float64 else bfloat16
-    peak = xp.maximum(xp.maximum(matrix.max(), -matrix.min()), max(epsilon, 1e-30))
-    matrix *= 1 / peak  # so that the squares cannot overflow
-    norm = xp.sqrt(xp.einsum("ij,ij->i", matrix, matrix).sum())
-    matrix *= unit / xp.maximum(xp.maximum(norm, epsilon / peak), 1e-30)
-    x = matrix.astype(dtype, copy=False)
-    for _ in range(options["ns_steps"]):
-        gram = gemm.symmetric_matmul(x.T, x) if tall else gemm.symmetric_matmul(x, x.T)
-        inner = gram.copy() if c > 0 else (gram * c).astype(dtype)
-        factor = _add_to_diagonal(
-            gemm.symmetric_matmul(gram, _add_to_diagonal(inner, b / unit**2)), a
-        )
-        x = gemm.matmul(x, factor) if tall else gemm.matmul(factor, x)
-    return x
+def _outputs_last(parameter: Any, ndim: int, layout: str | None) -> bool:
+    """Say whether a parameter's last axis is that of its outputs, and not its first."""
+    if layout is not None:
+        return layout == "in_out"
+    if framework_of(parameter) == "paddle":
+        return ndim == 2
+    return getattr(parameter, "_outputs_last", False)
 
 
 class Muon(Optimizer):
@@ -85,8 +55,9 @@ class Muon(Optimizer):
         X &\leftarrow a X + b (X X^\top) X + c (X X^\top)^2 X \\
         p &\leftarrow (1 - \eta \lambda) \, p - \eta \gamma X
 
-    The fourth line is run ``ns_steps`` times. A parameter that is not a matrix is updated by
-    :class:`AdamW`, with the same rate and decay.
+    The fourth line is run ``ns_steps`` times. A convolution's kernel is flattened to a matrix of
+    outputs by inputs. Vectors are updated by :class:`AdamW`, with the same rate and decay, and so
+    is a kernel with a single output or input.
 
     Parameters
     ----------
@@ -106,9 +77,13 @@ class Muon(Optimizer):
     ns_dtype : str or dtype, optional
         The type in which to iterate. By default bfloat16, or float64 for float64 parameters.
     adjust_lr_fn : str, default 'original'
-        The gain :math:`\gamma` for a matrix of :math:`r` rows and :math:`k` columns:
+        The gain :math:`\gamma` for a matrix of :math:`r` outputs and :math:`k` inputs:
         ``"original"`` is :math:`\sqrt{\max(1, r / k)}`, and ``"match_rms_adamw"`` is
         :math:`0.2 \sqrt{\max(r, k)}`, which suits a rate tuned for AdamW.
+    weight_layout : str, optional
+        ``"out_in"`` if the first axis is that of the outputs, or ``"in_out"`` if the last is, as in
+        JAX. By default the weights of Oarlock's ``Linear`` and ``fc`` and all of Paddle's matrices
+        are ``"in_out"``, and all else is ``"out_in"``.
     orthogonalize : bool, default True
         False updates matrices by AdamW too. Set it in the group of embeddings and output layers.
     beta1 : float, default 0.9
@@ -138,7 +113,8 @@ class Muon(Optimizer):
         "ns_steps": functools.partial(_checks.integer, at_least=0),
         "ns_epsilon": non_negative,
         "ns_dtype": _iteration_type,
-        "adjust_lr_fn": _gain_name,
+        "adjust_lr_fn": functools.partial(_one_of, tuple(_GAINS)),
+        "weight_layout": functools.partial(_one_of, ("out_in", "in_out", None)),
         "orthogonalize": _checks.flag,
         "beta1": decay_rate,
         "beta2": decay_rate,
@@ -158,6 +134,7 @@ class Muon(Optimizer):
         ns_epsilon: float = 1e-7,
         ns_dtype: Any = None,
         adjust_lr_fn: str = "original",
+        weight_layout: str | None = None,
         orthogonalize: bool = True,
         beta1: float = 0.9,
         beta2: float = 0.999,
@@ -171,16 +148,33 @@ class Muon(Optimizer):
         super().__init__(**arguments(locals()))
 
     def _entry(self, member: Member, array: Any, options: dict[str, Any]) -> Entry:
-        if not (array.ndim == 2 and array.size and options["orthogonalize"]):
+        outputs = inputs = 0
+        last = _outputs_last(member.given, array.ndim, options["weight_layout"])
+        if array.ndim > 1 and array.size and options["orthogonalize"]:
+            outputs = array.shape[-1 if last else 0]
+            inputs = array.size // outputs
+        if min(outputs, inputs) < (1 if array.ndim == 2 else 2):
             return _ADAMW.entry(member.key, array, member.state, options | {"amsgrad": False})
         if options["lazy_mode"]:
             raise ValueError(
                 f"Muon updates all of matrix {member.key} at once, so lazy_mode cannot apply; "
                 "set orthogonalize=False in its group"
             )
-        gain = _GAINS[options["adjust_lr_fn"]](*array.shape) / _unit(options["ns_coefficients"][2])
-        own = {"_gain": gain, "transform": functools.partial(_orthogonalized, options)}
-        return super()._entry(member, array, options | own)
+        transform = self._transform(options, rows=inputs if last else outputs)
+        gain = _GAINS[options["adjust_lr_fn"]](outputs, inputs) / transform.unit
+        entry = super()._entry(member, array, options | {"_gain": gain})
+        entry.transform = transform
+        return entry
+
+    @staticmethod
+    def _transform(options: dict[str, Any], rows: int) -> NewtonSchulz:
+        return NewtonSchulz(
+            coefficients=options["ns_coefficients"],
+            steps=options["ns_steps"],
+            epsilon=options["ns_epsilon"],
+            dtype=options["ns_dtype"],
+            rows=rows,
+        )
 
     @staticmethod
     def coefficients(

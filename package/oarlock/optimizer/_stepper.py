@@ -12,9 +12,11 @@ from typing import Any
 from oarlock._backend import devices, engine
 from oarlock.optimizer import _holders
 from oarlock.optimizer._groups import Member
+from oarlock.optimizer._sharing import Claim
 from oarlock.tensor import Tensor
 
 Describer = Callable[[Member, Any, dict[str, Any]], engine.Entry]
+_NAMED = 5  # the most parameters that a warning lists
 _steppers: "weakref.WeakSet[Stepper]" = weakref.WeakSet()
 
 
@@ -55,10 +57,17 @@ class Stepper:
         self._positions = {id(member.given): index for index, member in enumerate(members)}
         self._plan: engine.Plan | None = None
         self._settings: list[Any] = []
+        self.claim = Claim()
+        #: What the claim had as shared when the plan was made.
+        self._shared = self.claim.shared
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.settle()
         return Stepper, (self.members,), {"skipped": self.skipped}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.claim.update(self.holder.arrays())
 
     @functools.cached_property
     def _by_identity(self) -> dict[Hashable, int]:
@@ -115,6 +124,7 @@ class Stepper:
             if self._plan is not None:
                 self._plan.settle()
                 self._count_skips(*self._plan.take_skips(), depth=4)
+                self._warn_of_spoiled(self._plan, depth=4)
 
     def forget_plan(self) -> None:
         """Let the next step see changed options or states."""
@@ -141,12 +151,11 @@ class Stepper:
         holder = self.holder
         with self.lock:
             arrays, settings = holder.arrays(), holder.settings()
-            if self._plan is None or settings != self._settings:
-                self.forget_plan()
-                self._plan, self._settings = engine.make_plan(self.entries(describe)), settings
-                holder.watch(arrays)
+            plan = self._plan
+            if plan is None or settings != self._settings or self.claim.shared is not self._shared:
+                plan = self._replan(describe, arrays, settings)
             try:
-                skipped = holder.run(self._plan, arrays, gradients, self._clean, rate, unscale)
+                skipped = holder.run(plan, arrays, gradients, self._clean, rate, unscale)
             except engine.Outdated:
                 self.forget_plan()
                 return self.step(describe, gradients, rate, unscale)
@@ -154,7 +163,33 @@ class Stepper:
                 self._count_skips(unscale is None, unscale is not None, depth=5)
             else:
                 holder.written(gradients)
+            if plan.spoiled:
+                self._warn_of_spoiled(plan, depth=5)
         return skipped
+
+    def _replan(self, describe: Describer, arrays: list[Any], settings: list[Any]) -> engine.Plan:
+        self.forget_plan()
+        entries = self.entries(describe)
+        self.claim.update(arrays)
+        self._shared = self.claim.shared
+        for index in self._shared:
+            entries[index].shared = True
+        self._plan = plan = engine.make_plan(entries)
+        self._settings = settings
+        self.holder.watch(arrays)
+        return plan
+
+    def _warn_of_spoiled(self, plan: engine.Plan, depth: int) -> None:
+        names = [self.members[row].name or self.members[row].key for row in sorted(plan.spoiled)]
+        plan.spoiled.clear()
+        if names:
+            others = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+            warnings.warn(
+                f"the update of parameter {', '.join(names[:_NAMED])}{others} was not finite, so "
+                "the affected weights and their state were left as they were",
+                RuntimeWarning,
+                stacklevel=depth,
+            )
 
     def _count_skips(self, unexpected: int, expected: int, depth: int) -> None:
         self.skipped += unexpected + expected

@@ -1,12 +1,14 @@
 """Adam and AdamW as functions that update arrays in place, for callers who keep the state."""
 
+import contextlib
 import functools
+import warnings
 from typing import Any
 
 import numpy as np
 
 from oarlock import _writes
-from oarlock._backend import devices
+from oarlock._backend import devices, lazy
 from oarlock._backend.engine import layout
 from oarlock._backend.engine.description import Variant
 from oarlock._dtypes import COMPUTE, FLOAT_NAMES, DType, bfloat16, float32, float64
@@ -57,11 +59,10 @@ def _compiled(cls: type[Adam], place: str, penalized: bool, *dtypes: DType | Non
         if dtype is not None and dtype not in allowed:
             wanted = " or ".join(map(str, allowed))
             raise TypeError(f"{name} must be {wanted} for a {param} param, not {dtype}")
-    from oarlock._backend.engine.direct import Update
-
     model = cls(parameters=[np.zeros(0)])
     rule = model._stepper.entries(model._entry)[0].rule
-    return Update(Variant(rule, grad, param, master is not None, tuple(moments), penalized), place)
+    variant = Variant(rule, grad, param, master is not None, tuple(moments), penalized)
+    return lazy.backend("engine.direct").Update(variant, place)
 
 
 def _check_apart(arrays: list[Any]) -> None:
@@ -79,14 +80,15 @@ def _update(
 ) -> None:
     """Check the gradient and the written arrays, in that order in ``arrays``, and update them."""
     numbers = step_count("step", step, 1), non_negative("learning_rate", rate), l2, settings
-    foreign = []
+    foreign: list[tuple[str, Any]] = []
+    given_grad = arrays[0]
     for index, name in enumerate(_WRITTEN, 1):
         array = arrays[index]
         if type(array) is not np.ndarray:
             if array is None and name in _OPTIONAL:
                 continue
             if framework := framework_of(array):
-                foreign.append((HOLDERS[framework], array))
+                foreign.append((framework, array))
             array = arrays[index] = _writable(name, array)
         if isinstance(array, np.ndarray) and not array.flags.writeable:
             raise ValueError(f"{name} is read-only; pass a copy")
@@ -103,13 +105,27 @@ def _update(
                 f"{devices.place_of(array)}, but param has shape {list(shape)} on "
                 f"{devices.place_of(param)}"
             )
-    update = _compiled(cls, devices.place_of(param), l2 > 0, *dtypes)
-    if param.size and not update.try_dense(arrays, *numbers):
+    place = devices.place_of(param)
+    update = _compiled(cls, place, l2 > 0, *dtypes)
+    if place == "cpu":
+        _run(update, arrays, numbers)
+    else:
+        with contextlib.ExitStack() as stack:
+            for framework in filter(None, {framework_of(given_grad), *dict(foreign)}):
+                stack.enter_context(HOLDERS[framework].gpu_context(place))
+            _run(update, arrays, numbers)
+    _writes.record([_writes.stamp_of(array) for array in arrays[1:] if array is not None])
+    for framework, tensor in foreign:
+        HOLDERS[framework].mark_written([tensor])
+    if update.take_report():
+        message = "some elements of param kept their values, as their update was not finite"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _run(update: Any, arrays: list[Any], numbers: tuple[Any, ...]) -> None:
+    if arrays[1].size and not update.try_dense(arrays, *numbers):
         _check_apart(arrays[1:])
         update.through_copies(arrays, *numbers)
-    _writes.record([_writes.stamp_of(array) for array in arrays[1:] if array is not None])
-    for holder, tensor in foreign:
-        holder.mark_written([tensor])
 
 
 def _settings(beta1: Any, beta2: Any, epsilon: Any) -> tuple[float, ...]:

@@ -133,7 +133,7 @@ def _collect(program: Program, item: Any, fetches: list[Tensor], targets: list[O
 def _fetched(value: Any, tensor: Tensor, return_numpy: bool) -> Any:
     if isinstance(value, SparseRows):
         value = value.to_dense(tensor.shape[0])
-    return np.array(devices.move(value, "cpu")) if return_numpy else wrap(value.copy())
+    return np.array(devices.move(value, "cpu")) if return_numpy else wrap(devices.copy(value))
 
 
 class Executor:

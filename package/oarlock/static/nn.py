@@ -75,6 +75,7 @@ def fc(
             )
         shape, path = [math.prod(item.shape[split:]), size], f"{name}.weight{i or ''}"
         weights.append(create_parameter(shape, dtype, path, weight_attr, place=place))
+        weights[-1]._outputs_last = True
     if bias_attr is not False:
         biases.append(create_parameter([size], dtype, f"{name}.bias", bias_attr, True, place=place))
     first, *rest = map(matmul_with_flatten, inputs, weights, splits)

@@ -102,7 +102,7 @@ def own_copy(array: Any, dtype: DType) -> Any:
 
 def widen(array: Any) -> Any:
     """Return a 16-bit float array as float32, and any other as it is."""
-    return array.astype(float32) if array.itemsize == 2 and array.dtype in COMPUTE else array
+    return convert(array, float32) if array.itemsize == 2 and array.dtype in COMPUTE else array
 
 
 def as_indices(name: str, data: Any) -> Any:

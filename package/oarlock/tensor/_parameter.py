@@ -58,7 +58,9 @@ class Parameter(Tensor):
     (True, True, None, 1.0)
     """
 
-    __slots__ = ()
+    #: A layer that stores its weight as (inputs, outputs) says so here, for Muon.
+    __slots__ = ("_outputs_last",)
+    _outputs_last: bool
 
     def __init__(
         self,
@@ -87,6 +89,10 @@ class Parameter(Tensor):
         self.name = _name(name)
         self._settings = _settings(need_clip, regularizer, learning_rate)
         self.trainable = trainable
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        slots = {"_outputs_last": getattr(self, "_outputs_last", False)}
+        return *super().__reduce__(), (None, slots)
 
     @property
     def trainable(self) -> bool:

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from oarlock import _checks
-from oarlock._backend import devices
+from oarlock._backend import devices, lazy
 from oarlock._dtypes import COMPUTE, float32
 from oarlock.tensor._convert import as_array, as_indices, check_range, convert, widen
 
@@ -60,7 +62,11 @@ class SparseRows:
             check_range("rows", self.rows, height)
             values = widen(self.values)
             dense = xp.zeros((height, *values.shape[1:]), values.dtype)
-            xp.add.at(dense, self.rows, values)
+            if xp is np:
+                np.add.at(dense, self.rows, values)
+            else:  # CuPy's add.at sums in an order that changes from run to run
+                rows, sums = lazy.backend("cuda_rows").coalesce(self.rows, values)
+                dense[rows] = sums
             return devices.mark(convert(dense, self.values.dtype), place)
 
     def __repr__(self) -> str:

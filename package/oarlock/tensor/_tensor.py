@@ -181,8 +181,7 @@ class Tensor(Value):
         None
         """
         if set_to_zero and self._grad is not None:
-            self._grad = devices.empty(self._data.shape, self.dtype, self.place)
-            self._grad.fill(0)
+            self._grad = devices.zeros(self._data.shape, self.dtype, self.place)
         else:
             self._grad = None
 

@@ -164,4 +164,4 @@ def test_the_portable_path_passes_the_16_bit_tests(features):
 @pytest.mark.parametrize("size", [255, 256, 257, 391])
 def test_a_symmetric_product_is_the_whole_product(dtype, size):
     a, _ = integers(size, 9, 1, dtype)
-    assert_exact(gemm.symmetric_matmul(a, a.T), a, a.T)
+    assert_exact(gemm.stacked_matmul(a[None], a.T[None], symmetric=True)[0], a, a.T)

@@ -1,5 +1,6 @@
 import functools
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -59,3 +60,28 @@ def test_the_kernel_is_right_at_its_real_block_size():
 
     a, b = integers(gpu.TILE + 1, gpu.TILE + 2, gpu.TILE + 3, float32)
     assert_exact(fetch(gpu.multiply_tiled(put(a), put(b), gpu.TILE)), a, b)
+
+
+@every_float
+def test_a_long_dot_product_does_not_drift(dtype):
+    length = 500 if devices.simulated() else 160_000
+    a, b = np.full((1, length), 0.1, dtype), np.full((length, 1), 0.3, dtype)
+    exact = length * float(a[0, 0]) * float(b[0, 0])
+    found = fetch(gemm.matmul(put(a), put(b))).astype(float).item()
+    roundings = 1 if dtype.itemsize == 2 else 32
+    assert abs(found - exact) <= roundings * float(ml_dtypes.finfo(dtype).eps) * exact
+
+
+@every_float
+@pytest.mark.parametrize("turn_a", [False, True])
+@pytest.mark.parametrize("turn_b", [False, True])
+def test_stacks_are_multiplied_pair_by_pair(dtype, turn_a, turn_b):
+    def stacked(matrices, turn):
+        stack = np.stack(matrices)
+        return put(stack.swapaxes(1, 2).copy()).swapaxes(1, 2) if turn else put(stack)
+
+    a, b = integers(3, 5, 4, dtype)
+    lefts, rights = [a, -a[::-1]], [b, b[::-1]]
+    products = fetch(gemm.stacked_matmul(stacked(lefts, turn_a), stacked(rights, turn_b)))
+    for product, left, right in zip(products, lefts, rights, strict=True):
+        assert_exact(product, left, right)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._backend import devices
+from oarlock._backend import cuda_launch, devices
 from oarlock.nn import ClipGradByGlobalNorm, ClipGradByNorm
 from oarlock.optimizer import SGD, Adam, AdamW, Lamb, Muon
 from tests.gpu.pairs import SHAPES, Pair, each_home, fetch, put
@@ -85,15 +85,15 @@ def test_a_scaler_skips_and_backs_off_as_on_the_cpu(offload):
         (AdamW, ol.nn.ClipGradByValue(1.0), 1),
         (AdamW, ClipGradByGlobalNorm(1.0), 3),
         (AdamW, ClipGradByNorm(1.0), 3),
-        (Lamb, None, 3),
+        (Lamb, None, 4),
         (Lamb, ClipGradByGlobalNorm(1.0), 5),
     ],
 )
 def test_a_step_takes_few_launches_and_reads_nothing_back(cls, clip, launches, monkeypatch):
     weights, launched, targets = list(map(put, normal([(2,)] * 4, 0))), [], set()
     optimizer = cls(0.1, parameters=weights, grad_clip=clip)
-    launch, move = devices.launch, devices.move
-    monkeypatch.setattr(devices, "launch", lambda *given: launched.append(launch(*given)))
+    launch, move = cuda_launch.launch, devices.move
+    monkeypatch.setattr(cuda_launch, "launch", lambda *given: launched.append(launch(*given)))
     monkeypatch.setattr(devices, "move", lambda a, place: targets.add(place) or move(a, place))
     monkeypatch.setattr(devices, "fence", lambda: lambda: pytest.fail("the host waited"))
     train(optimizer, weights, range(2), put)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._backend import devices
+from oarlock._backend import cuda_launch, cuda_rows, devices
 from oarlock._backend.compiler import kernel
 from oarlock._backend.engine import cuda_kernels, cuda_threads
 from oarlock._backend.engine.cuda_threads import row_of
@@ -49,7 +49,7 @@ def compiled_pass(work):
 @pytest.fixture(autouse=True)
 def _real_sizes(monkeypatch):
     if devices.simulated():
-        launch = devices.launch
+        launch = cuda_launch.launch
 
         def either(kernel, blocks, threads, *arguments):
             if hasattr(kernel, "nopython_signatures"):
@@ -58,7 +58,7 @@ def _real_sizes(monkeypatch):
 
         monkeypatch.setattr(cuda_kernels, "GEOMETRY", cuda_kernels.GEOMETRY._replace(chunk=CHUNK))
         monkeypatch.setattr(cuda_kernels, "pass_kernel", compiled_pass)
-        monkeypatch.setattr(devices, "launch", either)
+        monkeypatch.setattr(cuda_launch, "launch", either)
 
 
 def ragged(count):
@@ -117,12 +117,12 @@ def test_every_lane_draws_the_noise_of_its_own_index(dtype):
 @pytest.mark.parametrize("width", [1, 12, 1001, CHUNK + 4])
 def test_lazy_rows_may_straddle_chunks(width, monkeypatch):
     if devices.simulated():  # its kernel for summing rows has a test of its own
-        from oarlock._backend.engine import cpu_routes, cuda
+        from oarlock._backend.engine import cpu_routes
 
         def coalesce(rows, values):
             return tuple(map(put, cpu_routes.coalesce(fetch(rows), fetch(values), height)))
 
-        monkeypatch.setattr(cuda, "coalesce", coalesce)
+        monkeypatch.setattr(cuda_rows, "coalesce", coalesce)
     height = 6 * CHUNK // width + 3
     pair = Pair(ol.optimizer.AdamW, shapes=[(height, width)], lazy_mode=True)
     for seed in range(2):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._backend import devices
+from oarlock._backend import devices, transfers
 from oarlock.testing import check_grad, check_output
 from tests.ops.cases import CASES, FLOATS
 
@@ -91,3 +91,33 @@ def test_an_executor_runs_a_program_on_its_place(gpu):
     )
     assert [(t.place, t.tolist()) for t in results] == [(gpu, [[60]]), (gpu, [[10], [10]])]
     assert w.place == gpu
+
+
+@pytest.mark.parametrize("index", [[5], [-4], ([0], [2]), np.array([True] * 4)], ids=str)
+def test_a_write_out_of_range_is_an_error_and_writes_nothing(index, gpu):
+    x = ol.zeros([3, 2], place=gpu)
+    with pytest.raises(IndexError):
+        x[index] = 9
+    assert not x.numpy().any()
+
+
+def test_a_pinned_buffer_may_be_reused_as_soon_as_it_is_uploaded(gpu):
+    buffer = transfers.pinned(4096).view(np.float32)
+    x = ol.zeros([len(buffer)], place=gpu)
+    buffer[:] = 1
+    x.set_value(buffer)
+    buffer[:] = 2
+    assert (x.numpy() == 1).all()
+
+
+@pytest.mark.parametrize("look_up", ["embedding", "index"])
+def test_repeated_rows_get_the_gradient_of_the_cpu_bit_for_bit(look_up, gpu):
+    random = np.random.default_rng(0)
+    count = 40 if devices.simulated() else 4000
+    rows, seed = random.integers(3, size=count), random.standard_normal((count, 2), np.float32)
+    gradients = []
+    for place in "cpu", gpu:
+        table, ids = ol.nn.Embedding(3, 2, place=place), ol.to_tensor(rows, place=place)
+        (table(ids) if look_up == "embedding" else table.weight[ids]).backward(seed)
+        gradients.append(table.weight.grad.tolist())
+    assert gradients[0] == gradients[1]

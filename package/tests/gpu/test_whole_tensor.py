@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from tests.optimizer.common import normal
+from oarlock.optimizer._newton_schulz import NewtonSchulz
+from tests import failing
+from tests.gpu.pairs import Pair, each_home, put
+from tests.optimizer.common import normal, train
 
 SHAPES = [(5, 3), (4,), (2, 6)]
 
@@ -60,3 +63,43 @@ def test_lbfgs_continues_a_cpu_run(dtype, error):
     stepped(there, state)
     assert there[0].place != "cpu"
     np.testing.assert_allclose(flat(there), flat(here), rtol=0, atol=error)
+
+
+@each_home
+@pytest.mark.parametrize("limit", [2**28, 200], ids=["one batch", "several"])
+def test_muon_takes_like_matrices_together(limit, offload, monkeypatch):
+    from oarlock._backend.engine import cuda
+
+    monkeypatch.setattr(cuda, "BATCH_BYTES", limit)
+    shapes = [(3, 4), (4, 3), (3, 4), (5,), (3, 2, 2), (3, 4), (4, 3), (3, 4)]
+    pair = Pair(ol.optimizer.Muon, ol.float64, shapes, offload=offload).train([0])
+    assert max(map(len, pair.gpu._stepper._plan._batches)) == (4 if limit > 200 else 2)
+    gradients = normal(shapes, 1, ol.float64)
+    gradients[2] = None
+    pair.step(gradients).assert_agree()
+
+
+@each_home
+@pytest.mark.parametrize("clip", [None, ol.nn.ClipGradByGlobalNorm(1.0)], ids=["plain", "clipped"])
+def test_muon_changes_nothing_if_a_later_matrix_runs_out_of_memory(clip, offload, monkeypatch):
+    pair = Pair(ol.optimizer.Muon, shapes=SHAPES, grad_clip=clip, offload=offload).train([0])
+    with monkeypatch.context() as patch:
+        failing.at_call(patch, NewtonSchulz, "__call__", 2, MemoryError)
+        with pytest.raises(MemoryError):
+            train(pair.gpu, pair.device, [1], put)
+    pair.assert_agree()
+    pair.train([1]).assert_agree()
+
+
+def test_lbfgs_takes_memory_only_for_the_pairs_that_it_has():
+    x = ol.Parameter(ol.to_tensor([3.0, -1.0, 2.0], place="gpu"))
+    optimizer = ol.optimizer.LBFGS(0.1, max_iter=4, parameters=[x])
+
+    def closure():
+        loss = (x**4).sum()
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    assert len(optimizer._history.products) == 3
+    assert len(optimizer._history.moves) == 4

@@ -60,8 +60,9 @@ def test_a_gradient_that_is_not_finite_skips_the_whole_step(cls, bad):
 def test_clipping_by_value_does_not_hide_a_nan(dtype):
     w = np.zeros(3, dtype)
     gradient = np.array([np.nan, np.inf, -np.inf], dtype)
-    SGD(1.0, [w], grad_clip=ClipGradByValue(1)).apply_gradients([(w, gradient)])
-    np.testing.assert_array_equal(w.astype(float), [np.nan, -1, 1])
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        SGD(1.0, [w], grad_clip=ClipGradByValue(1)).apply_gradients([(w, gradient)])
+    assert w.tolist() == [0, -1, 1]
 
 
 @pytest.mark.parametrize("clip", [ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue])

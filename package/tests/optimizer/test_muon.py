@@ -1,5 +1,6 @@
 """What is particular to Muon."""
 
+import copy
 from collections import defaultdict
 
 import numpy as np
@@ -43,11 +44,54 @@ def test_a_zero_gradient_only_decays(epsilon):
 
 
 def test_what_is_not_orthogonalized_gets_adamw():
-    shapes = [(4, 3), (5,), (2, 3, 4)]
+    shapes = [(4, 3), (5,), (1, 3, 4), (3, 1, 1)]
     weights = normal(shapes, 0)
     groups = [{"params": weights[0], "orthogonalize": False}, {"params": weights[1:]}]
     train(Muon(0.01, groups, beta1=0.5), weights)
     assert_identical(weights, trained(AdamW, normal(shapes, 0), weight_decay=0.1, beta1=0.5))
+
+
+def movement(parameter, gradient, **options):
+    before = np.array(parameter)
+    Muon(1.0, [parameter], 0.0, **options).apply_gradients([(parameter, gradient)])
+    return np.array(parameter) - before
+
+
+def fc_weight():
+    with ol.static.program_guard(program := ol.static.Program()):
+        ol.static.nn.fc(ol.static.data("x", [None, 4], "float64"), 16, bias_attr=False)
+    return program.all_parameters()[0]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ol.nn.Linear(4, 16).to(dtype="float64").weight,
+        lambda: copy.deepcopy(ol.nn.Linear(4, 16).to(dtype="float64")).weight,
+        fc_weight,
+    ],
+    ids=["Linear", "copied", "fc"],
+)
+def test_a_layer_stored_as_inputs_by_outputs_moves_as_its_transpose_would(make):
+    (gradient,) = normal([(16, 4)], 0, np.float64)
+    expected = reference.muon(0 * gradient, gradient, defaultdict(float), 1, 1.0)
+    np.testing.assert_allclose(movement(make(), gradient.T), expected.T, atol=1e-12)
+    halved = movement(make(), gradient.T, weight_layout="out_in")
+    np.testing.assert_allclose(halved, expected.T / 2, atol=1e-12)
+
+
+@pytest.mark.parametrize("shape", [(4, 2, 3, 3), (24, 2, 3)])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_kernel_is_orthogonalized_as_outputs_by_inputs(shape, order):
+    (gradient,) = normal([shape], 0, np.float64)
+    flat = gradient.reshape(len(gradient), -1)
+    expected = reference.muon(0 * flat, flat, defaultdict(float), 1, 1.0).reshape(shape)
+    np.testing.assert_allclose(
+        movement(np.zeros(shape, order=order), gradient), expected, atol=1e-12
+    )
+    last = np.moveaxis(gradient, 0, -1)
+    found = movement(np.zeros(last.shape, order=order), last, weight_layout="in_out")
+    np.testing.assert_allclose(found, np.moveaxis(expected, 0, -1), atol=1e-12)
 
 
 def test_a_skipped_step_moves_no_matrix():
@@ -64,6 +108,7 @@ def test_a_skipped_step_moves_no_matrix():
         {"adjust_lr_fn": "adamw"},
         {"ns_coefficients": (1.0, 2.0)},
         {"ns_steps": 1.5},
+        {"weight_layout": "io"},
         {"momentum": 1.0},
         {"lazy_mode": True},
     ],

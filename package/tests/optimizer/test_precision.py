@@ -140,3 +140,59 @@ def test_digits_in_bfloat16_end_within_a_point_of_float32(master, narrow_moments
     options = {"multi_precision": master, "use_lowprecision_moment": narrow_moments}
     assert digits_accuracy(ol.float32) > 0.95
     assert abs(digits_accuracy(ol.bfloat16, **options) - digits_accuracy(ol.float32)) <= 0.01
+
+
+@each_narrow
+@pytest.mark.parametrize("second", ["same array", "view", "made later", "stochastic"])
+def test_two_optimizers_of_one_weight_both_keep_their_small_updates(dtype, second):
+    weight = np.ones(2000, dtype)
+    first = SGD(0.001, [weight])
+    if second == "made later":
+        repeat(first, weight, 0 * weight)
+    view = weight[1:] if second == "view" else weight
+    other = SGD(0.001, [view], multi_precision=second != "stochastic")
+    for _ in range(200):
+        repeat(first, weight, np.ones(len(weight)))
+        repeat(other, view, np.full(len(view), -0.5))
+    # Each of the two masters holds back up to half a unit in the last place.
+    assert abs(view.astype(float).mean() - 0.9) <= float(ml_dtypes.finfo(dtype).eps) / 2
+
+
+def test_two_optimizers_of_one_weight_resume_exactly_and_follow_a_large_overwrite():
+    def run(weight, states=None):
+        optimizers = [AdamW(0.003, parameters=[weight]), Momentum(0.001, parameters=[weight])]
+        for optimizer, state in zip(optimizers, states or (), strict=False):
+            optimizer.set_state_dict(state)
+        return optimizers
+
+    def advance(optimizers, weight, steps):
+        for step in steps:
+            for optimizer in optimizers:
+                train(optimizer, [weight], [step])
+
+    (weight,) = normal([200], 0, ol.bfloat16)
+    advance(whole := run(weight), weight, range(5))
+    copy = weight.copy()
+    resumed = run(copy, [optimizer.state_dict() for optimizer in whole])
+    advance(whole, weight, range(5, 9))
+    advance(resumed, copy, range(5, 9))
+    assert_identical(copy, weight)
+    weight[:] = 0
+    whole[0].set_lr(0.0)
+    train(whole[0], [weight], [9])
+    assert not weight.any()
+
+
+@pytest.mark.parametrize("cls", [AdamW, ol.optimizer.Lion, ol.optimizer.Muon])
+def test_a_decay_below_float32s_rounding_is_applied_with_the_update(cls):
+    def mean_after(decay):
+        weight, random = np.full((40, 50), 1.5, np.float32), np.random.default_rng(0)
+        # Lion's moves are all of one size, so only a rate that changes can dither their rounding.
+        rate = ol.optimizer.lr.LambdaDecay(1e-4, lambda step: 1 + 0.5 * np.sin(step))
+        optimizer = cls(rate, parameters=[weight], weight_decay=decay)
+        for _ in range(1000):
+            repeat(optimizer, weight, random.standard_normal(weight.shape, np.float32))
+            rate.step()
+        return weight.astype(float).mean()
+
+    assert (mean_after(0.0) - mean_after(1e-4)) / (1.5 * 1000 * 1e-8) == pytest.approx(1, abs=0.2)

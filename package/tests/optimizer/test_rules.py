@@ -75,7 +75,9 @@ def test_a_group_may_have_its_own_etas():
 @pytest.mark.parametrize("cls", [Lion, Rprop])
 def test_a_sign_does_not_hide_a_nan(cls):
     weight = np.zeros(1)
-    assert np.isnan(feed(cls(parameters=[weight]), weight, [[np.nan]]))
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        feed(cls(parameters=[weight]), weight, [[np.nan]])
+    assert np.isfinite(weight)
 
 
 @pytest.mark.parametrize("step", [30, 200, 5000])

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from oarlock._backend import devices
+from oarlock._backend import cuda_launch, devices
 from oarlock._dtypes import float64
 from tests.matrices import FLOATS
 
@@ -17,7 +17,7 @@ def test_the_tiled_kernel_compiles_and_sums_in_its_computing_type(dtype, capabil
 
     device = SimpleNamespace(compute_capability=capability)
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)
-    kernel = gpu.tiled_kernel(dtype, gpu.TILE).py_func
+    kernel = cuda_launch.compilable(gpu.tiled_kernel(dtype, gpu.TILE))
     ptx, _ = cuda.compile_ptx(kernel, (int64,) * 10, cc=capability)
 
     assert ".target sm_{}{}".format(*capability) in ptx

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._backend import devices, engine
+from oarlock._backend import cuda_launch, cuda_rows, devices, engine
 from oarlock._backend.engine import cuda_kernels, element
 from tests.optimizer.common import each_dtype, each_optimizer
 
@@ -26,9 +26,9 @@ class Compiled(NamedTuple):
 
 @pytest.fixture(autouse=True)
 def _no_driver(monkeypatch):
+    devices.cuda()
     device = SimpleNamespace(compute_capability=CAPABILITIES[0])
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)
-    monkeypatch.setattr(devices, "jit", lambda function: function)
 
 
 def linked(code, *options):
@@ -51,8 +51,9 @@ def linked(code, *options):
 
 def compiled(kernel):
     """Yield a kernel's code for each capability."""
+    kernel = cuda_launch.compilable(kernel)
     for major, minor in CAPABILITIES:
-        signature, target = devices.signature_of(kernel), f"sm_{major}{minor}"
+        signature, target = cuda_launch.signature_of(kernel), f"sm_{major}{minor}"
         code, _ = devices.cuda().compile(
             kernel, signature, device=False, abi="numba", cc=(major, minor), output="ltoir"
         )
@@ -147,6 +148,6 @@ def test_the_coefficients_compile_for_the_steps_that_the_gpu_decides(cls):
 
 @pytest.mark.parametrize("real", [ol.float32, ol.float64], ids=str)
 def test_sparse_rows_are_summed_without_atomics(real):
-    for code in compiled(cuda_kernels.sum_kernel(real)):
+    for code in compiled(cuda_rows.sum_kernel(real)):
         assert not re.search(r"\b(atom|red)\.", code.ptx)
         assert (".f64" in code.ptx) == (real == ol.float64)

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from oarlock._backend import devices
+from oarlock._backend import cuda_launch, devices
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
@@ -14,7 +14,7 @@ def test_the_shuffle_compiles_to_integer_arithmetic_in_registers(capability, mon
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)
     from oarlock._backend import shuffle_gpu
 
-    ptx, _ = cuda.compile_ptx(shuffle_gpu.fill, (int64,) * 8, cc=capability)
+    ptx, _ = cuda.compile_ptx(cuda_launch.compilable(shuffle_gpu.fill), (int64,) * 8, cc=capability)
 
     assert ".target sm_{}{}".format(*capability) in ptx
     assert "st.global" in ptx

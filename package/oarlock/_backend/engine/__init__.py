@@ -4,7 +4,7 @@ An optimizer describes each parameter in an `Entry`. A `Plan` turns the entries 
 a row for each, and runs compiled kernels over the table at every step.
 """
 
-from oarlock._backend import devices
+from oarlock._backend import devices, lazy
 from oarlock._backend.engine.description import MAX_SLOTS as MAX_SLOTS
 from oarlock._backend.engine.description import Entry as Entry
 from oarlock._backend.engine.description import Limits as Limits
@@ -20,13 +20,10 @@ from oarlock._backend.engine.state import State as State
 def make_plan(entries: list[Entry]) -> Plan:
     """Return a plan for parameters that are all in one place. The first call imports Numba."""
     if devices.place_of(entries[0].array) == "cpu":
-        from oarlock._backend.engine.cpu import CpuPlan
-
-        return CpuPlan(entries)
-    if entries[0].offload:
-        from oarlock._backend.engine.offload import OffloadPlan
-
-        return OffloadPlan(entries)
-    from oarlock._backend.engine.cuda import CudaPlan
-
-    return CudaPlan(entries)
+        kind = lazy.backend("engine.cpu").CpuPlan
+    elif entries[0].offload:
+        kind = lazy.backend("engine.offload").OffloadPlan
+    else:
+        kind = lazy.backend("engine.cuda").CudaPlan
+    plan: Plan = kind(entries)
+    return plan

@@ -1,25 +1,26 @@
 """The plan for parameters in host memory."""
 
-import importlib
 from typing import Any
 
 import numpy as np
 
-from oarlock._backend import devices, pool
-from oarlock._backend.engine import cpu_driver, cpu_kernels, cpu_scan, interrupts, layout
-from oarlock._backend.engine.cpu_driver import CHUNK, PARALLEL, SKIPPED
+from oarlock import _signals
+from oarlock._backend import devices, lazy, pool
+from oarlock._backend.engine import cpu_driver, cpu_kernels, cpu_scan, layout
+from oarlock._backend.engine.cpu_driver import CHUNK, PARALLEL, SKIPPED, SPOILED
 from oarlock._backend.engine.description import Entry
 from oarlock._backend.engine.plan import Cleaner, Outdated, Plan, check_writable
-from oarlock._backend.engine.state import allocate, order_of
-from oarlock._backend.engine.table import APPLY, JOB, MAP
-from oarlock._dtypes import COMPUTE, Array
+from oarlock._backend.engine.state import order_of
+from oarlock._backend.engine.table import APPLY, JOB, MAP, UPDATE
+from oarlock._backend.engine.transforms import Transforms
+from oarlock._dtypes import Array
 
 _NONE = id(None)
 
 
 def _routes() -> Any:
     """Import the code for strided and sparse input, which compiles it, only when there is any."""
-    return importlib.import_module("oarlock._backend.engine.cpu_routes")
+    return lazy.backend("engine.cpu_routes")
 
 
 def _address(array: Array | None) -> int:
@@ -33,7 +34,7 @@ class CpuPlan(Plan):
         super().__init__(entries)
         lengths = self.table["length"]
         self._parallel = int(lengths.sum()) >= PARALLEL
-        self._transforms = any(entry.transform for entry in entries)
+        self._transformed = [index for index, entry in enumerate(entries) if entry.transform]
         self._partials = np.empty((int((-(-lengths // CHUNK)).sum()), 2))
         self._orders = [order_of(entry) for entry in entries]
         self._looks = [cpu_scan.look_of(entry.array) for entry in entries]
@@ -46,6 +47,7 @@ class CpuPlan(Plan):
         job["task"], job["sweep"] = cpu_driver.task.address, cpu_driver.sweep.address
         job["partials"], job["guarded"] = self._partials.ctypes.data, self.guarded
         job["reduces"] = any(entry.rule.reduces for entry in entries)
+        job["transforms"] = bool(self._transformed)
 
     def step(
         self,
@@ -60,12 +62,13 @@ class CpuPlan(Plan):
             self._job["guarded"] = self._guarding = not self._guarding
         if unscale is None:
             unscale = 1.0
-        if not self._transforms:
+        if not self._transformed:
             return self._step(arrays, gradients, clean, rate, unscale)
-        with interrupts.deferred():
+        with _signals.deferred():
+            counts = self.table["step"].copy()
             skipped = self._step(arrays, gradients, clean, rate, unscale)
             if not skipped:
-                self._transform()
+                self._finish(counts)
         return skipped
 
     def _step(
@@ -84,6 +87,8 @@ class CpuPlan(Plan):
                 # The list keeps a converted gradient alive for this step, and no longer.
                 gradients[index] = self._bind_gradient(index, clean(index, gradients[index]))
             result = cpu_driver.step(job, board, 0, 0, _NONE, rate, unscale)
+        if result == SPOILED:
+            self.read_reports()
         return int(result == SKIPPED)
 
     def _bind_parameter(self, index: int, array: Any) -> None:
@@ -123,19 +128,25 @@ class CpuPlan(Plan):
         row["kernels"] = cpu_kernels.kernels(self.variant(index, gradient.dtype), self._guarding)
         routed = rows is not None or walk is not None or row["param_walk"]
         row["route"] = _routes().route.address if routed else 0
+        row["buffers"] = _routes().BUFFERS if routed else 0
         row["rows"], row["lazy"] = _address(rows), rows is not None and entry.lazy
         row["grad"], row["grad_bytes"] = _address(gradient), gradient.itemsize
         row["grad_walk"], row["grad_look"] = _address(walk), _address(look)
         return gradient, rows
 
-    def _transform(self) -> None:
-        """Update the rows whose direction is transformed whole, one at a time."""
-        sweep = cpu_driver.sweep.ctypes
-        for index, (entry, row) in enumerate(zip(self.entries, self.table, strict=True)):
-            if entry.transform and row["grad"] and row["length"]:
-                shape, real = entry.array.shape, COMPUTE[entry.array.dtype]
-                direction = allocate(shape, real, self._orders[index], "cpu")
-                row["direction"] = direction.ctypes.data
-                sweep(self._job_address, MAP, index, index + 1)
-                direction[...] = entry.transform(np.ascontiguousarray(direction))
-                sweep(self._job_address, APPLY, index, index + 1)
+    def _finish(self, counts: Array) -> None:
+        """Transform the directions and update, or go back to these counts of steps and raise."""
+        table = self.table
+        batches = [[index] for index in self._transformed if table["grad"][index]]
+        try:
+            transforms = Transforms(self.entries, table, batches, "cpu")
+            transforms.compute(lambda rows: self._sweep(MAP, rows[0], rows[0] + 1))
+        except BaseException:
+            table["step"] = counts
+            raise
+        self._sweep(UPDATE, 0, len(table))
+        transforms.apply(lambda rows: self._sweep(APPLY, rows[0], rows[0] + 1))
+        self.uncount_held()
+
+    def _sweep(self, phase: int, first: int, end: int) -> None:
+        cpu_driver.sweep.ctypes(self._job_address, phase, first, end)

@@ -16,7 +16,7 @@ from oarlock._backend.workers import RUN
 CHUNK = 16384
 #: Below this many elements, waking a thread costs more than it saves.
 PARALLEL = 4 * CHUNK
-DONE, SKIPPED = 0, -1
+DONE, SKIPPED, SPOILED = 0, -1, -2
 
 
 def _task(address: int, index: int) -> None:
@@ -88,7 +88,10 @@ def _gathered(partials: int, first: int, end: int) -> float:
 def _step(
     address: int, board: int, arrays: int, gradients: int, none: int, rate: float, unscale: float
 ) -> int:
-    """Scan the lists, if there are any, and step. A positive result is that of the scan."""
+    """Scan the lists, if there are any, and step. A positive result is that of the scan.
+
+    A job with transforms stops before the update, which the caller runs once they have succeeded.
+    """
     job = job_at(address, 0)
     if gradients:
         changed = scan(job, arrays, gradients, none)
@@ -118,7 +121,13 @@ def _step(
                 row.param_norm = _gathered(job.partials, row.first_chunk, row.end_chunk)
                 row.direction_norm = _gathered(job.partials + 8, row.first_chunk, row.end_chunk)
                 call(row.settle, (job.table + index * ROW_BYTES, address))
+                row.step -= row.held
+    if job.transforms:
+        return DONE
     call(job.sweep, (address, UPDATE, 0, job.count))
+    for index in range(job.count):
+        if load(row_at(job.table, index).report, 0, np.int64):
+            return SPOILED
     return DONE
 
 

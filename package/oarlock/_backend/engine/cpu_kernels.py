@@ -10,7 +10,7 @@ from oarlock._backend import memory
 from oarlock._backend.compiler import blaming, native
 from oarlock._backend.engine import element, streams
 from oarlock._backend.engine.description import Rule, Variant
-from oarlock._backend.engine.element import Pass, addresses
+from oarlock._backend.engine.element import Pass, addresses, row_at
 from oarlock._backend.engine.table import APPLY, JOB, MAP, NORM, PASSES, REDUCE, UPDATE
 from oarlock._backend.memory import load, store
 
@@ -19,12 +19,18 @@ job_at = memory.records(JOB)
 
 def _writing(work: Pass, writes: streams.Kinds) -> Any:
     read, write = streams.reader(work.reads, work.real), streams.writer(writes)
-    constants_of, apply = work.constants, work.element
+    constants_of, apply, on_spoiled = work.constants, work.element, work.on_spoiled
 
     def update_chunk(row: int, param: int, grad: int, start: int, stop: int, norms: int) -> None:
-        where, constants = addresses(row, param, grad), constants_of(row)
+        if row_at(row, 0).held:
+            return
+        where, constants, spoiled = addresses(row, param, grad), constants_of(row), False
         for index in range(start, stop):
-            write(where, index, apply(read(where, index), constants, index))
+            results = apply(read(where, index), constants, index)
+            write(where, index, results)
+            spoiled |= results[0]
+        if spoiled:
+            on_spoiled(row_at(row, 0))
 
     return update_chunk
 

@@ -1,6 +1,7 @@
 """Bringing strided arrays and sparse gradients to the dense kernels, a chunk at a time."""
 
 import math
+import mmap
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,15 @@ from oarlock._backend.compiler import kernel, native, scalar
 from oarlock._backend.engine.cpu_driver import CHUNK
 from oarlock._backend.engine.element import row_at
 from oarlock._backend.engine.table import APPLY, NORM, UPDATE
-from oarlock._backend.memory import call, load, prefetch, stack, store
+from oarlock._backend.memory import atomic_swap, call, load, prefetch, store
 from oarlock._dtypes import COMPUTE, Array
 
-_BUFFER_BYTES = 8 * CHUNK
+# A thread's stack may be too small for a chunk, so it borrows a block of this memory: a cache line
+# that says whether it is taken, then room for parameters and for gradients.
+_BUFFER_BYTES, _LINE, _BLOCKS = 8 * CHUNK, 64, 64
+_BLOCK_BYTES = _LINE + 2 * _BUFFER_BYTES
+_memory = mmap.mmap(-1, _BLOCKS * _BLOCK_BYTES, access=mmap.ACCESS_COPY)  # a child gets its own
+BUFFERS = np.frombuffer(_memory, np.uint8).ctypes.data
 # How far a lazy update looks ahead, in rows, and how much of each row it asks for.
 _AHEAD, _AHEAD_ELEMENTS = 4, 128
 
@@ -87,9 +93,19 @@ def _look_ahead(row: Any, listed: int) -> None:
         _fetch(array, max(row.param_bytes, 4), first, count)
 
 
+@scalar
+def _borrowed(buffers: int) -> int:
+    """Take the first block that is free."""
+    number = 0
+    while atomic_swap(buffers + number * _BLOCK_BYTES, 0, 1):
+        number = (number + 1) % _BLOCKS
+    return buffers + number * _BLOCK_BYTES
+
+
 def _route(address: int, work: int, phase: int, start: int, stop: int, norms: int) -> None:
     row = row_at(address, 0)
-    params, grads = stack(_BUFFER_BYTES), stack(_BUFFER_BYTES)
+    block = _borrowed(row.buffers)
+    params, grads = block + _LINE, block + _LINE + _BUFFER_BYTES
     writes = (phase == UPDATE) | (phase == APPLY)
     while start < stop:
         # A lazy row numbers only its listed elements, and is run one listed row at a time.
@@ -116,6 +132,7 @@ def _route(address: int, work: int, phase: int, start: int, stop: int, norms: in
         if strided and writes:
             _exchange(row.param_walk, row.param, params, row.param_bytes, first, end, False)
         start += count
+    atomic_swap(block, 0, 0)
 
 
 route = native(_route)

@@ -3,22 +3,29 @@
 import dataclasses
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, SupportsInt
 
 import numpy as np
 
-from oarlock._backend import devices
-from oarlock._backend.engine import cuda_kernels, element, interrupts, layout
+from oarlock import _signals
+from oarlock._backend import cuda_launch, cuda_rows, devices, transfers
+from oarlock._backend.engine import cuda_kernels, element, layout
+from oarlock._backend.engine.cuda_gradients import GradientWatch, signature_of
 from oarlock._backend.engine.cuda_threads import TABLE
 from oarlock._backend.engine.description import Entry, Rule, Variant
 from oarlock._backend.engine.element import Pass
 from oarlock._backend.engine.plan import Cleaner, Outdated, Plan
 from oarlock._backend.engine.state import allocate, order_of
 from oarlock._backend.engine.table import ROW
-from oarlock._dtypes import COMPUTE, float64
+from oarlock._backend.engine.transforms import Transforms, batch_key, direction_bytes
+from oarlock._backend.exchange import DeviceWindow
+from oarlock._dtypes import float64
 
 Stage = Callable[[Variant], Pass]
+#: The most bytes of directions that are transformed in one call, unless a single one is larger.
+BATCH_BYTES = 2**28
 _EMPTY = 16  # stands for the address of an empty gradient, which may be 0
 
 
@@ -31,7 +38,7 @@ _STAGES: tuple[Stage, ...] = norm_stage, element.direction_pass, element.update_
 
 
 def sweeps(stage: Stage, rule: Rule) -> bool:
-    """Say whether a rule's rows join a pass over all rows. Transformed ones go one at a time."""
+    """Say whether a rule's rows join a pass over all rows. Transformed ones go in batches."""
     plain = rule.direction is None and stage is element.update_pass
     return stage is norm_stage or plain or rule.reduces
 
@@ -59,55 +66,54 @@ class Sources(NamedTuple):
     rows: Any
 
 
-def _look(array: Any) -> tuple[Any, ...]:
-    return array.shape, array.strides, array.dtype, array.device
+@dataclasses.dataclass
+class Launch:
+    """A kernel, and the range of chunks that it runs on."""
+
+    kernel: Any
+    first: int
+    end: int
 
 
 def _is_usable(array: Any) -> bool:
     return array.flags.c_contiguous and not devices.address(array) % array.itemsize
 
 
-def coalesce(rows: Any, values: Any) -> tuple[Any, Any]:
-    """Return the distinct rows in order, and the sum of each one's values in the order given."""
-    xp, place, real = devices.namespace(values), devices.place_of(values), COMPUTE[values.dtype]
-    values = values.astype(real, order="C")
-    order = xp.argsort(rows, kind="stable")
-    unique, starts = xp.unique(rows[order], return_index=True) if len(rows) else (rows, rows)
-    bounds = xp.concatenate([starts, xp.full(1, len(rows), np.int64)])
-    sums = devices.empty((len(unique), *values.shape[1:]), real, place)
-    if sums.size:
-        threads, width = cuda_kernels.GEOMETRY.threads, sums.size // len(sums)
-        sources = map(devices.address, (values, order, bounds))
-        arguments = devices.address(sums), sums.size, width, *sources
-        devices.launch(cuda_kernels.sum_kernel(real), -(-sums.size // threads), threads, *arguments)
-    return unique, sums
-
-
 class CudaPlan(Plan):
     """Each step uploads a copy of the table, so the host never waits for an earlier one.
 
-    While steps may be skipped, only the GPU knows how many were taken, until `settle`.
+    While a step may be skipped, or a tensor held back, only the GPU knows how many steps were
+    taken, until `settle`.
     """
 
     def __init__(self, entries: list[Entry]) -> None:
         super().__init__(entries)
-        count, self._rules = len(entries), list(dict.fromkeys(entry.rule for entry in entries))
+        count = len(entries)
+        self._rules = list(dict.fromkeys(entry.rule for entry in entries))
         self.table["settle"] = [self._rules.index(entry.rule) for entry in entries]
-        self._transformed = [index for index, entry in enumerate(entries) if entry.transform]
         self._place = self._state_place = devices.place_of(entries[0].array)
+        with devices.using(self._place):  # kernels write here, and the host reads with no wait
+            self.report_to(transfers.pinned(8 * count).view(np.int64))
         self._job = np.zeros(TABLE + self.table.nbytes + 16 * count, np.uint8)
         table = self._job[TABLE : TABLE + self.table.nbytes].view(ROW)
-        table[:], self.table = self.table, table
+        table[:] = self.table
+        self.table = table
         self._listing = self._job[TABLE + table.nbytes :].view(np.int64).reshape(count, 2)
         self._orders = [order_of(entry) for entry in entries]
         self._arrays = [entry.array for entry in entries]
-        self._param_looks = [(_look(array), devices.address(array)) for array in self._arrays]
-        #: What a gradient must look like to be used as the last one was, with no more checks.
-        self._grad_looks: list[Any] = [None] * count
+        self._signatures = [(signature_of(array), array.data.ptr) for array in self._arrays]
+        self._watch = GradientWatch(type(self._arrays[0]), count)
+        #: The gradients' addresses, if the table has them all as they are.
+        self._addresses: list[int] | None = None
         self._variants: dict[Variant, int] = {}
-        self._kinds, self._sizes = np.zeros(count, np.int64), np.zeros(count, np.int64)
+        self._kinds = np.zeros(count, np.int64)
+        self._sizes = np.zeros(count, np.int64)
+        keys: dict[Any, int] = {}
+        self._batch_keys = np.array([keys.setdefault(batch_key(e), len(keys)) for e in entries])
+        self._batches: list[list[int]] = []
         self._arrangement: Any = None
-        self._launches: dict[Stage, list[list[Any]]] = {}
+        self._launches: dict[Stage, list[Launch]] = {}
+        self._whole_tensor = any(rule.direction for rule in self._rules)
         alone = any(entry.limits.norm < math.inf and not entry.limits.joint for entry in entries)
         self._clip_blocks = 1 + count * alone
         chunks = int((-(-table["length"] // cuda_kernels.GEOMETRY.chunk)).sum())
@@ -127,27 +133,50 @@ class CudaPlan(Plan):
     ) -> SupportsInt:
         guarded = self.guarded or unscale is not None
         with devices.using(self._place):
-            sources = self._bind(arrays, gradients, clean)
+            devices.refuse_capture()
+            self._check_parameters(arrays)
+            sources = self._bind(gradients, clean)
             self._arrange(guarded)
-            scratch = self._scratch()
-            with interrupts.deferred():
-                if not guarded:
-                    self._fetch_counts()
-                    self._settle_on_host(len(self.entries), rate, counts=True)
-                job = self._guard(rate, unscale) if guarded else None
-                self._update(job, sources, scratch, rate)
+            with _signals.deferred():
+                self.read_reports()  # of earlier steps
+                job = self._run(sources, rate, guarded, unscale)
                 for index, source in sources.items():
                     target = self._arrays[index].transpose(self._orders[index])
                     if devices.address(source.param) != devices.address(target):
                         target[...] = source.param
-                if not guarded:
-                    return 0
                 self._wait = devices.fence()
-                return Verdict(job, self._wait)
+        return Verdict(job, self._wait) if guarded else 0
+
+    def _run(
+        self, sources: dict[int, Sources], rate: float, guarded: bool, unscale: float | None
+    ) -> Any:
+        """Count the step and update, or raise with nothing changed. Return the job on the GPU."""
+        if not (guarded or self._whole_tensor):
+            self._fetch_counts()
+            self._settle_on_host(len(self.entries), rate, counts=True)
+            self._update(None, sources, None, rate)
+            return None
+        if self._counts is None:
+            self._counts = devices.move(np.append(self.table["step"], (0, 0)), self._place)
+            self.table["counter"] = devices.address(self._counts) + 8 * np.arange(len(self.table))
+        transforms = before = None
+        if self._batches:
+            transforms = Transforms(self.entries, self.table, self._batches, self._state_place)
+            before = self._counts.copy()
+        job = self._decide(rate, guarded, unscale)
+        try:
+            self._update(job, sources, transforms, rate)
+        except BaseException:
+            if before is not None:
+                self._counts[...] = before
+            raise
+        return job
 
     def _settle_on_host(self, count: int, rate: float, *, counts: bool) -> None:
         for number, rule in enumerate(self._rules):
-            cuda_kernels.host_settler(rule)(self.table.ctypes.data, number, count, rate, counts)
+            cuda_kernels.host_settler(rule)(
+                devices.address(self.table), number, count, rate, counts
+            )
 
     def _fetch_counts(self) -> None:
         if self._counts is not None:
@@ -157,54 +186,59 @@ class CudaPlan(Plan):
             self._skips += counts[-2:]
 
     def settle(self) -> None:
+        self._wait()
         self._fetch_counts()
+        self.read_reports()
         super().settle()
 
     def take_skips(self) -> tuple[int, int]:
         (unexpected, expected), self._skips[:] = self._skips.tolist(), 0
         return unexpected, expected
 
-    def _bind(self, arrays: list[Any], gradients: list[Any], clean: Cleaner) -> dict[int, Sources]:
-        """Check everything and point the rows at it. The result keeps any copies alive."""
-        kind, address_of = type(self._arrays[0]), devices.address
-        found, stale = [0] * len(gradients), []
-        rows = zip(gradients, arrays, self._arrays, self._grad_looks, strict=True)
-        for index, (gradient, array, known, look) in enumerate(rows):
-            if gradient is None:
-                continue
-            if array is not known:
-                same = type(array) is kind and (_look(array), address_of(array))
-                if same != self._param_looks[index]:
-                    raise Outdated
-                self._arrays[index] = self.entries[index].array = array
-            if type(gradient) is kind and _look(gradient) == look:
-                found[index] = address_of(gradient)
-            else:
-                stale.append(index)
-        table, starts = self.table, np.array(found, np.int64)
-        if not np.array_equal(starts, table["grad"]):
-            stale += self._suspects(starts)
-            starts[stale] = 0
-            table["grad"] = starts
-        return {index: self._bind_row(index, clean(index, gradients[index])) for index in stale}
+    def _check_parameters(self, arrays: list[Any]) -> None:
+        """Take any new array that is a view of the same memory; raise `Outdated` for any other."""
+        if all(map(operator.is_, arrays, self._arrays)):
+            return
+        kind = type(self._arrays[0])
+        for index, (array, known) in enumerate(zip(arrays, self._signatures, strict=True)):
+            if type(array) is not kind or (signature_of(array), array.data.ptr) != known:
+                raise Outdated
+            self._arrays[index] = self.entries[index].array = array
+
+    def _bind(self, gradients: list[Any], clean: Cleaner) -> dict[int, Sources]:
+        """Check the gradients and point the rows at them. The result keeps any copies alive."""
+        addresses, stale = self._watch.read(gradients)
+        if not stale and addresses == self._addresses:
+            return {}
+        starts = np.array(addresses, np.int64)
+        starts[stale] = 0
+        stale += self._suspects(starts)
+        starts[stale] = 0
+        self.table["grad"] = starts
+        self._addresses = None if stale else addresses
+        sources = {}
+        for index in stale:
+            given = gradients[index]
+            gradient = given.array() if type(given) is DeviceWindow else given
+            sources[index] = self._bind_row(index, clean(index, gradient))
+        return sources
 
     def _suspects(self, starts: Any) -> list[int]:
         """Return the rows whose dense gradient is misaligned or may lie in a parameter."""
         live = np.flatnonzero(starts)
         low, size = starts[live], self.table["grad_bytes"][live]
-        before = self.extents[:, 0].searchsorted(low + self._sizes[live] * size)
-        touching = (before > 0) & (self.extents[before - 1, 1] > low)
+        touching = layout.touching(self.extents, low, low + self._sizes[live] * size)
         suspects: list[int] = live[touching | (low % size > 0)].tolist()
         return suspects
 
     def _bind_row(self, index: int, gradient: Any) -> Sources:
         entry, row, order = self.entries[index], self.table[index], self._orders[index]
-        self._grad_looks[index] = rows = None
+        self._watch.trust(index, None)
         if not row["grad_bytes"]:
             self.attach_state(index, self._state_place)
-        direct = hasattr(gradient, "strides")
+        rows, direct = None, hasattr(gradient, "strides")
         if not direct:
-            rows, gradient = coalesce(gradient.rows, gradient.values)
+            rows, gradient = cuda_rows.coalesce(gradient.rows, gradient.values)
         if not direct and not entry.lazy:
             dense = allocate(entry.array.shape, gradient.dtype, order, self._place)
             dense[rows] = gradient
@@ -222,7 +256,7 @@ class CudaPlan(Plan):
         if rows is not None:
             row["rows"], row["width"] = devices.address(rows), math.prod(grad.shape[1:])
         if direct and grad.size:
-            self._grad_looks[index] = _look(gradient)
+            self._watch.trust(index, gradient)
         return Sources(param, grad, rows)
 
     def _arrange(self, guarded: bool) -> None:
@@ -233,10 +267,12 @@ class CudaPlan(Plan):
         if arrangement == self._arrangement:
             return
         self._arrangement = None
-        chunks, order = -(-work // cuda_kernels.GEOMETRY.chunk), self._kinds.argsort(kind="stable")
+        chunks = -(-work // cuda_kernels.GEOMETRY.chunk)
+        order = np.lexsort((self._batch_keys, self._kinds))
         self._listing[:, 0], self._listing[:, 1] = chunks[order].cumsum(), order
         table["work"], table["end_chunk"][order] = work, self._listing[:, 0]
         table["first_chunk"] = table["end_chunk"] - chunks
+        self._batches = self._batched(order[work[order] > 0].tolist())
         totals = [int(chunks[self._kinds == kind].sum()) for kind in self._variants.values()]
         spans = zip(self._variants, totals, itertools.accumulate(totals), strict=True)
         self._launches = {stage: [] for stage in _STAGES}
@@ -244,55 +280,61 @@ class CudaPlan(Plan):
             wanted = {norm_stage: guarded, element.direction_pass: variant.rule.direction}
             if total and wanted.get(stage, True):
                 kernel, launches = self._kernel(stage, variant), self._launches[stage]
-                if launches and launches[-1][0] is kernel and launches[-1][2] == end - total:
-                    launches[-1][2] = end
+                if launches and launches[-1].kernel is kernel and launches[-1].end == end - total:
+                    launches[-1].end = end
                 elif sweeps(stage, variant.rule):
-                    launches.append([kernel, end - total, end])
+                    launches.append(Launch(kernel, end - total, end))
         self._settle_on_host(0, 0.0, counts=False)
-        for rule in self._rules if guarded else ():
-            cuda_kernels.clip_kernel(rule)
+        for rule in self._rules:
+            if guarded or self._whole_tensor:
+                cuda_launch.prepare(cuda_kernels.clip_kernel(rule))
+            if rule.reduces and self._state_place != "cpu":
+                cuda_launch.prepare(cuda_kernels.adapt_kernel(rule))
         self._arrangement = arrangement
+
+    def _batched(self, rows: list[int]) -> list[list[int]]:
+        """Cut the transformed rows, in the order of their chunks, into batches of like ones."""
+        batches = []
+        rows = [index for index in rows if self.entries[index].transform]
+        for _, alike in itertools.groupby(rows, lambda i: (self._kinds[i], self._batch_keys[i])):
+            run = list(alike)
+            most = max(1, BATCH_BYTES // direction_bytes(self.entries[run[0]]))
+            batches += [run[start : start + most] for start in range(0, len(run), most)]
+        return batches
 
     def _kernel(self, stage: Stage, variant: Variant) -> Any:
         if stage is norm_stage:
-            return cuda_kernels.norm_kernel(variant.grad)
-        return cuda_kernels.pass_kernel(stage(variant))
-
-    def _scratch(self) -> Any:
-        """Return the memory in which the directions are transformed, one after another."""
-        if not self._transformed:
-            return None
-        arrays = [self._arrays[index] for index in self._transformed]
-        size = max(array.size * COMPUTE[array.dtype].itemsize for array in arrays)
-        scratch = allocate([size], np.dtype(np.uint8), [0], self._state_place)
-        self.table["direction"] = devices.address(scratch)
-        return scratch
+            kernel = cuda_kernels.norm_kernel(variant.grad)
+        else:
+            kernel = cuda_kernels.pass_kernel(stage(variant))
+        cuda_launch.prepare(kernel)
+        return kernel
 
     def _upload(self) -> Any:
         # CuPy stages this through pinned memory of its own, and does not wait.
         return devices.move(self._job, self._place)
 
     def _launch(self, kernel: Any, blocks: int, job: Any, *arguments: Any) -> None:
-        threads = cuda_kernels.GEOMETRY.threads
-        devices.launch(kernel, blocks, threads, devices.address(job), *arguments)
+        threads = (cuda_kernels.GEOMETRY.threads,)
+        cuda_launch.launch(kernel, blocks, threads, devices.address(job), *arguments)
 
-    def _sweep(self, stage: Stage, job: Any, only: int | None = None) -> None:
-        """Run one pass on the GPU, over all rows or only one."""
+    def _sweep(self, stage: Stage, job: Any, batch: list[int] | None = None) -> None:
+        """Run one pass on the GPU, over all rows or one batch."""
         count, partials = len(self.entries), devices.address(self._partials)
         launches = self._launches[stage]
-        if only is not None:
-            kernel = self._kernel(stage, list(self._variants)[self._kinds[only]])
-            launches = [[kernel, *self.table[["first_chunk", "end_chunk"]][only].item()]]
-        for kernel, first, end in launches:
-            self._launch(kernel, end - first, job, count, first, partials)
+        if batch is not None:
+            kernel = self._kernel(stage, list(self._variants)[self._kinds[batch[0]]])
+            first, end = self.table["first_chunk"][batch[0]], self.table["end_chunk"][batch[-1]]
+            launches = [Launch(kernel, int(first), int(end))]
+        for each in launches:
+            self._launch(each.kernel, each.end - each.first, job, count, each.first, partials)
 
-    def _guard(self, rate: float, unscale: float | None) -> Any:
-        """Upload the job, and let the GPU decide on the step and write its constants."""
-        if self._counts is None:
-            self._counts = devices.move(np.append(self.table["step"], (0, 0)), self._place)
+    def _decide(self, rate: float, guarded: bool, unscale: float | None) -> Any:
+        """Upload the job, and let the GPU decide on the step, count it and write its constants."""
         job, count, steps = self._upload(), len(self.entries), devices.address(self._counts)
         self._sweep(norm_stage, job)
-        chunks, tally = int(self._listing[-1, 0]), steps + 8 * (count + (unscale is not None))
+        chunks = int(self._listing[-1, 0]) if guarded else 0
+        tally = steps + 8 * (count + (unscale is not None))
         for number, rule in enumerate(self._rules):
             self._launch(
                 cuda_kernels.clip_kernel(rule),
@@ -302,7 +344,9 @@ class CudaPlan(Plan):
             )
         return job
 
-    def _update(self, job: Any, sources: dict[int, Sources], scratch: Any, rate: float) -> None:
+    def _update(
+        self, job: Any, sources: dict[int, Sources], transforms: Transforms | None, rate: float
+    ) -> None:
         """Apply the rules. ``job`` is None if the constants are in the host's table."""
         job, partials = self._upload() if job is None else job, devices.address(self._partials)
         self._sweep(element.direction_pass, job)
@@ -310,18 +354,8 @@ class CudaPlan(Plan):
             if rule.reduces:
                 adapt = cuda_kernels.adapt_kernel(rule)
                 self._launch(adapt, len(self.entries), job, number, partials, rate)
+        if transforms:
+            transforms.compute(lambda batch: self._sweep(element.direction_pass, job, batch))
         self._sweep(element.update_pass, job)
-        self._transform(scratch, lambda stage, index: self._sweep(stage, job, index))
-
-    def _transform(self, scratch: Any, sweep: Callable[[Stage, int], object]) -> None:
-        """Update the rows whose direction is transformed whole, one at a time."""
-        for index in filter(self.table["work"].__getitem__, self._transformed):
-            entry, order = self.entries[index], self._orders[index]
-            assert entry.transform is not None
-            real, stored = COMPUTE[entry.array.dtype], entry.array.transpose(order).shape
-            direction = scratch[: entry.array.size * real.itemsize].view(real).reshape(stored)
-            direction = direction.transpose(layout.inverse(order))
-            sweep(element.direction_pass, index)
-            result = entry.transform(devices.move(direction, self._place).copy())
-            direction[...] = devices.move(result, self._state_place)
-            sweep(element.update_pass, index)
+        if transforms:
+            transforms.apply(lambda batch: self._sweep(element.update_pass, job, batch))

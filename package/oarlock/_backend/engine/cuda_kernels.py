@@ -20,7 +20,7 @@ from oarlock._backend.engine.table import ROW_BYTES
 from oarlock._backend.memory import load, store
 from oarlock._dtypes import DType
 
-cuda = devices.cuda()  # a global, because the simulator replaces it there while a kernel runs
+cuda: Any = None  # `cuda_launch` fills it in
 
 CARD = Geometry(threads=256, chunk=8192)
 GEOMETRY = Geometry(threads=2, chunk=32) if devices.simulated() else CARD
@@ -63,7 +63,7 @@ def pass_kernel(work: Pass) -> Any:
             if not load(job, 0, np.int64):
                 run(row_of(job, count, chunk), chunk, np.int64(cuda.threadIdx.x))
 
-        return devices.jit(update)
+        return update
     share = cuda_threads.measuring(work, GEOMETRY)
 
     def measure(job: int, count: int, first_chunk: int, partials: int) -> None:
@@ -76,7 +76,7 @@ def pass_kernel(work: Pass) -> Any:
             store(partials, 2 * chunk, np.float64(first))
             store(partials, 2 * chunk + 1, np.float64(second))
 
-    return devices.jit(measure)
+    return measure
 
 
 @functools.cache
@@ -98,7 +98,7 @@ def norm_kernel(grad: DType) -> Any:
             if not norm < math.inf:
                 store(job, 0, np.int64(1))
 
-    return devices.jit(norms)
+    return norms
 
 
 @scalar
@@ -136,7 +136,7 @@ def clip_kernel(rule: Rule) -> Any:
                 store(steps, index, row.step)
                 settle(table + index * ROW_BYTES, rate)
 
-    return devices.jit(clip)
+    return clip
 
 
 @functools.cache
@@ -154,24 +154,7 @@ def adapt_kernel(rule: Rule) -> Any:
             row.param_norm, row.direction_norm = param_norm, direction_norm
             settle(address, rate)
 
-    return devices.jit(adapt)
-
-
-@functools.cache
-def sum_kernel(real: DType) -> Any:
-    """Return the kernel that sums each run of sorted sparse rows, in the order they were given."""
-    kind = real.type
-
-    def sum_rows(sums: int, size: int, width: int, values: int, order: int, bounds: int) -> None:
-        index = np.int64(cuda.blockIdx.x) * _THREADS + cuda.threadIdx.x
-        if index < size:
-            run, column = index // width, index % width
-            total = kind(0)
-            for at in range(load(bounds, run, np.int64), load(bounds, run + 1, np.int64)):
-                total += load(values, load(order, at, np.int64) * width + column, kind)
-            store(sums, index, total)
-
-    return devices.jit(sum_rows)
+    return adapt
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from oarlock._backend.engine import element, streams
 from oarlock._backend.engine.element import Pass, Scalar, addresses, row_at
 from oarlock._backend.engine.streams import VECTOR_BYTES
 from oarlock._backend.engine.table import ROW_BYTES
-from oarlock._backend.memory import load
+from oarlock._backend.memory import load, store
 
 #: Where the table starts in a job.
 TABLE = 16
@@ -96,17 +96,29 @@ def writing(work: Pass, geometry: Geometry) -> Scalar:
     read_lanes = streams.lanes_reader(work.reads, work.real, lanes)
     write_lanes = streams.lanes_writer(work.writes, lanes)
     constants_of, apply, across = work.constants, work.element, _across(work.element, lanes)
+    on_spoiled = work.on_spoiled
 
     @scalar
     def run(address: int, chunk: int, thread: int) -> None:
+        row = row_at(address, 0)
+        if row.held:
+            store(row.counter, 0, np.int64(row.step - 1))  # this step does not count
+            return
         source, start, middle, stop = _span(address, chunk, size, lanes)
-        constants = constants_of(address)
+        constants, spoiled = constants_of(address), False
         for position in range(start + thread * lanes, middle, threads * lanes):
             where, index = _placed(source, position)
-            write_lanes(where, index, across(read_lanes(where, index), constants, index))
+            neighbours = across(read_lanes(where, index), constants, index)
+            write_lanes(where, index, neighbours)
+            for results in neighbours:
+                spoiled |= results[0]
         for position in range(middle + thread, stop, threads):
             where, index = _placed(source, position)
-            write(where, index, apply(read(where, index), constants, index))
+            results = apply(read(where, index), constants, index)
+            write(where, index, results)
+            spoiled |= results[0]
+        if spoiled:
+            on_spoiled(row)
 
     return run
 

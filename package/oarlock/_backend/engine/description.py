@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from oarlock._backend import devices
 from oarlock._dtypes import COMPUTE, DType, bfloat16, float32
 
 if TYPE_CHECKING:
@@ -71,9 +70,11 @@ class Rule:
     coefficients: Callable[..., Any]
     setting_count: int
     coefficient_count: int
+    #: Whether each slot must stay finite, as all must but those that start otherwise.
+    finite_slots: tuple[bool, ...]
     #: The whole-tensor hook, (param, grad, state, coefficients) -> value, run before `update`.
     #: If `reduces`, the norms of the parameter and of these values follow the settings.
-    #: Otherwise `Entry.transform` maps the array of them, and the result follows the state.
+    #: Otherwise `Entry.transform` maps a stack of such arrays, and the result follows the state.
     direction: Callable[..., Any] | None = None
     reduces: bool = False
 
@@ -97,6 +98,7 @@ class Entry:
     rule: Rule
     slots: tuple[Slot, ...]
     settings: tuple[float, ...]
+    #: Equal ones may be called once for several parameters. It must return a new array.
     transform: Callable[[Any], Any] | None = None
     rate_factor: float = 1.0
     #: A factor on the gradient, after clipping and before the penalties.
@@ -108,16 +110,13 @@ class Entry:
     low_precision: bool = False
     lazy: bool = False
     offload: bool = False
+    #: Whether another optimizer updates the same 16-bit weights.
+    shared: bool = False
 
     @property
     def has_master(self) -> bool:
         """Whether a float32 copy of the weights is kept."""
         return self.multi_precision and self.array.itemsize == 2
-
-    @property
-    def offloaded(self) -> bool:
-        """Whether the parameter is on a GPU and its state is on the host."""
-        return self.offload and devices.place_of(self.array) != "cpu"
 
     def slot_type(self, slot: Slot) -> DType:
         """Return the type in which a slot is stored."""
@@ -142,6 +141,8 @@ class Variant:
     slots: tuple[DType | None, ...]
     #: Whether any parameter of the plan is clipped by value or has an L1 or L2 penalty.
     penalized: bool
+    #: Whether the master weights must survive another optimizer's writes.
+    shared: bool = False
 
     @property
     def real(self) -> DType:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._backend import devices, pool
+from oarlock import _signals
+from oarlock._backend import cuda_launch, devices, pool, transfers
 from oarlock._backend.compiler import kernel, native
-from oarlock._backend.engine import cpu_kernels, element, interrupts, layout
+from oarlock._backend.engine import cpu_kernels, cuda_kernels, element, layout
 from oarlock._backend.engine.cpu_driver import CHUNK, PARALLEL
 from oarlock._backend.engine.cuda_threads import TABLE
 from oarlock._backend.engine.description import Rule, Variant
@@ -38,12 +39,13 @@ def _starter(rule: Rule) -> Any:
 
     def start(
         address: int, where: Any, size: int, step: int, rate: float, l2: float, settings: Any,
-        work: int, task: int, board: int,
+        report: int, work: int, task: int, board: int,
     ) -> None:  # fmt: skip
         row = row_at(address, 0)
         write_tuple(address, where, np.int64)  # a row starts with its streams
         write_tuple(address + SETTINGS, settings, np.float64)
         row.work, row.step, row.seed, row.l2 = size, step - 1, _SEED, l2
+        row.report = report
         row.rate_factor = row.gain = 1.0
         row.low, row.high, row.clip_norm = -np.inf, np.inf, np.inf
         begin(row, 0.0, 1.0)
@@ -84,12 +86,20 @@ class Update:
         work = element.update_pass(variant)
         if place == "cpu":
             self._work = cpu_kernels.chunk_kernel(work).address
+            self._report = np.zeros(1, np.int64)
         else:
-            from oarlock._backend.engine import cuda_kernels
-
-            self._geometry = cuda_kernels.GEOMETRY
+            self._work = cuda_kernels.pass_kernel(work)
             with devices.using(place):
-                self._work = cuda_kernels.pass_kernel(work)
+                cuda_launch.prepare(self._work)
+                self._report = transfers.pinned(8).view(np.int64)
+        self._report_address = devices.address(self._report)
+
+    def take_report(self) -> bool:
+        """Say whether an element has been left alone since the last call, without waiting."""
+        if not self._report[0]:
+            return False
+        self._report[0] = 0
+        return True
 
     def try_dense(self, arrays: list[Any], *numbers: Any) -> bool:
         """Update in place, unless the arrays need a closer look and `through_copies`.
@@ -101,18 +111,18 @@ class Update:
         if where is None:
             return False
         size, job = arrays[1].size, np.zeros(_JOB_WORDS, np.int64)
-        given = devices.address(job) + TABLE, tuple(where), size, *numbers
+        given = devices.address(job) + TABLE, tuple(where), size, *numbers, self._report_address
         if self._place == "cpu":
             board = pool.board().address if size >= PARALLEL else 0
             self._start(*given, self._work, _task.address, board)
             return True
         self._start(*given, 0, 0, 0)
-        job[-2] = blocks = -(-size // self._geometry.chunk)  # the listing
+        threads, chunk = cuda_kernels.GEOMETRY
+        job[-2] = blocks = -(-size // chunk)  # the listing
         with devices.using(self._place):
+            devices.refuse_capture()
             job = devices.move(job, self._place)
-            devices.launch(
-                self._work, blocks, self._geometry.threads, devices.address(job), 1, 0, 0
-            )
+            cuda_launch.launch(self._work, blocks, (threads,), devices.address(job), 1, 0, 0)
         return True
 
     def through_copies(self, arrays: list[Any], *numbers: Any) -> None:
@@ -126,7 +136,7 @@ class Update:
             dense = [view if _spans([view]) else view.copy() for view in views]  # type: ignore[union-attr]
             if not _spans(dense):
                 dense[0] = arrays[0].transpose(order).copy()
-            with interrupts.deferred():
+            with _signals.deferred():
                 self.try_dense(dense, *numbers)
                 for view, copy in zip(views[1:], dense[1:], strict=True):
                     if view is not None and view is not copy:

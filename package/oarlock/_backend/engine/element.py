@@ -20,7 +20,8 @@ from oarlock._backend.engine import streams
 from oarlock._backend.engine.description import MAX_SLOTS, Rule, Variant
 from oarlock._backend.engine.streams import add_square, write_tuple
 from oarlock._backend.engine.table import FRONT, NARROW, ROW, SETTINGS, WIDE
-from oarlock._dtypes import COMPUTE, DType, float32, float64
+from oarlock._backend.memory import store
+from oarlock._dtypes import COMPUTE, DType, float16, float32, float64
 
 Scalar = Callable[..., Any]
 row_at = memory.records(ROW)
@@ -32,8 +33,23 @@ def begin(row: Any, norm: float, unscale: float) -> None:
     if row.laps:
         row.slot0 = row.ring + row.step % row.laps * row.lap_bytes
     row.step += 1
+    row.held = 0
+    row.param_norm = row.direction_norm = 0.0
     clipped = norm * unscale > row.clip_norm
     row.scale = row.gain * (row.clip_norm / norm if clipped else unscale)
+
+
+@scalar
+def _report(row: Any) -> None:
+    """Tell the host that a row had a result that was not finite. Many threads may do so at once."""
+    store(row.report, 0, np.int64(1))
+
+
+@scalar
+def _hold(row: Any) -> None:
+    """Leave a whole tensor and its state out of this step."""
+    row.held = 1
+    _report(row)
 
 
 @functools.cache
@@ -47,6 +63,8 @@ def settler(rule: Rule) -> Scalar:
         row = row_at(address, 0)
         given = (rate * row.rate_factor, np.float64(row.step)) + read_settings(address + SETTINGS)
         if reduces:
+            if not row.param_norm + row.direction_norm < math.inf:
+                _hold(row)
             own = coefficients(*(given + (row.param_norm, row.direction_norm)))
         else:
             own = coefficients(*given)
@@ -94,6 +112,9 @@ class Pass:
 
     It reads the streams whose type is given in ``reads``, calls ``element(values, constants,
     index)`` with the ``constants(address)`` of the row, and stores the result by ``writes``.
+    The gradient is never written, so the first value of a result says instead whether the element
+    was spoiled; if any was, the loop calls ``on_spoiled(row)``.
+
     A pass with no ``writes`` yields two numbers per element, whose norms are wanted.
     """
 
@@ -102,6 +123,7 @@ class Pass:
     real: DType
     constants: Scalar
     element: Scalar
+    on_spoiled: Scalar = _report
 
 
 @scalar
@@ -150,18 +172,64 @@ def _is_noisy(variant: Variant) -> bool:
     return any(kind is not None and kind.itemsize == 2 for kind in rounded)
 
 
+@functools.cache
+def _refiner(kind: DType, shared: bool) -> Scalar:
+    """Return ``refined(weight, master)``, the exact value that a 16-bit weight stands for."""
+    nearest, spacing = codecs.NEAREST[kind], np.float32(np.spacing(kind.type(1)))
+
+    @scalar
+    def follow(weight: Any, master: Any) -> Any:
+        return master if nearest(master) == weight else weight  # someone has overwritten it
+
+    @scalar
+    def carry(weight: Any, master: Any) -> Any:
+        # Another optimizer moves the weight too. Each keeps what its own roundings left out.
+        rounded = nearest(master)
+        rest = master - rounded
+        return (
+            weight + rest if (rounded == weight) | (abs(rest) <= spacing * abs(weight)) else weight
+        )
+
+    return carry if shared else follow
+
+
+@functools.cache
+def _finite_test(kind: DType | None) -> Scalar:
+    """Return a function that says whether a rounded number is finite in a type; None passes all."""
+    checked, real = kind is not None, COMPUTE[kind or float32]
+    largest = real.type(np.finfo(kind if kind == float16 else real).max)
+
+    @scalar
+    def is_finite(value: Any) -> Any:
+        return abs(value) <= largest if checked else True
+
+    return is_finite
+
+
+def _state_test(variant: Variant) -> Scalar:
+    """Return a function that says whether the stored ones among four new slots are finite."""
+    stored = zip(variant.slots, variant.rule.finite_slots, strict=True)
+    kinds = [kind if finite else None for kind, finite in stored] + [None] * MAX_SLOTS
+    test0, test1, test2, test3 = map(_finite_test, kinds[:MAX_SLOTS])
+
+    @scalar
+    def all_finite(slots: Any) -> Any:
+        return test0(slots[0]) & test1(slots[1]) & test2(slots[2]) & test3(slots[3])
+
+    return all_finite
+
+
 def _conditioner(variant: Variant) -> Scalar:
     """Return the function from stored values to the first three arguments of a rule."""
     real, penalized, end = variant.real.type, variant.penalized, 3 + len(variant.slots)
     has_master = variant.master
-    nearest: Any = codecs.NEAREST.get(variant.param)
+    refined: Any = _refiner(variant.param, variant.shared) if has_master else None
 
     @scalar
     def conditioned(values: Any, constants: Any) -> Any:
         param, grad = values[1], real(values[0] * constants[0])
-        if has_master:  # noqa: SIM102 (Numba prunes only a lone constant condition)
-            if nearest(values[2]) == param:  # otherwise someone else has written the weight
-                param = values[2]
+        if has_master:
+            param = refined(param, values[2])
         if penalized:
             _, low, high, l1, l2 = constants[1]
             zero = real(0)
@@ -181,7 +249,8 @@ def _stored(variant: Variant) -> streams.Kinds:
 
 @functools.cache
 def update_pass(variant: Variant) -> Pass:
-    """Return the pass that applies the rule."""
+    """Return the pass that applies the rule, to each element whose results are all finite."""
+    is_finite, all_finite = _finite_test(variant.param), _state_test(variant)
     rule, conditioned = foreign(variant.rule.update), _conditioner(variant)
     transformed = variant.rule.direction is not None and not variant.rule.reduces
     stochastic: Any = None if variant.master else codecs.STOCHASTIC.get(variant.param)
@@ -203,9 +272,13 @@ def update_pass(variant: Variant) -> Pass:
         noise = _scrambled(index + constants[3]) if noisy else constants[3]
         exact = real(new)
         weight = stochastic(exact, noise) if rounds else nearest(exact) if has_master else exact
-        slots = kept + (grad, grad, grad, grad)  # the padding is never stored
-        first = (grad, weight, exact, keep0(slots[0], noise), keep1(slots[1], noise))
-        return first + (keep2(slots[2], noise), keep3(slots[3], noise), grad)
+        padded = kept + (grad, grad, grad, grad)  # the padding is never stored
+        first_slots = keep0(padded[0], noise), keep1(padded[1], noise)
+        slots = first_slots + (keep2(padded[2], noise), keep3(padded[3], noise))
+        # Tested as they will be stored: rounding to 16 bits can overflow.
+        finite = is_finite(weight) & all_finite(slots)
+        spoiled = (not finite) & is_finite(values[1])  # a weight may be a mask of -inf
+        return (spoiled,) + ((weight, exact) + slots if finite else values[1:7]) + (grad,)
 
     reads = (variant.grad, *_stored(variant), variant.real if transformed else None)
     return Pass(reads, (None, *_stored(variant), None), variant.real, _constants(variant), update)
@@ -216,19 +289,28 @@ def direction_pass(variant: Variant) -> Pass:
     """Return the pass that measures the rule's direction, or writes it out to be transformed."""
     assert variant.rule.direction is not None
     direction, conditioned = foreign(variant.rule.direction), _conditioner(variant)
-    reduces = variant.rule.reduces
+    rule, reduces = foreign(variant.rule.update), variant.rule.reduces
+    is_finite, all_finite = _finite_test(variant.real), _state_test(variant)
+    real = variant.real.type
 
     @scalar
-    def probe(values: Any, constants: Any, index: int) -> Any:
+    def measure(values: Any, constants: Any, index: int) -> Any:
         param, grad, state = conditioned(values, constants)
         value = direction(param, grad, state, constants[2])
-        if reduces:
-            return param, value
-        return values[:7] + (value,)
+        # State that would overflow spoils the norm, and so holds the whole tensor back.
+        kept = rule(param, grad, state, constants[2])[1]
+        return param, value if all_finite(kept + (grad, grad, grad, grad)) else real(np.nan)
 
-    writes = None if reduces else (*[None] * 7, variant.real)
-    reads = (variant.grad, *_stored(variant), None)
-    return Pass(reads, writes, variant.real, _constants(variant), probe)
+    @scalar
+    def write(values: Any, constants: Any, index: int) -> Any:
+        param, grad, state = conditioned(values, constants)
+        value = real(direction(param, grad, state, constants[2]))
+        return (not is_finite(value),) + values[1:7] + (value,)
+
+    reads, constants = (variant.grad, *_stored(variant), None), _constants(variant)
+    if reduces:
+        return Pass(reads, None, variant.real, constants, measure)
+    return Pass(reads, (*[None] * 7, variant.real), variant.real, constants, write, _hold)
 
 
 @functools.cache

@@ -96,3 +96,11 @@ def extents(arrays: Sequence[Any]) -> Array:
     spans = spans.reshape(-1, 2)
     spans[:, 1] = np.maximum.accumulate(spans[:, 1])
     return spans
+
+
+def touching(sorted_extents: Array, low: Any, high: Any) -> Any:
+    """Say whether a range of addresses, or each of many, meets one of these `extents`."""
+    before = sorted_extents[:, 0].searchsorted(high)
+    if not len(sorted_extents):
+        return before > 0
+    return (before > 0) & (sorted_extents[before - 1, 1] > low)

@@ -19,6 +19,7 @@ from oarlock._backend.engine.cuda_threads import TABLE
 from oarlock._backend.engine.description import Entry, Variant
 from oarlock._backend.engine.element import row_at
 from oarlock._backend.engine.table import ROW_BYTES
+from oarlock._backend.engine.transforms import Transforms
 from oarlock._backend.memory import call, load
 
 #: The bytes in a window, and the elements that a thread takes at a time.
@@ -77,7 +78,9 @@ class OffloadPlan(CudaPlan):
             return super()._kernel(stage, variant)
         return cpu_kernels.chunk_kernel(stage(variant))
 
-    def _update(self, job: Any, sources: dict[int, Sources], scratch: Any, rate: float) -> None:
+    def _update(
+        self, job: Any, sources: dict[int, Sources], transforms: Transforms | None, rate: float
+    ) -> None:
         if job is not None:
             decided = devices.move(job, "cpu")
             if decided[:TABLE].any():
@@ -92,8 +95,14 @@ class OffloadPlan(CudaPlan):
         sweep = functools.partial(self._stream, listed)
         if any(rule.reduces for rule in self._rules):
             self._adapt(sweep(element.direction_pass), rate)
+        if transforms:
+            transforms.compute(functools.partial(sweep, element.direction_pass))
         sweep(element.update_pass)
-        self._transform(scratch, sweep)
+        if transforms:
+            transforms.apply(functools.partial(sweep, element.update_pass))
+        if self.table["held"].any():
+            self._fetch_counts()
+        self.uncount_held()
         for index, source in lazy.items():
             source.param[source.rows] = listed[index].param
 
@@ -107,14 +116,16 @@ class OffloadPlan(CudaPlan):
             row["direction_norm"] = math.hypot(row["direction_norm"], second)
         self._settle_on_host(len(table), rate, counts=False)
 
-    def _loads(self, listed: dict[int, Sources], stage: Stage, only: int | None) -> list[_Load]:
+    def _loads(
+        self, listed: dict[int, Sources], stage: Stage, batch: list[int] | None
+    ) -> list[_Load]:
         """Cut the rows into what fills one window after another."""
         table, variants, loads, used = self.table, list(self._variants), [_Load()], 0
         fields = table[["work", "param", "grad", "param_bytes", "grad_bytes"]]
         kernel_of = functools.cache(lambda kind: self._kernel(stage, variants[kind]).address)
         first_row, bases = table.ctypes.data, [window.ctypes.data for window in self._windows]
         joining = (i for i, entry in enumerate(self.entries) if sweeps(stage, entry.rule))
-        for index in joining if only is None else [only]:
+        for index in batch or joining:
             work, param, grad, param_bytes, grad_bytes = fields[index].item()
             rows = start = 0
             if index in listed:
@@ -145,9 +156,11 @@ class OffloadPlan(CudaPlan):
                 start = stop
         return loads
 
-    def _stream(self, listed: dict[int, Sources], stage: Stage, only: int | None = None) -> Any:
+    def _stream(
+        self, listed: dict[int, Sources], stage: Stage, batch: list[int] | None = None
+    ) -> Any:
         """Run one pass on the CPU, and return its pieces."""
-        loads, channels, done = self._loads(listed, stage, only), self._channels, []
+        loads, channels, done = self._loads(listed, stage, batch), self._channels, []
 
         def fill(number: int) -> None:
             # A window's channel runs this after the copies out of its last load.

@@ -12,7 +12,7 @@ from oarlock._backend import devices
 from oarlock._backend.engine import layout
 from oarlock._backend.engine.description import Entry, Variant
 from oarlock._backend.engine.table import ROW
-from oarlock._dtypes import COMPUTE, FLOAT_NAMES, DType
+from oarlock._dtypes import COMPUTE, FLOAT_NAMES, Array, DType
 
 #: Turns the gradient given for a row into a float array of the parameter's shape and place, or
 #: into an object with such ``values`` for int64 ``rows`` that are in range; or raises.
@@ -75,6 +75,27 @@ class Plan(abc.ABC):
             table[field] = [entry.limits[position] for entry in entries]
         for settings, entry in zip(table["settings"], entries, strict=True):
             settings[: len(entry.settings)] = entry.settings
+        #: The rows found to have had a result that was not finite, until the caller clears it.
+        self.spoiled: set[int] = set()
+        self.report_to(np.zeros(len(entries), np.int64))
+
+    def report_to(self, reports: Array) -> None:
+        """Give each row a word of this host array to set when a result is not finite."""
+        self._reports = reports
+        self.table["report"] = devices.address(reports) + 8 * np.arange(len(reports))
+
+    def read_reports(self) -> None:
+        """Add to `spoiled` the rows that have set their word."""
+        (rows,) = self._reports.nonzero()
+        if len(rows):
+            self._reports[rows] = 0
+            self.spoiled.update(rows.tolist())
+
+    def uncount_held(self) -> None:
+        """After passes on the host, take back the count of each tensor that was left alone."""
+        self.table["step"] -= self.table["held"]
+        self.table["held"] = 0
+        self.read_reports()
 
     @abc.abstractmethod
     def step(
@@ -128,10 +149,9 @@ class Plan(abc.ABC):
         """Return what a row's kernels depend on, for a gradient of the given type."""
         entry = self.entries[index]
         slots = tuple(entry.slot_type(slot) if slot.active else None for slot in entry.slots)
-        return Variant(entry.rule, grad, entry.array.dtype, entry.has_master, slots, self.penalized)
+        master, shared = entry.has_master, entry.has_master and entry.shared
+        return Variant(entry.rule, grad, entry.array.dtype, master, slots, self.penalized, shared)
 
     def touches_parameters(self, array: Any) -> bool:
         """Say whether ``array`` may lie in memory that the step writes."""
-        low, high = layout.extent(array)
-        before = int(self.extents[:, 0].searchsorted(high))
-        return before > 0 and bool(self.extents[before - 1, 1] > low)
+        return bool(layout.touching(self.extents, *layout.extent(array)))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._backend import devices, transfers
+from oarlock._backend import devices
 from oarlock._backend.engine import layout
 from oarlock._backend.engine.description import Entry
 from oarlock._dtypes import DType, bfloat16, float32
@@ -24,19 +24,13 @@ def order_of(entry: Entry) -> tuple[int, ...]:
     return layout.memory_order(entry.array)
 
 
-def allocate(
-    shape: Sequence[int], dtype: DType, order: Sequence[int], place: str, pinned: bool = False
-) -> Any:
+def allocate(shape: Sequence[int], dtype: DType, order: Sequence[int], place: str) -> Any:
     """Return zeros that are dense in ``order`` and start on a cache line."""
     stored = [shape[axis] for axis in order]
-    if place == "cpu":
-        # A page of np.zeros costs nothing until it is used.
-        make = transfers.pinned if pinned else functools.partial(np.zeros, dtype=np.uint8)
-        array = devices.aligned(stored, dtype, make)
+    if place == "cpu":  # a page of np.zeros costs nothing until it is used
+        array = devices.aligned(stored, dtype, functools.partial(np.zeros, dtype=np.uint8))
     else:
-        array = devices.empty(stored, dtype, place)
-        with devices.using(place):
-            array.fill(0)
+        array = devices.zeros(stored, dtype, place)
     return array.transpose(layout.inverse(order))
 
 
@@ -47,7 +41,6 @@ def _fitted(
     order: Sequence[int],
     place: str,
     copy: bool,
-    pinned: bool,
 ) -> Any:
     """Return ``value``, an array or a number to fill with, in the form that the kernels need."""
     is_array = not isinstance(value, float)
@@ -56,7 +49,7 @@ def _fitted(
         if same and not copy and layout.is_dense(value, order):
             return value
         value = devices.move(value, place)
-    array = allocate(shape, dtype, order, place, pinned)
+    array = allocate(shape, dtype, order, place)
     if is_array or value:
         with devices.using(place):
             array[...] = value
@@ -73,23 +66,22 @@ class State:
     def fit(self, entry: Entry, place: str, *, copy: bool = False) -> None:
         """Make the arrays that ``entry`` needs, on ``place``, keeping the values of any there."""
         order, old, new = order_of(entry), self.arrays, {}
-        how = place, copy, entry.offloaded
         for slot in entry.slots:
             if not slot.active:
                 continue
             shape, value = entry.slot_shape(slot), old.get(slot.name, float(slot.initial))
             if slot.name not in old and slot.fallback in old:
-                value = old[slot.fallback].copy()
+                value = devices.copy(old[slot.fallback])
             if getattr(value, "shape", shape) != shape:
                 raise ValueError(
                     f"parameter {entry.name} now has shape {list(entry.array.shape)}, which its "
                     f"state of shape {list(value.shape)} does not fit; make a new optimizer"
                 )
             axes = order if slot.history is None else (0, *(axis + 1 for axis in order))
-            new[slot.name] = _fitted(value, shape, entry.slot_type(slot), axes, *how)
+            new[slot.name] = _fitted(value, shape, entry.slot_type(slot), axes, place, copy)
         if entry.has_master:
             master = old.get("master")
             if master is None or master.shape != entry.array.shape:
                 master = entry.array
-            new["master"] = _fitted(master, entry.array.shape, float32, order, *how)
+            new["master"] = _fitted(master, entry.array.shape, float32, order, place, copy)
         self.arrays = new

@@ -23,10 +23,13 @@ ROW = np.dtype(
         *_fields(np.int64, "ring laps lap_bytes"),
         # A sparse gradient: `listed` sorted indices at `rows`, each of `width` elements.
         *_fields(np.int64, "rows listed width lazy"),
+        # Results that are not finite: the address of a word to set, whether this step leaves the
+        # whole tensor alone, and where a GPU that counts the steps keeps this row's count.
+        *_fields(np.int64, "report held counter"),
         # The row's share of the pass under way.
         *_fields(np.int64, "work first_chunk end_chunk"),
         # On the CPU: C functions, strided walks, and what the arrays looked like when bound.
-        *_fields(np.int64, "settle route param_walk grad_walk param_look grad_look stale"),
+        *_fields(np.int64, "settle route buffers param_walk grad_walk param_look grad_look stale"),
         ("kernels", np.int64, len(PASSES)),
         *_fields(np.float64, "rate_factor gain l1 l2 low high clip_norm"),
         *_fields(np.float64, "scale norm param_norm direction_norm"),
@@ -45,7 +48,7 @@ KERNELS, SETTINGS, WIDE, NARROW = (
 
 JOB = np.dtype(
     [
-        *_fields(np.int64, "table count guarded reduces partials extents extent_count"),
+        *_fields(np.int64, "table count guarded reduces transforms partials extents extent_count"),
         *_fields(np.int64, "board sweep task phase first last chunks grain"),
         *_fields(np.float64, "rate unscale"),
     ],

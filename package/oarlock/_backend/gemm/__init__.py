@@ -1,19 +1,12 @@
 """The product of two matrices, in every float type and on every place."""
 
-import functools
-import importlib
 from typing import Any
 
 import numpy as np
 
-from oarlock._backend import devices
+from oarlock._backend import devices, lazy
 
 _SYMMETRIC = 256  # from this size on, it pays to compute only half of a symmetric product
-
-
-@functools.cache
-def _kernels(name: str) -> Any:
-    return importlib.import_module(f"{__name__}.{name}")
 
 
 def _for_blas(matrix: Any) -> Any:
@@ -35,9 +28,9 @@ def matmul(a: Any, b: Any) -> Any:
     if a.shape[1] != len(b) or a.dtype != b.dtype:
         raise ValueError(f"cannot multiply {a.dtype} {a.shape} by {b.dtype} {b.shape}")
     if type(a) is not np.ndarray and devices.place_of(a) != "cpu":
-        return _kernels("gpu").matmul(a, b)
+        return lazy.backend("gemm.gpu").matmul(a, b)
     if a.itemsize == 2:
-        return _kernels("cpu").matmul(a, b)
+        return lazy.backend("gemm.cpu").matmul(a, b)
     if len(b) == 1:  # NumPy would take an outer product to a slow scalar loop
         return np.multiply(a, b, order="C")
     if a.flags.forc and b.flags.forc:
@@ -45,8 +38,14 @@ def matmul(a: Any, b: Any) -> Any:
     return _for_blas(a) @ _for_blas(b)
 
 
-def symmetric_matmul(a: Any, b: Any) -> Any:
-    """Return ``a @ b``, which the caller knows to be symmetric."""
-    if len(a) < _SYMMETRIC or devices.place_of(a) != "cpu":
-        return matmul(a, b)
-    return _kernels("symmetric").matmul(a, b)
+def stacked_matmul(a: Any, b: Any, *, symmetric: bool = False) -> Any:
+    """Return the product of each pair of matrices in two stacks, none of them empty.
+
+    The caller may know that the products are symmetric. On the CPU a stack holds one matrix.
+    """
+    if devices.place_of(a) != "cpu":
+        return lazy.backend("gemm.gpu").stacked_matmul(a, b)
+    (left,), (right,) = a, b
+    if symmetric and len(left) >= _SYMMETRIC:
+        return lazy.backend("gemm.symmetric").matmul(left, right)[None]
+    return matmul(left, right)[None]

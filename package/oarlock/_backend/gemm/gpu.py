@@ -5,16 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._backend import codecs, devices
+from oarlock._backend import codecs, cuda_launch, devices
 from oarlock._backend.compiler import scalar
 from oarlock._backend.memory import load, store
-from oarlock._dtypes import COMPUTE, DType, bfloat16, float16
+from oarlock._dtypes import COMPUTE, DType, bfloat16, float16, float32, float64
 
-cuda = devices.cuda()  # a global, because the simulator replaces it there while a kernel runs
+cuda: Any = None  # `cuda_launch` fills it in
 
 TILE = 16
 _SIMULATED_TILE = 4  # each simulated thread is a Python thread
 _SMALL = 128  # the longest side of a small product
+# The values of cudaDataType and cublasComputeType_t.
+_DATA_TYPES = {float32: 0, float64: 1, float16: 2, bfloat16: 14}
+_COMPUTE_TYPES = {float32: 68, float64: 70}
+_ZERO_AND_ONE = {real: np.array([0, 1], real) for real in _COMPUTE_TYPES}
 
 
 @scalar
@@ -71,7 +75,7 @@ def tiled_kernel(dtype: DType, tile: int) -> Any:
         if row < rows and column < columns:
             store(out, row * columns + column, narrow(total))
 
-    return cuda.jit(multiply)
+    return multiply
 
 
 def multiply_tiled(a: Any, b: Any, tile: int) -> Any:
@@ -79,7 +83,7 @@ def multiply_tiled(a: Any, b: Any, tile: int) -> Any:
     (rows, inner), columns = a.shape, b.shape[1]
     out = devices.empty((rows, columns), a.dtype, devices.place_of(a))
     if out.size:
-        devices.launch(
+        cuda_launch.launch(
             tiled_kernel(a.dtype, tile),
             -(-rows // tile) * -(-columns // tile),
             (tile, tile),
@@ -95,7 +99,44 @@ def matmul(a: Any, b: Any) -> Any:
     if devices.simulated():
         return multiply_tiled(a, b, _SIMULATED_TILE)
     with devices.using(devices.place_of(a)):
-        # CuPy takes a 1 x 1 result to a reduction of its own, in the type of the inputs.
-        if max(*a.shape, *b.shape) <= _SMALL or len(a) == b.shape[1] == 1:
+        if max(*a.shape, *b.shape) <= _SMALL:
             return multiply_tiled(a, b, TILE)
+        if len(a) == b.shape[1] == 1:  # CuPy would sum this itself, in the type of the inputs
+            real = COMPUTE[a.dtype]
+            return (a.astype(real) * b.T.astype(real)).sum(keepdims=True).astype(a.dtype)
         return devices.namespace(a).matmul(a, b)
+
+
+def _blas_operand(stack: Any) -> tuple[bool, int]:
+    """Return whether cuBLAS must transpose a stack's matrices, and their leading dimension."""
+    if stack.flags.c_contiguous:
+        return False, stack.shape[2]
+    assert stack.swapaxes(1, 2).flags.c_contiguous
+    return True, stack.shape[1]
+
+
+def stacked_matmul(a: Any, b: Any) -> Any:
+    """Return the products of two stacks on the current device, in one call of cuBLAS.
+
+    Each stack is C-ordered, or is that with its matrices transposed. CuPy's own batched product
+    does not take bfloat16.
+    """
+    (count, rows, inner), columns = a.shape, b.shape[2]
+    out = devices.empty((count, rows, columns), a.dtype, devices.place_of(a))
+    if devices.simulated():
+        out[...] = list(map(matmul, a, b))
+        return out
+    gpu, kind, real = devices.namespace(a).cuda, _DATA_TYPES[a.dtype], COMPUTE[a.dtype]
+    (turn_a, lead_a), (turn_b, lead_b) = _blas_operand(a), _blas_operand(b)
+    zero = devices.address(_ZERO_AND_ONE[real])
+    # cuBLAS takes matrices by columns, so it computes the transpose of the product.
+    gpu.cublas.gemmStridedBatchedEx(
+        *(gpu.device.get_cublas_handle(), turn_b, turn_a, columns, rows, inner),
+        zero + real.itemsize,
+        *(devices.address(b), kind, lead_b, inner * columns),
+        *(devices.address(a), kind, lead_a, rows * inner),
+        zero,
+        *(devices.address(out), kind, columns, rows * columns),
+        *(count, _COMPUTE_TYPES[real], gpu.cublas.CUBLAS_GEMM_DEFAULT),
+    )
+    return out

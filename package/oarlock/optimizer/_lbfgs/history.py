@@ -62,9 +62,11 @@ class History:
             row, self.oldest = self.oldest, (self.oldest + 1) % limit
             return row
         if count == len(self.moves):
-            shape = min(max(2 * count, 128), limit), len(self.point)  # unused rows cost no pages
+            place = devices.place_of(self.point)
+            fewest = 128 if place == "cpu" else 2  # only on the host do unused rows cost no memory
+            shape = min(max(2 * count, fewest), limit), len(self.point)
             for name in ("moves", "changes"):
-                ring = devices.empty(shape, self.point.dtype, devices.place_of(self.point))
+                ring = devices.empty(shape, self.point.dtype, place)
                 ring[:count] = getattr(self, name)
                 setattr(self, name, ring)
         return count
