@@ -6,6 +6,7 @@ leave half a change, and one that saves a checkpoint would save it.
 
 import _signal  # type: ignore[import-not-found]  # `signal` takes 1 us to wrap each result
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,8 +25,8 @@ def deferred(but: Callable[..., Any] | None = None) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():  # handlers run only there
         yield
         return
-    installed = zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True)
-    handlers = {number: each for number, each in installed if callable(each) and each is not but}
+    caught = itertools.compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS)))
+    handlers = {number: each for number in caught if (each := _signal.getsignal(number)) is not but}
     received = []
     holding = True
 

@@ -120,7 +120,9 @@ from_float16, to_float16 = _converters(float16)
 
 @scalar
 def _nearest_bfloat16(value: Any) -> Any:
-    return from_bfloat16(to_bfloat16(value))
+    bits = bits_of(value)
+    carry = np.uint32(np.uint32(0x7FFF) + np.uint32((bits >> np.uint32(16)) & np.uint32(1)))
+    return float_of(np.uint32(np.uint32(bits + carry) & np.uint32(0xFFFF0000)))
 
 
 @scalar
@@ -131,7 +133,7 @@ def _nearest_float16(value: Any) -> Any:
 @scalar
 def _stochastic_bfloat16(value: Any, noise: Any) -> Any:
     # The noise carries into the kept bits with a chance equal to the fraction that is cut off.
-    carry = np.uint32(noise >> np.uint32(16)) if value == value else np.uint32(0)
+    carry = np.uint32(noise >> np.uint32(16))
     return float_of(np.uint32(np.uint32(bits_of(value) + carry) & np.uint32(0xFFFF0000)))
 
 
@@ -141,10 +143,11 @@ def _stochastic_float16(value: Any, noise: Any) -> Any:
     shift = np.float32(2.0**-14) if abs(value) < np.float32(2.0**-14) else np.float32(0)
     shift = -shift if value < np.float32(0) else shift
     bits = np.uint32(bits_of(value + shift) + np.uint32(noise >> np.uint32(19)))
-    return float_of(np.uint32(bits & np.uint32(0xFFFFE000))) - shift if value == value else value
+    return float_of(np.uint32(bits & np.uint32(0xFFFFE000))) - shift
 
 
 #: For each 16-bit type, a function from a float32 to the nearest float32 that the type can hold.
+#: What it makes of NaN is undefined: a step never stores one.
 NEAREST: dict[DType, Callable[..., Any]] = {bfloat16: _nearest_bfloat16, float16: _nearest_float16}
 #: The same, but up or down by 32 random bits, so that the rounding is right on average.
 STOCHASTIC: dict[DType, Callable[..., Any]] = {

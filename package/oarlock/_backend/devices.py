@@ -26,6 +26,7 @@ _INSTALL = "install Oarlock with its cuda extra: pip install '.[cuda]' in a chec
 _CACHE_LINE = 64
 _DLPACK_HOST = (1, 3)  # kDLCPU and kDLCUDAHost
 _DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
+_known_places = {"cpu"}
 
 
 class SimulatedArray(np.ndarray[Any, Any]):
@@ -94,7 +95,7 @@ def resolve(place: Any) -> str:
     """Return ``place`` as ``"cpu"`` or ``"gpu:N"``, having checked that it exists."""
     if not isinstance(place, str):
         raise TypeError(f"place must be 'cpu', 'gpu' or 'gpu:N', not {place!r}")
-    if place == "cpu":
+    if place in _known_places:
         return place
     match = re.fullmatch(r"gpu(?::(\d+))?", place)
     if match is None:
@@ -106,6 +107,7 @@ def resolve(place: Any) -> str:
     index = int(match[1] or current)
     if index >= count:
         raise ValueError(f"place {place!r} does not exist; the last GPU here is gpu:{count - 1}")
+    _known_places.add(f"gpu:{index}")
     return f"gpu:{index}"
 
 

@@ -135,12 +135,12 @@ class DeviceWindow:
     It spares making a CuPy array, which takes 12 us, each time that a gradient moves.
     """
 
-    __slots__ = ("data", "dtype", "shape", "strides")
+    __slots__ = ("addresses", "data", "dtype", "shape", "strides")
 
-    def __init__(
-        self, record: Any, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]
-    ) -> None:
-        self.data = _Pointer.from_buffer(record.view(np.uint8))
+    def __init__(self, records: Any, index: int, dtype: DType, shape: Any, strides: Any) -> None:
+        self.data = _Pointer.from_buffer(records[index : index + 1].view(np.uint8))
+        #: The latest address at every position of the list, for reading them all at once.
+        self.addresses = records["data"]
         self.dtype = dtype
         self.shape = shape
         self.strides = strides
@@ -170,7 +170,7 @@ def _window(records: Any, index: int) -> Any:
         return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
     if device != _CUDA:
         return None
-    return DeviceWindow(records[index : index + 1], dtype, shape, strides)
+    return DeviceWindow(records, index, dtype, shape, strides)
 
 
 class _Positions:

@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-import numpy as np
-
 from oarlock import _checks
 from oarlock._backend.engine import Slot
 from oarlock.nn.clip import Clip
@@ -93,5 +91,5 @@ class Adam(Optimizer):
         rate, beta1, rest1, beta2, rest2, epsilon = coefficients
         moment1 = beta1 * state[0] + rest1 * grad
         moment2 = beta2 * state[1] + rest2 * grad * grad
-        largest = np.maximum(state[2], moment2)  # without amsgrad, state[2] is always zero
+        largest = state[2] if state[2] > moment2 else moment2  # state[2] is zero without amsgrad
         return param - rate * moment1 / (math.sqrt(largest) + epsilon), (moment1, moment2, largest)

@@ -13,7 +13,7 @@ from oarlock._dtypes import DType, bfloat16, float64
 def _add_to_diagonals(squares: Any, value: float) -> Any:
     count, side, _ = squares.shape
     diagonals = squares.reshape(count, side * side)[:, :: side + 1]
-    diagonals[...] = diagonals.astype(float64) + value
+    devices.namespace(squares).add(diagonals, np.float64(value), out=diagonals, casting="unsafe")
     return squares
 
 
@@ -37,8 +37,10 @@ class NewtonSchulz:
     def _normalize(self, stack: Any) -> None:
         """Scale each matrix to a norm of `unit`."""
         xp = devices.namespace(stack)
-        # A GPU gives each result of a reduction one block of threads, so the rows come first.
-        peaks = xp.maximum(stack.max(2).max(1), -stack.min(2).min(1))
+        if xp is np:
+            peaks = np.maximum(stack.max((1, 2)), -stack.min((1, 2)))
+        else:  # a GPU gives each result of a reduction one block of threads, so rows come first
+            peaks = abs(stack).max(2).max(1)
         peaks = xp.maximum(peaks, max(self.epsilon, 1e-30))
         stack *= (1 / peaks)[:, None, None]  # so that the squares cannot overflow
         squares = np.einsum("bij,bij->bi", stack, stack) if xp is np else (stack * stack).sum(2)

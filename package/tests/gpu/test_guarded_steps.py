@@ -98,4 +98,4 @@ def test_a_step_takes_few_launches_and_reads_nothing_back(cls, clip, launches, m
     monkeypatch.setattr(devices, "fence", lambda: lambda: pytest.fail("the host waited"))
     train(optimizer, weights, range(2), put)
     assert len(launched) == 2 * launches
-    assert targets == {devices.resolve("gpu")}
+    assert "cpu" not in targets

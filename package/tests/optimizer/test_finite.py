@@ -117,9 +117,11 @@ def test_so_is_an_element_of_a_sparse_row_or_of_a_strided_weight(lazy):
     assert weight.tolist() == [[1, 1], [1, 1], [1, 0]]
 
 
-def test_a_weight_that_is_a_mask_of_minus_infinity_stays_one_with_no_warning():
+def test_a_weight_that_is_a_mask_of_minus_infinity_does_not_become_nan():
     weight = np.array([-np.inf, 1.0])
-    AdamW(0.5, parameters=[weight], weight_decay=1.0).apply_gradients([(weight, [0.0, 0.0])])
+    optimizer = AdamW(0.5, parameters={"w": weight}, weight_decay=1.0)
+    with spoiling():
+        optimizer.apply_gradients([(weight, [0.0, 0.0])])
     assert weight.tolist() == [-np.inf, 0.5]
 
 

@@ -81,7 +81,8 @@ def test_rounding_noise_is_independent_between_steps_and_parameters(dtype):
 def test_stochastic_rounding_keeps_what_is_not_finite(dtype):
     weight = np.repeat([np.inf, -np.inf, np.nan], 100).astype(dtype)
     expected = weight.astype(np.float64)
-    result = repeat(SGD(1, [weight], multi_precision=False), weight, np.ones(300, dtype))
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        result = repeat(SGD(1, [weight], multi_precision=False), weight, np.ones(300, dtype))
     np.testing.assert_array_equal(result, expected)
 
 

@@ -52,15 +52,16 @@ def _looks_like(array: int, look: int) -> bool:
 
 
 @scalar
-def _touches(job: Any, low: int, high: int) -> bool:
-    first, last = 0, job.extent_count
+def touches(extents: int, count: int, low: int, high: int) -> bool:
+    """Do `layout.touching` in native code, given the address and length of the extents."""
+    first, last = 0, count
     while first < last:
         middle = (first + last) >> 1
-        if load(job.extents, 2 * middle, np.int64) < high:
+        if load(extents, 2 * middle, np.int64) < high:
             first = middle + 1
         else:
             last = middle
-    return first > 0 and load(job.extents, 2 * first - 1, np.int64) > low
+    return first > 0 and load(extents, 2 * first - 1, np.int64) > low
 
 
 @scalar
@@ -88,7 +89,9 @@ def scan(job: Any, arrays: int, gradients: int, none: int) -> int:
         if _looks_like(gradient, row.grad_look):
             data = load(gradient, _DATA, np.int64)
             low, high = load(row.grad_look, _LOW, np.int64), load(row.grad_look, _HIGH, np.int64)
-            if data == previous or not _touches(job, data + low, data + high):
+            if data == previous or not touches(
+                job.extents, job.extent_count, data + low, data + high
+            ):
                 row.grad = data
                 continue
         row.stale = changed = GRADIENT_CHANGED

@@ -11,7 +11,7 @@ import numpy as np
 
 from oarlock import _signals
 from oarlock._backend import cuda_launch, cuda_rows, devices, transfers
-from oarlock._backend.engine import cuda_kernels, element, layout
+from oarlock._backend.engine import cuda_gradients, cuda_kernels, element
 from oarlock._backend.engine.cuda_gradients import GradientWatch, signature_of
 from oarlock._backend.engine.cuda_threads import TABLE
 from oarlock._backend.engine.description import Entry, Rule, Variant
@@ -47,12 +47,12 @@ def sweeps(stage: Stage, rule: Rule) -> bool:
 class Verdict:
     """Whether a step was skipped. Reading it waits for the step."""
 
-    job: Any
+    flag: Any
     wait: Callable[[], object]
 
     def __int__(self) -> int:
         self.wait()
-        return int(devices.move(self.job[:TABLE], "cpu").any())
+        return int(devices.move(self.flag, "cpu").any())
 
     def __bool__(self) -> bool:
         return bool(int(self))
@@ -80,7 +80,7 @@ def _is_usable(array: Any) -> bool:
 
 
 class CudaPlan(Plan):
-    """Each step uploads a copy of the table, so the host never waits for an earlier one.
+    """Each step uploads the table, and the host may run several steps ahead of the GPU.
 
     While a step may be skipped, or a tensor held back, only the GPU knows how many steps were
     taken, until `settle`.
@@ -92,19 +92,21 @@ class CudaPlan(Plan):
         self._rules = list(dict.fromkeys(entry.rule for entry in entries))
         self.table["settle"] = [self._rules.index(entry.rule) for entry in entries]
         self._place = self._state_place = devices.place_of(entries[0].array)
-        with devices.using(self._place):  # kernels write here, and the host reads with no wait
-            self.report_to(transfers.pinned(8 * count).view(np.int64))
         self._job = np.zeros(TABLE + self.table.nbytes + 16 * count, np.uint8)
+        with devices.using(self._place):
+            self._uploads = transfers.Mirror(self._job, self._place)
+            # Kernels write their reports to the host, which can then read them with no wait.
+            self.report_to(transfers.pinned(8 * count).view(np.int64))
         table = self._job[TABLE : TABLE + self.table.nbytes].view(ROW)
         table[:] = self.table
         self.table = table
+        self._table_address = devices.address(table)
+        self._extents_span = devices.address(self.extents), len(self.extents)
         self._listing = self._job[TABLE + table.nbytes :].view(np.int64).reshape(count, 2)
         self._orders = [order_of(entry) for entry in entries]
         self._arrays = [entry.array for entry in entries]
         self._signatures = [(signature_of(array), array.data.ptr) for array in self._arrays]
         self._watch = GradientWatch(type(self._arrays[0]), count)
-        #: The gradients' addresses, if the table has them all as they are.
-        self._addresses: list[int] | None = None
         self._variants: dict[Variant, int] = {}
         self._kinds = np.zeros(count, np.int64)
         self._sizes = np.zeros(count, np.int64)
@@ -112,6 +114,7 @@ class CudaPlan(Plan):
         self._batch_keys = np.array([keys.setdefault(batch_key(e), len(keys)) for e in entries])
         self._batches: list[list[int]] = []
         self._arrangement: Any = None
+        self._may_rearrange = True
         self._launches: dict[Stage, list[Launch]] = {}
         self._whole_tensor = any(rule.direction for rule in self._rules)
         alone = any(entry.limits.norm < math.inf and not entry.limits.joint for entry in entries)
@@ -144,8 +147,10 @@ class CudaPlan(Plan):
                     target = self._arrays[index].transpose(self._orders[index])
                     if devices.address(source.param) != devices.address(target):
                         target[...] = source.param
+                # Only a scaler asks, and by then the next step may have overwritten the job.
+                skipped = None if unscale is None else job[:TABLE].copy()
                 self._wait = devices.fence()
-        return Verdict(job, self._wait) if guarded else 0
+        return 0 if skipped is None else Verdict(skipped, self._wait)
 
     def _run(
         self, sources: dict[int, Sources], rate: float, guarded: bool, unscale: float | None
@@ -174,9 +179,7 @@ class CudaPlan(Plan):
 
     def _settle_on_host(self, count: int, rate: float, *, counts: bool) -> None:
         for number, rule in enumerate(self._rules):
-            cuda_kernels.host_settler(rule)(
-                devices.address(self.table), number, count, rate, counts
-            )
+            cuda_kernels.host_settler(rule)(self._table_address, number, count, rate, counts)
 
     def _fetch_counts(self) -> None:
         if self._counts is not None:
@@ -207,29 +210,19 @@ class CudaPlan(Plan):
 
     def _bind(self, gradients: list[Any], clean: Cleaner) -> dict[int, Sources]:
         """Check the gradients and point the rows at them. The result keeps any copies alive."""
-        addresses, stale = self._watch.read(gradients)
-        if not stale and addresses == self._addresses:
+        addresses = self._watch.addresses(gradients)
+        found = cuda_gradients.point_rows(
+            self._table_address, len(addresses), devices.address(addresses), *self._extents_span
+        )
+        if not found:
             return {}
-        starts = np.array(addresses, np.int64)
-        starts[stale] = 0
-        stale += self._suspects(starts)
-        starts[stale] = 0
-        self.table["grad"] = starts
-        self._addresses = None if stale else addresses
+        self._may_rearrange = True
         sources = {}
-        for index in stale:
+        for index in np.flatnonzero(addresses == cuda_gradients.STALE).tolist():
             given = gradients[index]
             gradient = given.array() if type(given) is DeviceWindow else given
             sources[index] = self._bind_row(index, clean(index, gradient))
         return sources
-
-    def _suspects(self, starts: Any) -> list[int]:
-        """Return the rows whose dense gradient is misaligned or may lie in a parameter."""
-        live = np.flatnonzero(starts)
-        low, size = starts[live], self.table["grad_bytes"][live]
-        touching = layout.touching(self.extents, low, low + self._sizes[live] * size)
-        suspects: list[int] = live[touching | (low % size > 0)].tolist()
-        return suspects
 
     def _bind_row(self, index: int, gradient: Any) -> Sources:
         entry, row, order = self.entries[index], self.table[index], self._orders[index]
@@ -261,6 +254,9 @@ class CudaPlan(Plan):
 
     def _arrange(self, guarded: bool) -> None:
         """Number the chunks, variant by variant, and compile all that the step will run."""
+        if not self._may_rearrange and self._arrangement and self._arrangement[0] == guarded:
+            return
+        self._may_rearrange = False
         table = self.table
         work = np.where(table["grad"] != 0, self._sizes, 0)
         arrangement = guarded, work.tobytes(), self._kinds.tobytes()
@@ -310,10 +306,6 @@ class CudaPlan(Plan):
         cuda_launch.prepare(kernel)
         return kernel
 
-    def _upload(self) -> Any:
-        # CuPy stages this through pinned memory of its own, and does not wait.
-        return devices.move(self._job, self._place)
-
     def _launch(self, kernel: Any, blocks: int, job: Any, *arguments: Any) -> None:
         threads = (cuda_kernels.GEOMETRY.threads,)
         cuda_launch.launch(kernel, blocks, threads, devices.address(job), *arguments)
@@ -331,7 +323,11 @@ class CudaPlan(Plan):
 
     def _decide(self, rate: float, guarded: bool, unscale: float | None) -> Any:
         """Upload the job, and let the GPU decide on the step, count it and write its constants."""
-        job, count, steps = self._upload(), len(self.entries), devices.address(self._counts)
+        job, count, steps = (
+            self._uploads.refreshed(),
+            len(self.entries),
+            devices.address(self._counts),
+        )
         self._sweep(norm_stage, job)
         chunks = int(self._listing[-1, 0]) if guarded else 0
         tally = steps + 8 * (count + (unscale is not None))
@@ -348,7 +344,10 @@ class CudaPlan(Plan):
         self, job: Any, sources: dict[int, Sources], transforms: Transforms | None, rate: float
     ) -> None:
         """Apply the rules. ``job`` is None if the constants are in the host's table."""
-        job, partials = self._upload() if job is None else job, devices.address(self._partials)
+        job, partials = (
+            self._uploads.refreshed() if job is None else job,
+            devices.address(self._partials),
+        )
         self._sweep(element.direction_pass, job)
         for number, rule in enumerate(self._rules):
             if rule.reduces:

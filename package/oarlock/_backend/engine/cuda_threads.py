@@ -99,26 +99,32 @@ def writing(work: Pass, geometry: Geometry) -> Scalar:
     on_spoiled = work.on_spoiled
 
     @scalar
+    def singly(address: int, source: Any, constants: Any, positions: Any) -> None:
+        for position in positions:
+            where, index = _placed(source, position)
+            results = apply(read(where, index), constants, index)
+            write(where, index, results)
+            if results[0]:
+                on_spoiled(row_at(address, 0))
+
+    @scalar
     def run(address: int, chunk: int, thread: int) -> None:
         row = row_at(address, 0)
         if row.held:
             store(row.counter, 0, np.int64(row.step - 1))  # this step does not count
             return
         source, start, middle, stop = _span(address, chunk, size, lanes)
-        constants, spoiled = constants_of(address), False
+        constants = constants_of(address)
         for position in range(start + thread * lanes, middle, threads * lanes):
             where, index = _placed(source, position)
-            neighbours = across(read_lanes(where, index), constants, index)
-            write_lanes(where, index, neighbours)
+            neighbours, spoiled = across(read_lanes(where, index), constants, index), False
             for results in neighbours:
                 spoiled |= results[0]
-        for position in range(middle + thread, stop, threads):
-            where, index = _placed(source, position)
-            results = apply(read(where, index), constants, index)
-            write(where, index, results)
-            spoiled |= results[0]
-        if spoiled:
-            on_spoiled(row)
+            if spoiled:  # reading them again saves the registers that would hold the old values
+                singly(address, source, constants, range(position, position + lanes))
+            else:
+                write_lanes(where, index, neighbours)
+        singly(address, source, constants, range(middle + thread, stop, threads))
 
     return run
 

@@ -21,7 +21,7 @@ from oarlock._backend.engine.description import MAX_SLOTS, Rule, Variant
 from oarlock._backend.engine.streams import add_square, write_tuple
 from oarlock._backend.engine.table import FRONT, NARROW, ROW, SETTINGS, WIDE
 from oarlock._backend.memory import store
-from oarlock._dtypes import COMPUTE, DType, float16, float32, float64
+from oarlock._dtypes import COMPUTE, DType, bfloat16, float16, float32, float64
 
 Scalar = Callable[..., Any]
 row_at = memory.records(ROW)
@@ -68,7 +68,7 @@ def settler(rule: Rule) -> Scalar:
             own = coefficients(*(given + (row.param_norm, row.direction_norm)))
         else:
             own = coefficients(*given)
-        constants = (row.scale, row.low * row.gain, row.high * row.gain, row.l1, row.l2) + own
+        constants = (row.scale, row.low * row.gain, row.high * row.gain, row.l1, row.l2, 1.0) + own
         write_tuple(address + WIDE, constants, np.float64)
         write_tuple(address + NARROW, constants, np.float32)
 
@@ -193,30 +193,42 @@ def _refiner(kind: DType, shared: bool) -> Scalar:
     return carry if shared else follow
 
 
-@functools.cache
-def _finite_test(kind: DType | None) -> Scalar:
-    """Return a function that says whether a rounded number is finite in a type; None passes all."""
-    checked, real = kind is not None, COMPUTE[kind or float32]
-    largest = real.type(np.finfo(kind if kind == float16 else real).max)
-
-    @scalar
-    def is_finite(value: Any) -> Any:
-        return abs(value) <= largest if checked else True
-
-    return is_finite
+@scalar
+def _add_nothing(total: Any, value: Any) -> Any:
+    return total
 
 
-def _state_test(variant: Variant) -> Scalar:
-    """Return a function that says whether the stored ones among four new slots are finite."""
+@scalar
+def _add_size(total: Any, value: Any) -> Any:
+    return total + abs(value)
+
+
+def _state_sizer(variant: Variant) -> Scalar:
+    """Return a function that sums the magnitudes of those of four slots that must stay finite.
+
+    One test of a sum is much cheaper than one of each term.
+    """
     stored = zip(variant.slots, variant.rule.finite_slots, strict=True)
-    kinds = [kind if finite else None for kind, finite in stored] + [None] * MAX_SLOTS
-    test0, test1, test2, test3 = map(_finite_test, kinds[:MAX_SLOTS])
+    checked = [kind is not None and finite for kind, finite in stored] + [False] * MAX_SLOTS
+    add0, add1, add2, add3 = (_add_size if each else _add_nothing for each in checked[:MAX_SLOTS])
+    real = variant.real.type
+    nothing = real(-0.0)  # unlike 0.0, adding it is compiled away
 
     @scalar
-    def all_finite(slots: Any) -> Any:
-        return test0(slots[0]) & test1(slots[1]) & test2(slots[2]) & test3(slots[3])
+    def size(slots: Any) -> Any:
+        first_two = add1(add0(nothing, real(slots[0])), real(slots[1]))
+        return add3(add2(first_two, real(slots[2])), real(slots[3]))
 
-    return all_finite
+    return size
+
+
+def _bounds(variant: Variant) -> tuple[Any, Any]:
+    """Return a factor on a weight's magnitude, and the largest sum that rounding leaves finite."""
+    real = variant.real.type
+    if variant.param == float16:  # its range is stretched to about that of the state
+        return real(2.0**111), real(65504 * 2.0**111)
+    narrow = bfloat16 in (variant.param, *(kind for kind in variant.slots if kind is not None))
+    return real(1), real(255 * 2.0**120 if narrow else np.finfo(real).max)
 
 
 def _conditioner(variant: Variant) -> Scalar:
@@ -231,7 +243,7 @@ def _conditioner(variant: Variant) -> Scalar:
         if has_master:
             param = refined(param, values[2])
         if penalized:
-            _, low, high, l1, l2 = constants[1]
+            _, low, high, l1, l2, _ = constants[1]
             zero = real(0)
             grad = low if grad < low else high if grad > high else grad
             grad += l1 if param > zero else -l1 if param < zero else zero
@@ -250,12 +262,12 @@ def _stored(variant: Variant) -> streams.Kinds:
 @functools.cache
 def update_pass(variant: Variant) -> Pass:
     """Return the pass that applies the rule, to each element whose results are all finite."""
-    is_finite, all_finite = _finite_test(variant.param), _state_test(variant)
+    state_size, (stretch, limit) = _state_sizer(variant), _bounds(variant)
     rule, conditioned = foreign(variant.rule.update), _conditioner(variant)
     transformed = variant.rule.direction is not None and not variant.rule.reduces
     stochastic: Any = None if variant.master else codecs.STOCHASTIC.get(variant.param)
     nearest: Any = codecs.NEAREST.get(variant.param)
-    has_master = variant.master
+    has_master, wide = variant.master, variant.param.itemsize > 2
     rounds, noisy, real = stochastic is not None, _is_noisy(variant), variant.real.type
     keep0, keep1, keep2, keep3 = (
         _keeper(kind or variant.real, position)
@@ -275,10 +287,10 @@ def update_pass(variant: Variant) -> Pass:
         padded = kept + (grad, grad, grad, grad)  # the padding is never stored
         first_slots = keep0(padded[0], noise), keep1(padded[1], noise)
         slots = first_slots + (keep2(padded[2], noise), keep3(padded[3], noise))
-        # Tested as they will be stored: rounding to 16 bits can overflow.
-        finite = is_finite(weight) & all_finite(slots)
-        spoiled = (not finite) & is_finite(values[1])  # a weight may be a mask of -inf
-        return (spoiled,) + ((weight, exact) + slots if finite else values[1:7]) + (grad,)
+        finite = state_size(padded) + abs(exact) * stretch <= limit
+        # A 1 that LLVM cannot see keeps it from a masked store, which AMD's processors run slowly.
+        old = (values[0], values[1] * constants[1][5]) + values[2:] if wide else values
+        return streams.new_if(finite, (grad, weight, exact) + slots + (grad,), old)
 
     reads = (variant.grad, *_stored(variant), variant.real if transformed else None)
     return Pass(reads, (None, *_stored(variant), None), variant.real, _constants(variant), update)
@@ -290,8 +302,7 @@ def direction_pass(variant: Variant) -> Pass:
     assert variant.rule.direction is not None
     direction, conditioned = foreign(variant.rule.direction), _conditioner(variant)
     rule, reduces = foreign(variant.rule.update), variant.rule.reduces
-    is_finite, all_finite = _finite_test(variant.real), _state_test(variant)
-    real = variant.real.type
+    state_size, real = _state_sizer(variant), variant.real.type
 
     @scalar
     def measure(values: Any, constants: Any, index: int) -> Any:
@@ -299,13 +310,13 @@ def direction_pass(variant: Variant) -> Pass:
         value = direction(param, grad, state, constants[2])
         # State that would overflow spoils the norm, and so holds the whole tensor back.
         kept = rule(param, grad, state, constants[2])[1]
-        return param, value if all_finite(kept + (grad, grad, grad, grad)) else real(np.nan)
+        return param + real(0) * state_size(kept + (grad, grad, grad, grad)), value
 
     @scalar
     def write(values: Any, constants: Any, index: int) -> Any:
         param, grad, state = conditioned(values, constants)
         value = real(direction(param, grad, state, constants[2]))
-        return (not is_finite(value),) + values[1:7] + (value,)
+        return streams.new_if(abs(value) < np.float32(np.inf), values[:7] + (value,), values)
 
     reads, constants = (variant.grad, *_stored(variant), None), _constants(variant)
     if reduces:

@@ -110,6 +110,7 @@ class Plan(abc.ABC):
 
         With ``unscale``, gradients are multiplied by it and must be finite. The result is 1 if
         the step was skipped for a gradient that was not, else 0; reading it may wait for a GPU.
+        Without ``unscale``, a GPU's result is always 0.
         """
 
     def settle(self) -> None:
@@ -127,7 +128,7 @@ class Plan(abc.ABC):
     def take_skips(self) -> tuple[int, int]:
         """Return the skips that `settle` has found since the last call, without and with a scaler.
 
-        A step whose result was a plain int is not among them.
+        A step whose result was a plain 1 is not among them.
         """
         return 0, 0
 

@@ -142,6 +142,25 @@ def add_square(typing: Any, total: Any, value: Any) -> Any:
     return types.float64(types.float64, types.float64), emit
 
 
+@primitive(lambda good, new, old: (not good, *(new if good else old)[1:]))
+def new_if(typing: Any, good: Any, new: Any, old: Any) -> Any:
+    """Return an element's new values if they are good, or else its old ones, with no branch.
+
+    The first value is replaced by whether they were not good.
+    """
+    result = types.Tuple([types.boolean, *old.types[1:]])
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = [builder.not_(args[0])]
+        for at in range(1, len(old)):
+            value = context.cast(builder, builder.extract_value(args[1], at), new[at], old[at])
+            before = builder.extract_value(args[2], at)
+            values.append(builder.select(args[0], value, before))
+        return context.make_tuple(builder, result, values)
+
+    return result(types.boolean, new, old), emit
+
+
 def lanes_of(*groups: Kinds | None) -> int:
     """Return how many elements fill a 128-bit access of the narrowest stream."""
     used = [kind for kinds in groups for kind in kinds or () if kind is not None]

@@ -3,8 +3,8 @@
 import numpy as np
 
 MAX_SETTINGS = 12
-#: The constants of an element start with scale, low, high, l1 and l2; the rule's follow.
-FRONT, MAX_COEFFICIENTS = 5, 15
+#: The constants of an element start with scale, low, high, l1, l2 and 1; the rule's follow.
+FRONT, MAX_COEFFICIENTS = 6, 15
 
 #: The passes that a row may have a kernel for. MAP and APPLY surround `Entry.transform`.
 NORM, REDUCE, UPDATE, MAP, APPLY = PASSES = range(5)

@@ -40,15 +40,18 @@ class Transforms:
         self._entries = entries
         self._batches = batches
         self._place = place
-        self._results: list[Any] = []
+        #: For each batch so far, its part of the memory and what to put there.
+        self._results: list[tuple[Any, Any]] = []
         sizes = [direction_bytes(entries[rows[0]]) for rows in batches]
         largest = max(map(operator.mul, map(len, batches), sizes), default=0)
         if place == "cpu":
             self._scratch = allocate([largest], np.dtype(np.uint8), [0], place)
         else:
             self._scratch = devices.empty(largest, np.dtype(np.uint8), place)
+        start, addresses = devices.address(self._scratch), table["direction"]
         for rows, size in zip(batches, sizes, strict=True):
-            table["direction"][rows] = devices.address(self._scratch) + size * np.arange(len(rows))
+            for position, row in enumerate(rows):
+                addresses[row] = start + position * size
 
     def _directions(self, rows: list[int]) -> Any:
         """Return a batch's part of the memory, as a stack of arrays in the parameters' shape."""
@@ -64,12 +67,13 @@ class Transforms:
             entry = self._entries[rows[0]]
             assert entry.transform is not None
             write_directions(rows)
-            stack = devices.move(self._directions(rows), devices.place_of(entry.array))
+            directions = self._directions(rows)
+            stack = devices.move(directions, devices.place_of(entry.array))
             result = entry.transform(stack if stack.flags.c_contiguous else stack.copy())
-            self._results.append(devices.move(result, self._place))
+            self._results.append((directions, devices.move(result, self._place)))
 
     def apply(self, update: Sweep) -> None:
         """Update each batch from its result."""
-        for rows, result in zip(self._batches, self._results, strict=True):
-            self._directions(rows)[...] = result
+        for rows, (directions, result) in zip(self._batches, self._results, strict=True):
+            directions[...] = result
             update(rows)

@@ -43,9 +43,10 @@ def stacked_matmul(a: Any, b: Any, *, symmetric: bool = False) -> Any:
 
     The caller may know that the products are symmetric. On the CPU a stack holds one matrix.
     """
-    if devices.place_of(a) != "cpu":
+    if type(a) is not np.ndarray:
         return lazy.backend("gemm.gpu").stacked_matmul(a, b)
-    (left,), (right,) = a, b
+    assert len(a) == len(b) == 1
+    left, right = a[0], b[0]
     if symmetric and len(left) >= _SYMMETRIC:
         return lazy.backend("gemm.symmetric").matmul(left, right)[None]
     return matmul(left, right)[None]
