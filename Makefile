@@ -10,7 +10,7 @@ CUDA := "cuda-toolkit==13.0.*" "nvidia-nvjitlink==13.0.*"
 packages.docs := -e ".[docs]"
 packages.test := -e ".[docs,test]"
 packages.browser := -e ".[docs,test]" playwright axe-playwright-python
-packages.peers := -e ".[mpi,test]" $(PEERS) mpich
+packages.peers := -e ".[mpi,test]" $(PEERS) mpich torchdata==0.11.0
 packages.bench := -e . $(PEERS) deepspeed==0.20.4
 packages.ptx := -e ".[test]" "numba-cuda[cu13]>=0.30.4,<0.31" $(CUDA)
 packages.gpu := -e ".[cuda,test]" $(filter torch%,$(PEERS))

@@ -179,8 +179,10 @@ def _sparse_means(comm: Any, arrays: list[Any], gradients: list[Any], share: flo
         )
         for array, gradient in zip(arrays, gradients, strict=True)
     ]
+    # Before MPI-4 one message holds under 2 GB, and this communicator cuts up a longer one.
+    large = importlib.import_module("mpi4py.util.pkl5").Intracomm(comm)
     means = []
-    for array, *ranks in zip(arrays, *comm.allgather(ours), strict=True):
+    for array, *ranks in zip(arrays, *large.allgather(ours), strict=True):
         rows, values = map(np.concatenate, zip(*filter(None, ranks), strict=True))
         means.append(SparseRows(rows, devices.move(values, devices.place_of(array))))
     return means

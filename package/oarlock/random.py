@@ -2,6 +2,7 @@
 
 import reprlib
 import secrets
+import sys
 import threading
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -194,6 +195,20 @@ def permutation(n: int, generator: GeneratorLike | None = None, place: str = "cp
     return lazy.backend("shuffle_gpu").permutation(stream, n, place)
 
 
+def _framework_draw() -> int | None:
+    """Return a draw from PyTorch's or Paddle's generator, if the program has seeded one.
+
+    Neither says whether it has, but a seed that they choose themselves is far longer than 32 bits.
+    """
+    if (torch := sys.modules.get("torch")) and torch.initial_seed() < 2**32:
+        return int(torch.randint((1 << _SEED_BITS) - 1, (), device="cpu"))
+    if paddle := sys.modules.get("paddle"):
+        generator = paddle.framework.core.default_cpu_generator()
+        if generator.initial_seed() < 2**32:
+            return int(generator.random()) >> (64 - _SEED_BITS)
+    return None
+
+
 class SamplerStream:
     """A sampler's own stream under the global seed.
 
@@ -206,12 +221,17 @@ class SamplerStream:
         self._seeding = _seeding
         self._number = 0
         self._has_run = False
+        #: Whether the seed is the system's entropy, and so differs in each process.
+        self.is_unseeded = False
+        self._is_new = True
 
     def first_seed(self) -> int:
         """Return the seed to start from under the latest call of `seed`."""
         seeding = self._seeding = _seeding
+        drawn = _framework_draw() if seeding is None else None
+        self.is_unseeded = seeding is None and drawn is None
         if seeding is None:
-            return secrets.randbits(_SEED_BITS)
+            return secrets.randbits(_SEED_BITS) if drawn is None else drawn
         if not self._has_run:
             with _lock:
                 self._number = seeding.samplers
@@ -221,7 +241,11 @@ class SamplerStream:
     def restart(self) -> int | None:
         """Note a use of the stream; return a new seed if `seed` was called since the last one."""
         new = None if self._seeding is _seeding else self.first_seed()
+        if self.is_unseeded and self._is_new:  # a framework may have been seeded since it was built
+            new = _framework_draw()
+            self.is_unseeded = new is None
         self._has_run = _seeding is not None
+        self._is_new = False
         return new
 
     def __setstate__(self, state: dict[str, Any]) -> None:

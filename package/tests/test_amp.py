@@ -77,7 +77,9 @@ def test_unscaling_widens_and_leaves_the_given_arrays_alone():
     dense, sparse = (ol.Parameter(np.zeros((2, 1), np.float16)) for _ in range(2))
     given = np.full((2, 1), 2.0**-14, np.float16)
     dense.grad, sparse.grad = given, ol.SparseRows([1, 1], given)
-    GradScaler().unscale_(ol.optimizer.SGD(parameters=[dense, sparse]))
+    scaler = GradScaler()
+    assert scaler.scale(2.0**-30) == 2.0**-14
+    scaler.unscale_(ol.optimizer.SGD(parameters=[dense, sparse]))
     assert dense.grad.tolist() == sparse.grad.values.tolist() == [[2.0**-30]] * 2
     assert (given == 2.0**-14).all()
 
@@ -93,7 +95,7 @@ def test_clipping_by_hand_does_not_hide_an_overflow():
 
 def test_two_optimizers_skip_apart_and_share_one_scale():
     (good, first), (bad, second), scaler = sgd(), sgd(), GradScaler(init_loss_scaling=4)
-    good.grad, bad.grad = [4.0], [np.nan]
+    good.grad, bad.grad = [scaler.scale(1.0)], [np.nan]
     scaler.step(second)
     scaler.step(first)
     scaler.update()
@@ -132,7 +134,7 @@ def test_it_resumes_through_a_file(tmp_path):
 @pytest.mark.parametrize("calls", ["step step", "unscale_ unscale_", "step unscale_"])
 def test_calls_out_of_order_are_refused(calls):
     (weight, optimizer), scaler = sgd(), GradScaler()
-    weight.grad = [1.0]
+    weight.grad = [scaler.scale(1.0)]
     first, second = (getattr(scaler, name) for name in calls.split())
     first(optimizer)
     with pytest.raises(RuntimeError, match="update"):
@@ -151,3 +153,69 @@ def test_minimize_refuses_a_loss_that_had_no_backward_pass():
 def test_a_bad_option_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         GradScaler(**options)
+
+
+def test_an_update_between_two_optimizers_does_not_change_what_their_gradients_carry():
+    (first, one), (second, other) = sgd(), sgd()
+    scaler = GradScaler(init_loss_scaling=8, incr_every_n_steps=1)
+    scaler.scale(4 * (first + second).sum()).backward()
+    for optimizer in one, other:
+        scaler.step(optimizer)
+        scaler.update()
+    assert (first.item(), second.item(), scaler.state_dict()["scale"]) == (0, 0, 32)
+
+
+def gather(scaler, pairs, steps):
+    """Step the first optimizer after every backward pass, and the second only at ``steps``."""
+    for step in range(max(steps) + 1):
+        scaler.scale(sum(weight.sum() for weight, _ in pairs)).backward()
+        for _, optimizer in pairs if step in steps else pairs[:1]:
+            scaler.step(optimizer)
+            optimizer.clear_grad()
+        scaler.update()
+
+
+def test_gradients_that_gather_while_the_scale_changes_are_brought_to_it():
+    gather(GradScaler(incr_every_n_steps=1), pairs := [sgd(), sgd()], steps=[0, 3])
+    assert [weight.item() for weight, _ in pairs] == [0, 0]
+
+
+def test_they_are_refused_if_the_scaler_had_not_met_their_optimizer():
+    pairs = [sgd(), sgd()]
+    with pytest.raises(RuntimeError, match="from 65536 to 262144"):
+        gather(GradScaler(incr_every_n_steps=1), pairs, steps=[2])
+    assert pairs[1][0].item() == 1
+
+
+@pytest.mark.parametrize("call", ["step", "unscale_", "minimize"])
+@pytest.mark.parametrize("history", ["none", "earlier step", "unused", "another's"])
+def test_gradients_that_were_not_scaled_are_refused(call, history):
+    (weight, optimizer), scaler = sgd(), GradScaler(init_loss_scaling=1024)
+    if history == "earlier step":
+        scales(scaler, [0.0], (weight, optimizer))
+    loss = weight.sum()
+    if history == "unused":
+        scaler.scale(loss)
+    if history == "another's":
+        scaler.scale(sgd()[0].sum()).backward()
+    loss.backward()
+    with pytest.raises(RuntimeError, match="not scaled"):
+        getattr(scaler, call)(optimizer, *[loss] * (call == "minimize"))
+    assert (weight.item(), weight.grad.item()) == (1, 1)
+
+
+def test_gradients_are_not_unscaled_twice():
+    (weight, optimizer), scaler = sgd(), GradScaler()
+    scaler.scale(weight.sum()).backward()
+    scaler.unscale_(optimizer)
+    scaler.update()
+    with pytest.raises(RuntimeError, match="used already"):
+        scaler.step(optimizer)
+
+
+def test_loading_a_state_does_not_change_what_waiting_gradients_carry():
+    (weight, optimizer), scaler = sgd(), GradScaler()
+    scaler.scale(weight.sum()).backward()
+    scaler.set_state_dict(GradScaler(init_loss_scaling=2).state_dict())
+    scaler.step(optimizer)
+    assert weight.item() == 0.75

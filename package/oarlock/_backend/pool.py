@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from oarlock import _checks
-from oarlock._backend import lazy
+from oarlock._backend import cores, lazy
 
 if TYPE_CHECKING:
     from oarlock._backend.workers import Board
@@ -30,8 +30,8 @@ if hasattr(os, "register_at_fork"):
 def get_num_threads() -> int:
     """Return the number of threads that CPU kernels may use.
 
-    By default it is the number of cores that the process may run on, or ``OMP_NUM_THREADS`` if
-    that is lower.
+    By default it is the number of cores that the process may run on, or its container's CPU quota
+    or ``OMP_NUM_THREADS`` if either is lower.
 
     Returns
     -------
@@ -44,11 +44,7 @@ def get_num_threads() -> int:
     >>> ol.get_num_threads() >= 1
     True
     """
-    if _threads is not None:
-        return _threads
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return max(1, min(cores or 1, int(limit)) if limit.isdecimal() else cores or 1)
+    return cores.usable() if _threads is None else _threads
 
 
 def set_num_threads(count: int) -> None:

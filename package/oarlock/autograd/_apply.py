@@ -27,6 +27,12 @@ class Borrowed(Tensor):
         self.__class__ = Tensor  # type: ignore[assignment]
 
 
+def _views(result: Any, array: Any) -> bool:
+    if type(result) is not type(array) or (result.base is None and result is not array):
+        return False
+    return bool(devices.namespace(array).may_share_memory(result, array))
+
+
 def is_symbolic(value: Value) -> bool:
     """Say whether a tensor belongs to a program, and so has no contents."""
     return type(value._data) is Type
@@ -83,6 +89,8 @@ def apply(primitive: Primitive, *operands: Tensor, **attributes: Any) -> Tensor:
         if primitive.checks:
             primitive.infer(*arrays, **attributes)
         data = run(primitive, *arrays, **attributes)
+        if operands and type(operands[0]) is Borrowed and _views(data, arrays[0]):
+            data = devices.copy(data, "K")  # the result outlives the call
     if not stop and (_mode.pauses.get() or data.dtype.kind in "biu"):
         stop = True
 

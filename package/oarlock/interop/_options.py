@@ -7,15 +7,9 @@ from typing import Any
 from oarlock.optimizer import Optimizer
 from oarlock.optimizer._declarations import non_negative
 from oarlock.optimizer._groups import Member, named
+from oarlock.optimizer._imports import TORCH_OPTIONS
 from oarlock.regularizer import L2Decay
 
-#: Torch's keys, and our options that they stand for.
-_KEYS = {
-    "betas": ("beta1", "beta2"),
-    "momentum": ("momentum",),
-    "eps": ("epsilon",),
-    "weight_decay": ("weight_decay",),
-}
 #: Options of torch's optimizers that are ours to set at construction, or mean nothing here.
 TORCH_ONLY = frozenset(
     {"amsgrad", "capturable", "dampening", "decoupled_weight_decay", "differentiable"}
@@ -25,15 +19,23 @@ TORCH_ONLY = frozenset(
 _UNIFORM = frozenset({"beta1", "beta2", "momentum", "epsilon"})
 
 
+def unshown(settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return a state dict's settings without those that torch's groups carry."""
+    carried = {"learning_rate multiplier", "lamb_weight_decay"}.union(*TORCH_OPTIONS.values())
+    return [{key: group[key] for key in group if key not in carried} for group in settings]
+
+
 def shown(optimizer: Optimizer, options: Mapping[str, Any]) -> dict[str, Any]:
     """Return torch's keys for a group's options."""
     rate = optimizer.get_lr() * options.get("rate_factors", (1.0,))[0]
     keys: dict[str, Any] = {"lr": rate}
-    for key, names in _KEYS.items():
+    for key, names in TORCH_OPTIONS.items():
         if all(name in options for name in names):
             values = tuple(options[name] for name in names)
             keys[key] = values if len(values) > 1 else values[0]
     penalty = keys.pop("weight_decay")
+    if penalty is None:
+        penalty = options.get("lamb_weight_decay")
     if isinstance(penalty, L2Decay):
         keys["weight_decay"] = penalty._coeff
     elif penalty is None or type(penalty) is float:
@@ -44,8 +46,8 @@ def shown(optimizer: Optimizer, options: Mapping[str, Any]) -> dict[str, Any]:
 def ours(optimizer: Optimizer, keys: Mapping[str, Any]) -> dict[str, Any]:
     """Return our checked options for torch's keys, other than ``lr``."""
     options = {}
-    for key in keys.keys() & _KEYS.keys():
-        names = _KEYS[key]
+    for key in keys.keys() & TORCH_OPTIONS.keys():
+        names = TORCH_OPTIONS[key]
         values = keys[key] if len(names) > 1 else (keys[key],)
         if not isinstance(values, tuple | list) or len(values) != len(names):
             raise TypeError(f"{key} must be a pair of numbers, not {values!r}")
@@ -126,7 +128,7 @@ def add(optimizer: Optimizer, group: Mapping[str, Any]) -> None:
         raise TypeError("param_group must be a dict with the key 'params'")
     if "lr" in group:
         non_negative("lr", group["lr"])
-    options = {key: value for key, value in group.items() if key not in {"lr", *_KEYS}}
+    options = {key: value for key, value in group.items() if key not in {"lr", *TORCH_OPTIONS}}
     parameters = list(named(group["params"]))
     if any(optimizer._stepper.position(parameter) is not None for _, parameter in parameters):
         raise ValueError("a parameter of param_group is in another group already")

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from oarlock import _signals
 from oarlock._dtypes import bfloat16
 from oarlock.interop import _options
-from oarlock.optimizer import Optimizer, _imports
+from oarlock.optimizer import Lamb, Optimizer, _imports
 from oarlock.optimizer._frameworks import TorchHolder
 from oarlock.optimizer.lr import LRScheduler
 
@@ -241,6 +242,7 @@ class TorchOptimizer:
             hook(self)
         self._agree()
         snapshot: dict[str, Any] = _as_tensors(self.optimizer.state_dict())
+        snapshot["settings"] = _options.unshown(snapshot["settings"])
         snapshot["param_groups"] = [
             copy.deepcopy({**keys, "params": [member.key for member in group.members]})
             for group, keys in zip(self._groups, self.param_groups, strict=True)
@@ -264,7 +266,8 @@ class TorchOptimizer:
         Raises
         ------
         ValueError
-            If it does not fit the parameters or the options. Nothing is changed.
+            If another kind of optimizer saved it, or it does not fit the parameters or the options.
+            Nothing is changed.
 
         Examples
         --------
@@ -280,26 +283,34 @@ class TorchOptimizer:
         >>> w.item()
         -2.5
         """
-        optimizer = self.optimizer
         saved = self._hooked("_optimizer_load_state_dict_pre_hooks", dict(state_dict))
-        self._agree()
-        if "param_groups" not in saved:
-            optimizer.set_state_dict(saved)
-        else:
-            pairs = _imports.torch_pairs(saved, optimizer._stepper.members)
-            sources = [[pairs[row][2] for row in group.rows] for group in self._groups]
-            if any(source is not each[0] for each in sources for source in each):
-                raise ValueError("state_dict has other parameter groups; build the same ones")
-            wanted = [{k: v for k, v in each[0].items() if k not in _LISTS} for each in sources]
-            _options.changes(optimizer, self._groups, wanted)
-            rest = {key: value for key, value in saved.items() if key != "param_groups"}
-            optimizer.set_state_dict(rest | {"state": _imports.torch_state(saved, pairs)})
+        with _signals.deferred():
             self._agree()
-            scheduled = isinstance(optimizer._rate, LRScheduler)
-            for keys, loaded in zip(self.param_groups, wanted, strict=True):
-                # Of torch's own options, keep those that we follow, and what schedulers added.
-                foreign = loaded.keys() & _options.TORCH_ONLY | ({"lr"} if scheduled else set())
-                keys.update(copy.deepcopy({k: v for k, v in loaded.items() if k not in foreign}))
-        self._agree()
+            if "param_groups" in saved:
+                self._load_with_groups(saved)
+            else:
+                self.optimizer.set_state_dict(saved)
+            self._agree()
         for hook in vars(self)["_optimizer_load_state_dict_post_hooks"].values():
             hook(self)
+
+    def _load_with_groups(self, saved: dict[str, Any]) -> None:
+        optimizer = self.optimizer
+        pairs = _imports.torch_pairs(saved, optimizer._stepper.members)
+        origin = _imports.torch_origin(saved, pairs, type(optimizer))
+        sources = [[pairs[row][2] for row in group.rows] for group in self._groups]
+        if any(source is not each[0] for each in sources for source in each):
+            raise ValueError("state_dict has other parameter groups; build the same ones")
+        wanted = [{k: v for k, v in each[0].items() if k not in _LISTS} for each in sources]
+        if "kind" not in saved and isinstance(optimizer, Lamb):
+            for loaded in wanted:  # before states recorded their kind, this was not Lamb's decay
+                loaded.pop("weight_decay", None)
+        _options.changes(optimizer, self._groups, wanted)
+        rest = {key: value for key, value in saved.items() if key != "param_groups"}
+        optimizer.set_state_dict(rest | origin | {"state": _imports.torch_state(saved, pairs)})
+        self._agree()
+        scheduled = isinstance(optimizer._rate, LRScheduler)
+        for keys, loaded in zip(self.param_groups, wanted, strict=True):
+            # Of torch's own options, keep those that we follow, and what schedulers added.
+            foreign = loaded.keys() & _options.TORCH_ONLY | ({"lr"} if scheduled else set())
+            keys.update(copy.deepcopy({k: v for k, v in loaded.items() if k not in foreign}))

@@ -2,11 +2,13 @@
 
 import itertools
 import operator
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from oarlock import _checks, random
+from oarlock import _checks, _ranks, random
 from oarlock._backend import streams
+from oarlock.io._source import Source
 
 #: Indices are made this many at a time: enough to hide Python's cost, and few enough to stay in
 #: the cache. It has no effect on the order.
@@ -68,10 +70,24 @@ class Sampler:
         raise NotImplementedError(f"{type(self).__name__} must define __iter__")
 
 
+def offer_loading(sampler: Any, base: Any) -> None:
+    """Give a sampler the method by which PyTorch's loaders tell that it can resume.
+
+    A subclass with an order of its own and no state for it goes without, so that they replay it.
+    """
+    cls = type(sampler)
+    tracked = cls.__iter__ is base.__iter__ or cls.state_dict is not base.state_dict
+    if tracked and not hasattr(cls, "load_state_dict"):
+        sampler.load_state_dict = sampler.set_state_dict
+
+
 class Pass:
     """One pass over an epoch: where it started, and how far it has come."""
 
-    def __init__(self, epoch: int, start: int, size: int, read: streams.Reader) -> None:
+    def __init__(
+        self, epoch: int, start: int, size: int, read: streams.Reader, source: Source
+    ) -> None:
+        self.source = source
         self.epoch, self.start, self.size, self.read = epoch, start, size, read
         self.ended = False
         # The position is `stop`, less what `unread` still holds: nothing is counted per index.
@@ -89,6 +105,8 @@ class Seekable(Sampler):
 
     #: Whether a pass that is left early still uses up its epoch.
     _spends_epoch_at_start = True
+    #: What its state calls a sampler of this class, or of a subclass.
+    _kind: str
 
     def __init__(self, data_source: Any, generator: random.GeneratorLike | None) -> None:
         super().__init__(data_source)
@@ -96,6 +114,9 @@ class Seekable(Sampler):
         self._seed = self._stream.first_seed() if self._stream else random.draw_seed(generator)
         self._next = (0, 0)  # the epoch and position at which the next pass starts
         self._pass: Pass | None = None  # the latest
+        #: The checksum that the data must have, while the next pass starts within an epoch.
+        self._awaited: int | None = None
+        offer_loading(self, Seekable)
 
     def __len__(self) -> int:
         return self._size()
@@ -108,22 +129,51 @@ class Seekable(Sampler):
         """Return the reader of the epoch that has this stream."""
         raise NotImplementedError
 
+    def _source(self) -> Source:
+        """Return what the order now depends on, beside the seed and the epoch."""
+        return Source(self._size())
+
+    def _check_source(self, checksum: int | None, source: Source) -> None:
+        if checksum not in (None, source.checksum):
+            raise ValueError(
+                "the saved position lies within an epoch over other data, or in another order, so "
+                "some items would repeat and others never come; give the sampler what it had "
+                "then, or start an epoch with set_epoch"
+            )
+
     def _follow_global_seed(self) -> None:
         if self._stream is not None and (seed := self._stream.restart()) is not None:
             self._seed, self._next, self._pass = seed, (0, 0), None
 
     def _begin(self) -> Pass:
         self._follow_global_seed()
-        (epoch, start), size = self._next, self._size()
+        (epoch, start), size, source = self._next, self._size(), self._source()
+        if start:
+            self._check_source(self._awaited, source)
+        if self._stream and self._stream.is_unseeded and self._pass is None:
+            self._warn_if_ranks_differ()
         read = self._reader(streams.name(self._seed, epoch), size)
-        self._pass = run = Pass(epoch, start, size, read)
+        self._pass = run = Pass(epoch, start, size, read, source)
         self._next = (epoch + self._spends_epoch_at_start, 0)
         return run
 
-    def _end(self, run: Pass) -> None:
-        run.ended = True
+    def _warn_if_ranks_differ(self) -> None:
+        if _ranks.launched_as()[1] != 1:
+            warnings.warn(
+                f"this {type(self).__name__} has no seed, so each rank has another order, and "
+                "ranks that share it out will repeat some items and lose others; pass generator=, "
+                "or call oarlock.seed with one value on all ranks",
+                stacklevel=4,
+            )
+
+    def _spend(self, run: Pass) -> None:
+        """Let the next pass be a new epoch."""
         if run is self._pass:
             self._next = (run.epoch + 1, 0)
+
+    def _end(self, run: Pass) -> None:
+        run.ended = True
+        self._spend(run)
 
     def _blocks(self) -> Iterator[Iterator[int]]:
         run = self._begin()
@@ -143,9 +193,10 @@ class Seekable(Sampler):
         self._follow_global_seed()
         return self._next
 
-    def _state(self, consumed: int | None, step: int) -> dict[str, int]:
+    def _state(self, consumed: int | None, step: int) -> dict[str, Any]:
         """Return the state; ``consumed`` counts steps of ``step`` indices."""
         epoch, position = self._where()
+        run = self._pass if self._pass and not self._pass.ended else None
         if consumed is not None:
             consumed, run = _checks.integer("consumed", consumed, at_least=0), self._pass
             given = 0 if run is None else -(-(run.position - run.start) // step)
@@ -156,12 +207,15 @@ class Seekable(Sampler):
                 )
             if run is not None:
                 epoch, position = run.epoch, min(run.start + consumed * step, run.position)
-        return {"seed": self._seed, "epoch": epoch, "position": position}
+        size, source = (run.size, run.source) if run else (self._size(), self._source())
+        origin = {"kind": self._kind, "size": size, "checksum": source.checksum}
+        return {"seed": self._seed, "epoch": epoch, "position": position} | origin
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy continues where this sampler stands, as it would from `state_dict`.
         where = self._where()
-        return vars(self) | {"_next": where, "_pass": None}
+        awaited = self._pass.source.checksum if self._pass and where[1] else self._awaited
+        return vars(self) | {"_next": where, "_pass": None, "_awaited": awaited}
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass.
@@ -189,8 +243,8 @@ class Seekable(Sampler):
             self._next = (epoch, 0)
         self._pass = None
 
-    def state_dict(self, *, consumed: int | None = None) -> dict[str, int]:
-        """Return the seed, the epoch and the position within it.
+    def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]:
+        """Return the seed, the epoch and the position within it, and what the order is made from.
 
         Parameters
         ----------
@@ -201,7 +255,7 @@ class Seekable(Sampler):
         Returns
         -------
         dict
-            A snapshot of plain numbers, which :func:`~oarlock.save` can write.
+            A snapshot of plain values, which :func:`~oarlock.save` can write.
 
         Examples
         --------
@@ -210,13 +264,16 @@ class Seekable(Sampler):
         >>> indices = iter(sampler)
         >>> next(indices), next(indices)
         (3, 0)
-        >>> sampler.state_dict()
-        {'seed': 0, 'epoch': 0, 'position': 2}
+        >>> state = sampler.state_dict()
+        >>> state["kind"], state["epoch"], state["position"]
+        ('RandomSampler', 0, 2)
         """
         return self._state(consumed, 1)
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass continue from a saved state, without replaying what came before.
+
+        ``load_state_dict`` is another name for this method, which PyTorch's loaders look for.
 
         Parameters
         ----------
@@ -226,7 +283,8 @@ class Seekable(Sampler):
         Raises
         ------
         ValueError
-            If the state is not a sampler's, or its position is beyond the end of an epoch.
+            If another kind of sampler saved it, or its position lies within an epoch over other
+            data.
 
         Examples
         --------
@@ -237,15 +295,32 @@ class Seekable(Sampler):
         >>> sampler.set_state_dict({"seed": 0, "epoch": 0, "position": 2})
         >>> list(sampler)
         [5, 1, 2, 4]
+        >>> sampler.load_state_dict(ol.io.RandomSampler(range(6), generator=0).state_dict())
+        >>> list(sampler)
+        [3, 0, 5, 1, 2, 4]
         """
-        _checks.state(state_dict, ("seed", "epoch", "position"), "a sampler's state_dict()")
+        recorded = isinstance(state_dict, Mapping) and "size" in state_dict
+        keys = ("seed", "epoch", "position", *(("kind", "size", "checksum") if recorded else ()))
+        _checks.state(state_dict, keys, "a sampler's state_dict()")
+        if recorded and state_dict["kind"] != self._kind:
+            raise ValueError(
+                f"state_dict was saved by {state_dict['kind']}, not {self._kind}; build the same "
+                "sampler, with the same shuffle"
+            )
         seed = _checks.integer("state_dict['seed']", state_dict["seed"])
         epoch = _checks.integer("state_dict['epoch']", state_dict["epoch"], at_least=0)
         position = _checks.integer("state_dict['position']", state_dict["position"], at_least=0)
+        awaited = None
+        if recorded and 0 < position < state_dict["size"]:
+            self._check_source(awaited := state_dict["checksum"], self._source())
+        elif recorded and position and position == state_dict["size"]:  # nothing is left of it
+            position = self._size()
         if position > self._size():
             raise ValueError(
                 f"state_dict['position'] is {position}, but an epoch has {self._size()} indices; "
                 "the state is of a sampler over other data"
             )
         self._follow_global_seed()  # so that an earlier call of `seed` does not undo this
-        self._seed, self._next, self._pass = seed, (epoch, position), None
+        vars(self).update(_seed=seed, _next=(epoch, position), _pass=None, _awaited=awaited)
+        if self._stream:
+            self._stream.is_unseeded = False

@@ -13,13 +13,16 @@ from oarlock import _checks
 from oarlock._backend import streams
 from oarlock._dtypes import Array, int64
 from oarlock.io import _inputs
-from oarlock.io._base import BLOCK, Sampler, Seekable
+from oarlock.io._base import BLOCK, Pass, Sampler, Seekable, offer_loading
 from oarlock.io._samplers import RandomSampler, SequenceSampler, positions
+from oarlock.io._source import Source
 from oarlock.random import GeneratorLike
 
 
 class _Listed(Seekable):
     """Indices in the caller's order. Each pass reads them anew, to see a shuffle in place."""
+
+    _kind = "a list of indices"
 
     def __init__(self, indices: Collection[Any]) -> None:
         super().__init__(indices, generator=0)
@@ -30,6 +33,9 @@ class _Listed(Seekable):
 
     def _size(self) -> int:
         return len(self._indices())
+
+    def _source(self) -> Source:
+        return Source(values=self._indices())
 
     def _reader(self, stream: bytes, size: int) -> streams.Reader:
         indices = self._indices()
@@ -117,6 +123,11 @@ class BatchSampler(Sampler):
         else:
             raise TypeError(f"sampler must be iterable, not {reprlib.repr(sampler)}")
         super().__init__(dataset)
+        loads = hasattr(self.sampler, "load_state_dict") or (
+            hasattr(self.sampler, "set_state_dict") and not isinstance(self.sampler, Seekable)
+        )
+        if loads or type(self).state_dict is not BatchSampler.state_dict:
+            offer_loading(self, BatchSampler)
 
     def __len__(self) -> int:
         full, rest = divmod(len(self.sampler), self.batch_size)
@@ -132,21 +143,34 @@ class BatchSampler(Sampler):
 
     def _read_batches(self) -> Iterator[Array]:
         """Read a seekable sampler a block at a time."""
-        run = self.sampler._begin()
+        run = self._begin()
         batch_size, step = self.batch_size, self.batch_size * self.nranks
         end = run.size - (run.size - run.start) % step  # of the full steps
+        last = None
+        if run.start <= end < run.size:
+            last = self._last_batch(run.read, end, run.size, run.epoch)
+            last = last if self._keeps(len(last)) else None
+        # A caller who counts the batches never asks for one past the last. But an only batch may
+        # be a mere look at the data.
+        spent_at = end if last is None and run.size > step else -1
         block = max(BLOCK // step, 1) * step
         for start in range(run.start, end, block):
             indices = run.read(start, min(start + block, end))
             for batch in self._own(indices.reshape(-1, self.nranks, batch_size)):
                 run.stop += step
+                if run.stop == spent_at:
+                    self.sampler._spend(run)
                 yield batch
-        if run.start <= end < run.size:
-            batch = self._last_batch(run.read, end, run.size, run.epoch)
-            if self._keeps(len(batch)):
-                run.stop = run.size
-                yield batch
+        if last is not None:
+            run.stop = run.size
+            if run.size > step:
+                self.sampler._spend(run)
+            yield last
         self.sampler._end(run)
+
+    def _begin(self) -> Pass:
+        run: Pass = self.sampler._begin()
+        return run
 
     def _own(self, steps: Array) -> Array:
         """Return this rank's batches, of those for all ranks."""
@@ -227,7 +251,7 @@ class BatchSampler(Sampler):
         self._forward("set_epoch")(epoch)
 
     def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]:
-        """Return the seed, the epoch and the position within it.
+        """Return the seed, the epoch and the position within it, and what the order is made from.
 
         The position counts indices, over all ranks, so a run can resume with another batch size
         or number of ranks.
@@ -241,7 +265,7 @@ class BatchSampler(Sampler):
         Returns
         -------
         dict
-            A snapshot of plain numbers, which :func:`~oarlock.save` can write.
+            A snapshot of plain values, which :func:`~oarlock.save` can write.
 
         Raises
         ------
@@ -255,8 +279,8 @@ class BatchSampler(Sampler):
         >>> ahead = iter(batches)
         >>> next(ahead), next(ahead), next(ahead)
         ([7, 3], [0, 5], [1, 2])
-        >>> batches.state_dict(consumed=1)
-        {'seed': 0, 'epoch': 0, 'position': 2}
+        >>> batches.state_dict(consumed=1)["position"]
+        2
         """
         if consumed is None:
             state = self._forward("state_dict")()
@@ -271,6 +295,8 @@ class BatchSampler(Sampler):
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass continue from a saved state, without replaying what came before.
 
+        ``load_state_dict`` is another name for this method, which PyTorch's loaders look for.
+
         Parameters
         ----------
         state_dict : dict
@@ -279,7 +305,8 @@ class BatchSampler(Sampler):
         Raises
         ------
         ValueError
-            If the state is not a sampler's, or its position is beyond the end of an epoch.
+            If another kind of sampler saved it, or its position lies within an epoch over other
+            data.
 
         Examples
         --------
@@ -288,5 +315,10 @@ class BatchSampler(Sampler):
         >>> batches.set_state_dict({"seed": 0, "epoch": 0, "position": 2})
         >>> list(batches)
         [[0, 5], [1, 2], [6, 4]]
+        >>> batches.load_state_dict({"seed": 0, "epoch": 0, "position": 6})
+        >>> list(batches)
+        [[6, 4]]
         """
-        self._forward("set_state_dict")(state_dict)
+        torch_style = hasattr(self.sampler, "load_state_dict")
+        own = hasattr(self.sampler, "set_state_dict") or not torch_style
+        self._forward("set_state_dict" if own else "load_state_dict")(state_dict)

@@ -1,41 +1,31 @@
 """Batches shared out among the ranks of a job."""
 
-import os
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from oarlock import _checks
+from oarlock import _checks, _ranks
 from oarlock._backend import streams
 from oarlock._dtypes import Array
+from oarlock.io._base import Pass, Seekable
 from oarlock.io._batch import BatchSampler
-
-# A launcher that runs inside another's job comes before it. SLURM_NTASKS is left out because a
-# batch script has it too, though it is a single process.
-_LAUNCHERS = [
-    ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-]
+from oarlock.io._samplers import SequenceSampler
 
 
 def _launched_as() -> tuple[int, int]:
-    """Return the rank and the number of ranks that a launcher gave this process."""
-    for names in _LAUNCHERS:
-        if all(name in os.environ for name in names):
-            found = {name: os.environ[name] for name in names}
-            try:
-                rank, size = map(int, found.values())
-            except ValueError:
-                raise ValueError(f"the launcher's variables must be integers: {found}") from None
-            return rank, size
-    return 0, 1
+    rank, size = _ranks.launched_as()
+    if rank is None or size is None:
+        known = f"is one of {size} but not which" if size else f"is rank {rank} but not of how many"
+        raise ValueError(f"the launcher says that this process {known}; pass num_replicas and rank")
+    return rank, size
 
 
 def _rank_and_size(rank: int | None, size: int | None) -> tuple[int, int]:
-    size = _launched_as()[1] if size is None else _checks.integer("num_replicas", size, at_least=1)
+    if size is None:
+        size = _ranks.launched_as()[1] or _launched_as()[1]
+    size = _checks.integer("num_replicas", size, at_least=1)
     if rank is None:
         rank, launched = (0, 1) if size == 1 else _launched_as()
         if launched != size:  # guessing would give some ranks the same batches
@@ -49,23 +39,37 @@ def _rank_and_size(rank: int | None, size: int | None) -> tuple[int, int]:
     return rank, size
 
 
+def _check_shareable(sampler: Any, shuffle: bool, seed: int) -> None:
+    if type(sampler).__iter__ is not Seekable.__iter__:
+        raise TypeError(
+            "dataset must be read by index, or be one of Oarlock's samplers, whose order all ranks "
+            f"can compute; {type(sampler).__name__} is neither"
+        )
+    if shuffle:
+        raise ValueError("shuffle applies only to a dataset; a sampler has its own order")
+    if seed and sampler._stream is None and seed != sampler._seed:
+        raise ValueError("seed has no effect on a sampler that has its own; pass only one")
+
+
 class DistributedBatchSampler(BatchSampler):
     """Give each rank of a job its own share of every step's batches.
 
     Ranks stay in step without communicating: the sampler ignores :func:`~oarlock.seed`, and moves
-    to a new epoch only when a pass ends or ``set_epoch`` is called.
+    to a new epoch only when its last batch is out or ``set_epoch`` is called. It warns if a
+    shuffled epoch that was cut short begins again.
 
     Parameters
     ----------
-    dataset : Dataset
-        The dataset, or anything else with a length.
+    dataset : Dataset or Sampler
+        The dataset, or anything else with a length; or one of Oarlock's samplers, whose indices are
+        then shared out. A sampler that has no ``generator`` takes ``seed``.
     batch_size : int
         The number of indices in one rank's batch.
     num_replicas : int, optional
-        The number of ranks. By default it comes from the variables that Paddle's launcher,
-        ``torchrun``, ``mpirun`` or ``srun`` sets, or else is 1.
+        The number of ranks. By default it comes from ``torch.distributed`` or from the launcher's
+        variables, or else is 1.
     rank : int, optional
-        This process's rank, counted from 0. By default it comes from the same variables.
+        This process's rank, counted from 0. By default it comes from the same place.
     shuffle : bool, default False
         Whether to read ``dataset`` in a new random order in each epoch.
     drop_last : bool, default False
@@ -110,15 +114,53 @@ class DistributedBatchSampler(BatchSampler):
         if dataset is None:
             raise TypeError("dataset must have a length, and None has none")
         self.local_rank, self.nranks = _rank_and_size(rank, num_replicas)
+        # Lightning's first process builds its data before it launches the others.
+        self._may_be_launched = rank is None and num_replicas is None and self.nranks == 1
         self.pad = _checks.flag("pad", pad)
-        seed = _checks.integer("seed", seed)
-        generator = seed if _checks.flag("shuffle", shuffle) else None
-        super().__init__(dataset, None, shuffle, batch_size, drop_last, generator=generator)
-        # For subclasses written for Paddle, which share out the items themselves.
-        self.dataset, self.num_samples = dataset, -(-len(dataset) // self.nranks)
-        self.total_size = self.num_samples * self.nranks
+        seed, shuffle = _checks.integer("seed", seed), _checks.flag("shuffle", shuffle)
+        if isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__"):
+            _check_shareable(dataset, shuffle, seed)
+            super().__init__(None, dataset, False, batch_size, drop_last)
+            if self.sampler._stream is not None:
+                self.sampler._stream, self.sampler._seed = None, seed
+        else:
+            generator = seed if shuffle else None
+            super().__init__(dataset, None, shuffle, batch_size, drop_last, generator=generator)
+        self.dataset = dataset
+        self._count_samples()
+        #: The batches that passes left early have given from the start of the current epoch.
+        self._abandoned = 0
         # One rank may peek at a batch, and must not get an epoch ahead by it.
         self.sampler._spends_epoch_at_start = False
+
+    def _count_samples(self) -> None:
+        """Set what subclasses written for Paddle read, which share out the items themselves."""
+        self.num_samples = -(-len(self.dataset) // self.nranks)
+        self.total_size = self.num_samples * self.nranks
+
+    def _follow_launcher(self) -> None:
+        if self._may_be_launched and self.nranks == 1:
+            self.local_rank, self.nranks = _rank_and_size(None, None)
+            self._count_samples()
+
+    def _is_random(self) -> bool:
+        return not isinstance(self.sampler, SequenceSampler)
+
+    def _begin(self) -> Pass:
+        self._follow_launcher()
+        earlier, run = self.sampler._pass, super()._begin()
+        if earlier is None or earlier.epoch != run.epoch:
+            self._abandoned = 0
+        else:
+            step = self.batch_size * self.nranks
+            self._abandoned += -(-(earlier.position - earlier.start) // step)
+        if self._abandoned > 1 and self._is_random():  # one may have been a look at the data
+            warnings.warn(
+                f"epoch {run.epoch} was cut short and begins again, with the same batches; call "
+                "set_epoch on every rank before each pass",
+                stacklevel=3,
+            )
+        return run
 
     @property
     def epoch(self) -> int:
@@ -131,7 +173,7 @@ class DistributedBatchSampler(BatchSampler):
         >>> batches.epoch, list(batches), batches.epoch
         (0, [[0, 1]], 1)
         """
-        return int(self.sampler.state_dict()["epoch"])
+        return int(self.sampler._where()[0])
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
@@ -148,6 +190,7 @@ class DistributedBatchSampler(BatchSampler):
         return range(first, first + each + (self.local_rank < extra))
 
     def __len__(self) -> int:
+        self._follow_launcher()
         full, left = divmod(len(self.sampler), self.batch_size * self.nranks)
         return full + self._keeps(len(self._share(left)))
 
@@ -159,6 +202,6 @@ class DistributedBatchSampler(BatchSampler):
         share = self._share(left)
         own = read(min(start + share.start, size), min(start + share.stop, size))
         # The padding is the head of a shuffled order, or moves along a fixed one epoch by epoch.
-        offset = 0 if self.shuffle else epoch * (-left % self.nranks)
+        offset = 0 if self._is_random() else epoch * (-left % self.nranks)
         repeats = [(offset + place - left) % size for place in share[len(own) :]]
         return np.concatenate([own, *(read(position, position + 1) for position in repeats)])

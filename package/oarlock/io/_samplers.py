@@ -9,6 +9,7 @@ from oarlock._backend import lazy, streams
 from oarlock._dtypes import Array, int64
 from oarlock.io import _inputs
 from oarlock.io._base import Seekable
+from oarlock.io._source import Source
 from oarlock.random import GeneratorLike
 
 
@@ -31,6 +32,8 @@ class SequenceSampler(Seekable):
     >>> list(ol.io.SequenceSampler(["oar", "rudder", "keel"]))
     [0, 1, 2]
     """
+
+    _kind = "SequenceSampler"
 
     def __init__(self, data_source: Any) -> None:
         _inputs.check_sized("data_source", data_source)
@@ -73,6 +76,8 @@ class RandomSampler(Seekable):
     [213790280, 557394873, 250268925]
     """
 
+    _kind = "RandomSampler"
+
     def __init__(
         self,
         data_source: Any,
@@ -112,6 +117,9 @@ class RandomSampler(Seekable):
     def _size(self) -> int:
         return self.num_samples
 
+    def _source(self) -> Source:
+        return Source(self._size(), len(self.data_source), self.replacement)
+
     def _reader(self, stream: bytes, size: int) -> streams.Reader:
         items = len(self.data_source)  # it may have changed since the last pass
         self._check_enough(items, size)
@@ -149,6 +157,8 @@ class SubsetRandomSampler(Seekable):
     [2, 3]
     """
 
+    _kind = "SubsetRandomSampler"
+
     def __init__(self, indices: Any, *, generator: GeneratorLike | None = None) -> None:
         self.indices = indices
         super().__init__(None, generator)
@@ -168,6 +178,10 @@ class SubsetRandomSampler(Seekable):
     @indices.setter
     def indices(self, indices: Any) -> None:
         self._indices = _inputs.as_indices("indices", indices)
+        self._indices_source = Source(values=self._indices)
+
+    def _source(self) -> Source:
+        return self._indices_source
 
     def _size(self) -> int:
         return len(self._indices)
@@ -217,6 +231,8 @@ class WeightedRandomSampler(Seekable):
     Efraimidis and Spirakis, "Weighted random sampling with a reservoir", 2006.
     """
 
+    _kind = "WeightedRandomSampler"
+
     def __init__(
         self,
         weights: Any,
@@ -257,12 +273,16 @@ class WeightedRandomSampler(Seekable):
         if not self.replacement:
             self._check_enough(int(np.count_nonzero(weights)))
         self._weights = weights
+        self._weights_source = Source(values=weights)
         # What the draws need, made by the first pass that needs it.
         self._table: Array | None = None
         self._positive: tuple[Array, Array] | None = None
 
     def _size(self) -> int:
         return self.num_samples
+
+    def _source(self) -> Source:
+        return Source(self._size(), self.replacement, self._weights_source)
 
     def _reader(self, stream: bytes, size: int) -> streams.Reader:
         if self.replacement:

@@ -50,7 +50,10 @@ def _log_softmax(xp: Any, x: Any, axis: int) -> Any:
 
 @in_blocks
 def _log_softmax_grad(xp: Any, g: Any, y: Any, axis: int) -> Any:
-    return g - xp.exp(y) * g.sum(axis, keepdims=True)
+    totals = g.sum(axis, keepdims=True)
+    shares = xp.exp(y) * totals
+    xp.copyto(shares, 0, where=totals == 0)  # a row that counts for nothing may be all -inf, or NaN
+    return g - shares
 
 
 def _along_axis(name: str, forward: Formula, gradient: Formula, reads: int) -> Primitive:

@@ -302,7 +302,7 @@ def _general(
                 f"weight must have shape {logs.shape[-1:]}, one for each class, not {weight.shape}"
             )
         target = target * weight
-        losses = losses * target.sum(-1, keepdim=keepdim)
+        losses = apply(WEIGH, target.sum(-1, keepdim=keepdim), losses)
     if reduction == "none":
         return losses
     if reduction == "sum" or (soft and weight is None):

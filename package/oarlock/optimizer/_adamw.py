@@ -1,5 +1,7 @@
 """AdamW."""
 
+import contextlib
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,6 +9,7 @@ from oarlock.nn.clip import Clip
 from oarlock.optimizer._adam import Adam
 from oarlock.optimizer._base import Rate, arguments
 from oarlock.optimizer._declarations import callback, non_negative
+from oarlock.optimizer._frameworks import framework_of
 from oarlock.optimizer._groups import Member, name_for
 
 _adam_coefficients, _adam_rule = Adam.coefficients, Adam.rule
@@ -32,7 +35,8 @@ class AdamW(Adam):
     lr_ratio : callable, optional
         Called once with each parameter; it returns a multiplier of that parameter's rate.
     apply_decay_param_fun : callable, optional
-        Called once with each parameter's name; it returns whether that parameter decays.
+        Called once with each parameter's name; it returns whether that parameter decays. If that
+        tells none of Paddle's parameters apart, it is tried on their ``name`` attributes too.
 
     Examples
     --------
@@ -56,6 +60,8 @@ class AdamW(Adam):
     `Decoupled Weight Decay Regularization <https://arxiv.org/abs/1711.05101>`_.
     """
 
+    _state_kind = "Adam"
+
     def __init__(
         self,
         learning_rate: Rate = 0.001,
@@ -78,11 +84,32 @@ class AdamW(Adam):
         given = arguments(locals())
         self._ratio = callback("lr_ratio", given.pop("lr_ratio"))
         self._decays = callback("apply_decay_param_fun", given.pop("apply_decay_param_fun"))
+        self._decaying: dict[str, bool] = {}
         super().__init__(**given)
+
+    def _admit(self, members: list[Member]) -> None:
+        if self._decays is None:
+            return
+        names = [name_for("apply_decay_param_fun", member) for member in members]
+        answers = [bool(self._decays(name)) for name in names]
+        own = [member.given.name for member in members if framework_of(member.given) == "paddle"]
+        if len(set(answers)) == 1 and own and own != names:
+            # Paddle passes the attribute, whatever name the parameter was listed under.
+            with contextlib.suppress(LookupError):
+                others = [bool(self._decays(name)) for name in own]
+                answers = others if any(others) else answers
+        wanted = any(member.options["weight_decay"] for member in members)
+        if wanted and not any(answers) and not self._decaying:
+            warnings.warn(
+                "apply_decay_param_fun matched no parameter, so none decays; it was given names "
+                f"such as {names[0]!r}",
+                stacklevel=6,
+            )
+        self._decaying.update(zip((member.key for member in members), answers, strict=True))
 
     def _options_for(self, member: Member) -> dict[str, Any]:
         options = dict(member.options)
-        if self._decays and not self._decays(name_for("apply_decay_param_fun", member)):
+        if not self._decaying.get(member.key, True):
             options["weight_decay"] = 0.0
         if self._ratio:
             ratio = non_negative("the result of lr_ratio", self._ratio(member.given))

@@ -1,14 +1,15 @@
 """The base class of all optimizers."""
 
+import inspect
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
-from oarlock import _checks, autograd
+from oarlock import _checks, _signals, autograd
 from oarlock._backend import engine
 from oarlock._backend.engine import Entry, Slot
 from oarlock.nn.clip import Clip
-from oarlock.optimizer import _checkpoint, _docstrings, _groups
+from oarlock.optimizer import _checkpoint, _docstrings, _groups, _identity
 from oarlock.optimizer._declarations import Check, Declarations, non_negative
 from oarlock.optimizer._frameworks import framework_of
 from oarlock.optimizer._groups import Member
@@ -21,6 +22,7 @@ from oarlock.tensor import Tensor
 Rate = float | LRScheduler
 Decay = float | Regularizer | None
 Pairs = list[tuple[Any, Any]]
+_NO_PARAMETERS = "the optimizer has no parameters; pass parameters= when making it"
 
 
 def arguments(scope: dict[str, Any]) -> dict[str, Any]:
@@ -46,7 +48,7 @@ class Optimizer:
     parameters : iterable, optional
         What to update: tensors, arrays, ``(name, parameter)`` pairs, a dict by name, or groups.
         A group is a dict with ``params`` and options of its own, in which ``learning_rate`` is a
-        multiplier. If omitted, :meth:`minimize` chooses them.
+        multiplier. If omitted, :meth:`minimize` or a static program chooses them.
     weight_decay : float or L1Decay or L2Decay, optional
         A penalty added to the gradient; a number means ``L2Decay``. A parameter's own regularizer
         replaces it.
@@ -133,6 +135,7 @@ class Optimizer:
         """Add parameters, or refuse them all."""
         old = self._stepper
         members = _groups.read(parameters, self._defaults, self._checks, self.get_lr(), old.members)
+        self._admit(members)
         for member in members:
             member.options = self._options_for(member)
         stepper = Stepper(old.members + members)
@@ -142,6 +145,9 @@ class Optimizer:
         stepper.claim = old.claim
         stepper.claim.update(stepper.holder.arrays())
         self._stepper = stepper
+
+    def _admit(self, members: list[Member]) -> None:
+        """Look at new parameters together, before `_options_for` is asked about each."""
 
     def _options_for(self, member: Member) -> dict[str, Any]:
         """Return a parameter's options; a subclass applies its callbacks here, once."""
@@ -154,7 +160,7 @@ class Optimizer:
         """Step with a gradient or None for each parameter, by default the ones that they hold."""
         stepper = self._stepper
         if not stepper.members:
-            raise ValueError("the optimizer has no parameters; pass parameters= when making it")
+            raise ValueError(_NO_PARAMETERS)
         if gradients is None:
             gradients = stepper.holder.gradients()
         rate = self._rate
@@ -199,6 +205,11 @@ class Optimizer:
         list or None
             In static mode, the update operations.
 
+        Raises
+        ------
+        ValueError
+            If ``params_grads`` is a used-up iterator, or holds a parameter of another optimizer.
+
         Examples
         --------
         >>> import numpy as np
@@ -209,12 +220,19 @@ class Optimizer:
         >>> w
         array([0.5, 1. ])
         """
+        unstarted = inspect.isgenerator(params_grads) and params_grads.gi_frame is not None
         pairs = list(params_grads)
+        if not pairs and isinstance(params_grads, Iterator) and not unstarted:
+            raise ValueError(
+                "params_grads is an iterator that has been used up; make it anew for each step"
+            )
         first = pairs[0] if pairs and isinstance(pairs[0], tuple | list) else ()
-        if self._open and first:
-            self._include([pair[0] for pair in pairs])
         if first and isinstance(first[-1], Tensor) and _training.is_symbolic(first[-1]):
+            if self._open:
+                self._include([pair[0] for pair in pairs])
             return _training.append_update(pairs, self.apply_gradients)
+        if not self._stepper.members:
+            raise ValueError(_NO_PARAMETERS)
         self._update(self._stepper.arranged(pairs))
         return None
 
@@ -283,14 +301,14 @@ class Optimizer:
             autograd.backward(loss, stop_at=stopped)
         left_out = set(map(id, stopped))
         held = zip(self._stepper.members, self._stepper.holder.gradients(), strict=True)
-        live = {id(member.given) for member, gradient in held if gradient is not None}
+        live = {id(member.given): gradient for member, gradient in held if gradient is not None}
         if not ours and not live:
             raise RuntimeError(
                 f"no parameter has a gradient; for a {framework_of(loss)} loss, call "
                 "loss.backward() first"
             )
-        live -= left_out
-        return [(parameter, parameter.grad) for parameter in chosen if id(parameter) in live]
+        chosen = [each for each in chosen if id(each) in live and id(each) not in left_out]
+        return [(each, each.grad if ours else live[id(each)]) for each in chosen]
 
     def minimize(
         self,
@@ -330,10 +348,11 @@ class Optimizer:
         if isinstance(loss, Tensor) and _training.is_symbolic(loss):
             chosen = self._chosen(parameters)
             ops, pairs = _training.append_minimize(loss, chosen, no_grad_set, self.apply_gradients)
-            if pairs:
-                self._include([parameter for parameter, _ in pairs])
+            self._include([parameter for parameter, _ in pairs])
             return ops, pairs
         pairs = self.backward(loss, startup_program, parameters, no_grad_set)
+        if not pairs:
+            raise ValueError(_training.NOTHING_TO_MINIMIZE)
         self.apply_gradients(pairs)
         return [], pairs
 
@@ -465,7 +484,7 @@ class Optimizer:
         -------
         dict
             Copies, as plain arrays and numbers. ``"state"`` is keyed by the parameters' names,
-            or by position where they have none.
+            or by position where they have none. ``"kind"`` and ``"settings"`` say what saved it.
 
         Examples
         --------
@@ -482,10 +501,17 @@ class Optimizer:
             stepper.settle()
             state = {member.key: _checkpoint.snapshot(member.state) for member in stepper.members}
         pace = {"LR_Scheduler": rate.state_dict()} if callable(rate) else {"learning_rate": rate}
-        return {**pace, "skipped_steps": stepper.skipped, "state": state}
+        origin = {
+            "kind": _identity.kind_of(type(self)),
+            "settings": _identity.record(stepper.members),
+        }
+        return {**origin, **pace, "skipped_steps": stepper.skipped, "state": state}
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from a snapshot, whose arrays are copied.
+
+        The optimizer keeps the settings that it was built with, and warns of any that differ from
+        the saved ones.
 
         Parameters
         ----------
@@ -496,7 +522,8 @@ class Optimizer:
         Raises
         ------
         ValueError
-            If it does not fit the parameters or the options. Nothing is changed.
+            If another kind of optimizer saved it, or it does not fit the parameters or the options.
+            Nothing is changed.
 
         Examples
         --------
@@ -509,7 +536,10 @@ class Optimizer:
         >>> w
         array([-0.1, -0.2])
         """
-        self._rate = _checkpoint.restore(state_dict, self._stepper, self._entry, self._rate)
+        with _signals.deferred():
+            self._rate = _checkpoint.restore(
+                state_dict, type(self), self._stepper, self._entry, self._rate
+            )
 
     def __repr__(self) -> str:
         count = len(self._stepper.members)

@@ -1,6 +1,7 @@
 """The state of each parameter as plain arrays and numbers, and back."""
 
 import reprlib
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from oarlock import _checks
 from oarlock._backend import devices
 from oarlock._backend.engine import Entry, State
 from oarlock._dtypes import COMPUTE, FLOAT_NAMES, float64
-from oarlock.optimizer import _imports
+from oarlock.optimizer import _identity, _imports
 from oarlock.optimizer._declarations import step_count
 from oarlock.optimizer._stepper import Describer, Stepper
 from oarlock.optimizer.lr import LRScheduler
@@ -63,22 +64,43 @@ def restored(entry: Entry, saved: Any) -> State:
     return state
 
 
-def restore(state_dict: Any, stepper: Stepper, describe: Describer, rate: Any) -> Any:
+def _migrated(entry: Entry, saved: Any) -> Any:
+    """Convert the state of a kernel that Muon gave to AdamW before states recorded their kind."""
+    if not (entry.transform and entry.array.ndim > 2 and "moment2" in saved):
+        return saved
+    warnings.warn(
+        f"the saved run updated parameter {entry.name} by AdamW, and Muon now orthogonalizes it "
+        "from the same first moment; to go on as before, set orthogonalize=False in its group",
+        stacklevel=4,
+    )
+    return {name.replace("moment1", "moment"): saved[name] for name in saved if name != "moment2"}
+
+
+def restore(state_dict: Any, cls: type, stepper: Stepper, describe: Describer, rate: Any) -> Any:
     """Load a whole state dict, or none of it, and return the rate or scheduler to go on with."""
     scheduled = isinstance(rate, LRScheduler)
-    state_dict = _imports.translated(state_dict, stepper.members, scheduled=scheduled)
+    state_dict = _imports.translated(state_dict, cls, stepper.members, scheduled=scheduled)
     pace = "LR_Scheduler" if scheduled else "learning_rate"
     cure = (
         "it must come from state_dict(), of an optimizer that has a scheduler only if this one "
         "has; to keep this one's rate, delete 'learning_rate' or 'LR_Scheduler' from it"
     )
-    check_keys("state_dict", state_dict, {"state"}, {pace, "skipped_steps"}, cure)
+    if isinstance(state_dict, Mapping):
+        _identity.check_kind(state_dict.get("kind"), cls)
+    check_keys(
+        "state_dict", state_dict, {"state"}, {pace, "skipped_steps", "kind", "settings"}, cure
+    )
     skipped = _checks.integer("skipped_steps", state_dict.get("skipped_steps", 0), at_least=0)
     with stepper.lock:
         entries, saved = stepper.entries(describe), state_dict["state"]
         cure = "give the optimizer the same parameters, named in the same way"
         check_keys("state_dict['state']", saved, {entry.name for entry in entries}, set(), cure)
+        if "kind" not in state_dict:
+            saved = {entry.name: _migrated(entry, saved[entry.name]) for entry in entries}
         states = [restored(entry, saved[entry.name]) for entry in entries]
+        # A warning that is an error must come before any change.
+        _identity.warn_of_changes(state_dict.get("settings", []), stepper.members)
+        stepper.settle()
         if pace in state_dict and scheduled:
             rate.set_state_dict(state_dict[pace])
         elif pace in state_dict:

@@ -17,6 +17,7 @@ from oarlock.tensor._tensor import Settings
 
 #: Below this many elements a step uses one thread, so asking for torch's would waste time.
 _LARGE = 2**16
+_NO_ATTRIBUTES: dict[str, Any] = {}
 _PLAIN: Settings = (True, None, 1.0)
 
 
@@ -45,6 +46,7 @@ class FrameworkHolder:
 
     _name: str
     shield: Any = None
+    holds_gradients = True
 
     def __init__(self, parameters: list[Any]) -> None:
         for parameter in parameters:
@@ -113,6 +115,16 @@ class FrameworkHolder:
         self.mark_written([p for p, gradient in pairs if gradient is not None])
 
 
+def _main_grad(parameter: Any) -> Any:
+    """Return the float32 buffer in which mixed-precision trainers gather a gradient, if any."""
+    return getattr(parameter, "__dict__", _NO_ATTRIBUTES).get("main_grad")
+
+
+def _clear_main_grad(parameter: Any) -> None:
+    if (buffer := _main_grad(parameter)) is not None:
+        buffer.zero_()  # its trainer keeps adding to it
+
+
 def _call(function: Any, *arguments: Any) -> Any:
     return function(*arguments)
 
@@ -153,7 +165,7 @@ class TorchHolder(FrameworkHolder):
     def gradients(self) -> list[Any]:
         # DLPack drops the flag with which torch negates a view, such as z.conj().imag.
         return [
-            (g if (g := p.grad) is None or not g.is_neg() else g.resolve_neg())
+            (_main_grad(p) if (g := p.grad) is None else g.resolve_neg() if g.is_neg() else g)
             if p.requires_grad or bare
             else None
             for p, bare in self._rows
@@ -165,6 +177,7 @@ class TorchHolder(FrameworkHolder):
 
     def clear(self, set_to_zero: bool) -> None:
         for tensor in self._tensors:
+            _clear_main_grad(tensor)
             if not set_to_zero:
                 tensor.grad = None
             elif tensor.grad is not None:  # zeroed in place: it may be a view of a DDP bucket
@@ -231,7 +244,10 @@ class PaddleHolder(FrameworkHolder):
         return self._settings
 
     def gradients(self) -> list[Any]:
-        held = [None if p.stop_gradient and not bare else p.grad for p, bare in self._rows]
+        held = [
+            None if p.stop_gradient and not bare else p.grad if (g := _main_grad(p)) is None else g
+            for p, bare in self._rows
+        ]
         return [g if g is None or g.is_dense() else _unusual(g) for g in held]
 
     def unfrozen(self, gradients: list[Any]) -> list[Any]:
@@ -246,6 +262,10 @@ class PaddleHolder(FrameworkHolder):
     def clear(self, set_to_zero: bool) -> None:
         for tensor in self._tensors:
             tensor.clear_gradient(bool(set_to_zero))
+            if set_to_zero:
+                _clear_main_grad(tensor)
+            elif _main_grad(tensor) is not None:
+                tensor.main_grad = None  # Paddle's hook makes another
 
     @staticmethod
     def mark_written(tensors: list[Any]) -> None:

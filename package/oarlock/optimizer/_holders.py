@@ -85,7 +85,8 @@ class Holder:
 
     def __init__(self, parameters: list[Any]) -> None:
         self._tensors = [_as_tensor(parameter) for parameter in parameters]
-        self._bare = not all(isinstance(parameter, Tensor) for parameter in parameters)
+        #: Bare arrays do not.
+        self.holds_gradients = all(isinstance(parameter, Tensor) for parameter in parameters)
         self._stamps: list[_writes.Stamp] = []
 
     def arrays(self) -> list[Any]:
@@ -98,7 +99,7 @@ class Holder:
 
     def gradients(self) -> list[Any]:
         """Return the gradient that each parameter holds, or None if it has none or is frozen."""
-        if self._bare:
+        if not self.holds_gradients:
             raise RuntimeError(
                 "bare arrays hold no gradient; call apply_gradients([(array, gradient), ...]), "
                 "or wrap them in oarlock.Parameter"

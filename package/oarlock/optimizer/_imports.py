@@ -10,6 +10,7 @@ import numpy as np
 from oarlock import _checks
 from oarlock._backend import devices
 from oarlock._dtypes import float64
+from oarlock.optimizer import _identity
 from oarlock.optimizer._frameworks import framework_of
 from oarlock.optimizer._groups import Member
 from oarlock.tensor._convert import as_array
@@ -20,23 +21,34 @@ _TORCH_SLOTS = {
     "max_exp_avg_sq": "moment2_max",
     "momentum_buffer": "velocity",
 }
+#: The keys of torch's groups, and our options that they stand for.
+TORCH_OPTIONS = {
+    "betas": ("beta1", "beta2"),
+    "momentum": ("momentum",),
+    "eps": ("epsilon",),
+    "weight_decay": ("weight_decay",),
+}
 _PADDLE_KEY = re.compile(
     r"(.+?)(?:_fp32_master_\d+)?_(moment1|moment2|moment2_max|velocity|beta[12]_pow_acc)_\d+"
 )
 _PADDLE_EXTRAS = ("LR_Scheduler", "master_weights", "StructuredToParameterName@@")
 
 
-def translated(state_dict: Any, members: list[Member], *, scheduled: bool) -> Any:
+def translated(state_dict: Any, cls: type, members: list[Member], *, scheduled: bool) -> Any:
     """Return a framework's state dict in our form, and anything else as it is."""
     if not isinstance(state_dict, Mapping):
         return state_dict
     if "param_groups" in state_dict:
         pairs = torch_pairs(state_dict, members)
         pace = {} if scheduled else {"learning_rate": _torch_rate(pairs)}
-        return {"state": torch_state(state_dict, pairs), **pace}
+        origin = torch_origin(state_dict, pairs, cls)
+        origin["settings"] += _torch_settings(pairs)
+        return {"state": torch_state(state_dict, pairs), **origin, **pace}
     if "state" not in state_dict and any(_PADDLE_KEY.fullmatch(str(key)) for key in state_dict):
         pace = {key: state_dict[key] for key in state_dict.keys() & {"LR_Scheduler"}}
-        return {"state": _paddle_state(state_dict, members), **pace}
+        state = _paddle_state(state_dict, members)
+        kind = "Momentum" if any("velocity" in slots for slots in state.values()) else "Adam"
+        return {"state": state, "kind": kind, **pace}
     return state_dict
 
 
@@ -65,6 +77,49 @@ def torch_pairs(state_dict: Any, members: list[Member]) -> list[tuple[Member, An
             "them in the same way, or pass them without names to match by position"
         )
     return [(member, key, saved[key][1]) for member, key in zip(members, keys, strict=True)]
+
+
+def _torch_kind(slots: set[str], group: Mapping[str, Any]) -> str | None:
+    """Tell torch's optimizers apart, by their options where they save the same slots."""
+    if "exp_avg" in slots:
+        rectified = "decoupled_weight_decay" in group and "amsgrad" not in group
+        others = {"mu_product": "torch's NAdam", "exp_inf": "torch's Adamax"}
+        return next(
+            (others[name] for name in slots & others.keys()), "RAdam" if rectified else "Adam"
+        )
+    if "momentum_buffer" in slots:
+        return "Momentum" if "dampening" in group else "torch's Muon or RMSprop"
+    return None
+
+
+def torch_origin(
+    state_dict: Any, pairs: list[tuple[Member, Any, Any]], cls: type
+) -> dict[str, Any]:
+    """Check the kind of a dict that has ``param_groups``; return it, and the other settings."""
+    slots = {name for state in state_dict["state"].values() for name in state}
+    kind = state_dict.get("kind") or _torch_kind(slots, pairs[0][2])
+    _identity.check_kind(kind, cls)
+    keys = {key: member.key for member, key, _ in pairs}
+    settings = [
+        {**group, "params": [keys.get(key) for key in group["params"]]}
+        for group in state_dict.get("settings", ())
+    ]
+    return {"settings": settings} | ({"kind": kind} if kind else {})
+
+
+def _torch_settings(pairs: list[tuple[Member, Any, Any]]) -> list[dict[str, Any]]:
+    """Return the options of each of torch's groups under our names."""
+    found: dict[int, dict[str, Any]] = {}
+    for member, _, group in pairs:
+        settings = found.get(id(group))
+        if settings is None:
+            settings = found[id(group)] = {"params": []}
+            for key in TORCH_OPTIONS.keys() & group.keys():
+                names = TORCH_OPTIONS[key]
+                values = group[key] if len(names) > 1 else [group[key]]
+                settings.update(zip(names, map(float, values), strict=True))
+        settings["params"].append(member.key)
+    return list(found.values())
 
 
 def torch_state(state_dict: Any, pairs: list[tuple[Member, Any, Any]]) -> dict[str, Any]:
@@ -120,6 +175,42 @@ def _paddle_step(member: Member, slots: dict[str, Any]) -> int:
     return round(exact[-1] if exact else least)
 
 
+def _as_created(names: list[str]) -> dict[str, list[str]]:
+    """Sort Paddle's names, such as ``linear_3.w_0``, by their numbers within each pattern."""
+    patterns: dict[str, list[str]] = {}
+    for name in sorted(names, key=lambda name: list(map(int, re.findall(r"\d+", name)))):
+        patterns.setdefault(re.sub(r"\d+", "#", name), []).append(name)
+    return patterns
+
+
+def _paddle_owners(names: list[str], members: list[Member]) -> dict[Any, Member]:
+    """Return the member for each saved name.
+
+    Paddle numbers its names through the process, so a model built later has others. It saves them
+    in the order of their first step, which need not be the model's.
+    """
+    theirs = framework_of(members[0].given) == "paddle" if members else False
+    owners = {member.given.name if theirs else member.name: member for member in members}
+    if owners.keys() >= set(names):
+        return owners
+    live = [member for member in members if not getattr(member.given, "stop_gradient", False)]
+    saved = _as_created(names)
+    if theirs:
+        ours = _as_created([member.given.name for member in live])
+        if {key: len(each) for key, each in ours.items()} == {k: len(v) for k, v in saved.items()}:
+            pairs = (pair for key in saved for pair in zip(saved[key], ours[key], strict=True))
+            return {old: owners[new] for old, new in pairs}
+    position = {name: index for index, name in enumerate(names)}
+    in_order = all(each == sorted(each, key=position.__getitem__) for each in saved.values())
+    if len(live) != len(names) or not in_order:
+        raise ValueError(
+            f"state_dict has {len(names)} parameters, such as {names[0]!r}, which match this "
+            f"optimizer's {len(live)} neither by name nor by position; give each the name that "
+            "it had in Paddle"
+        )
+    return dict(zip(names, live, strict=True))
+
+
 def _paddle_state(state_dict: Any, members: list[Member]) -> dict[str, Any]:
     saved: dict[str, dict[str, Any]] = {}
     for key, value in state_dict.items():
@@ -132,16 +223,7 @@ def _paddle_state(state_dict: Any, members: list[Member]) -> dict[str, Any]:
             )
     for name, master in state_dict.get("master_weights", {}).items():
         saved.setdefault(name, {})["master"] = master
-    # Paddle numbers its names through the process, so a model built later has others.
-    owners = {m.given.name if framework_of(m.given) == "paddle" else m.name: m for m in members}
-    if not saved.keys() <= owners.keys():
-        live = [m for m in members if not getattr(m.given, "stop_gradient", False)]
-        if len(live) != len(saved):
-            raise ValueError(
-                f"state_dict has {len(saved)} parameters, such as {next(iter(saved))!r}, which "
-                f"match this optimizer's {len(live)} neither by name nor by position"
-            )
-        owners = dict(zip(saved, live, strict=True))
+    owners = _paddle_owners(list(saved), members)
     state: dict[str, Any] = {member.key: {"step": 0} for member in members}
     for name, slots in saved.items():
         step = _paddle_step(owners[name], slots)

@@ -10,6 +10,7 @@ from oarlock.nn.clip import Clip
 from oarlock.optimizer._base import Optimizer, Rate, arguments
 from oarlock.optimizer._declarations import Check, callback, decay_rate, non_negative
 from oarlock.optimizer._groups import Member
+from oarlock.regularizer import Regularizer
 
 
 def _advance(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
@@ -17,6 +18,11 @@ def _advance(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
     moment1 = beta1 * state[0] + rest1 * grad
     moment2 = beta2 * state[1] + rest2 * grad * grad
     return unbias * moment1 / (math.sqrt(moment2) + epsilon) + decay * param, (moment1, moment2)
+
+
+def _group_decay(name: str, value: Any) -> Any:
+    """Check a group's ``weight_decay``: a number is Lamb's own decay, and not a penalty."""
+    return value if value is None or isinstance(value, Regularizer) else non_negative(name, value)
 
 
 class Lamb(Optimizer):
@@ -35,7 +41,7 @@ class Lamb(Optimizer):
     Parameters
     ----------
     lamb_weight_decay : float, default 0.01
-        The strength :math:`\lambda` of the decay.
+        The strength :math:`\lambda` of the decay. A group may also set it as ``weight_decay``.
     beta1 : float, default 0.9
         The exponential decay rate :math:`\beta_1` of the first moment.
     beta2 : float, default 0.999
@@ -69,6 +75,7 @@ class Lamb(Optimizer):
         "beta2": decay_rate,
         "epsilon": non_negative,
         "always_adapt": _checks.flag,
+        "weight_decay": _group_decay,
     }
 
     def __init__(
@@ -93,9 +100,19 @@ class Lamb(Optimizer):
         self._excludes = callback("exclude_from_weight_decay_fn", excludes)
         super().__init__(**given)
 
+    def _admit(self, members: list[Member]) -> None:
+        for member in members:
+            alias, decay = member.options["weight_decay"], member.options["lamb_weight_decay"]
+            if type(alias) is float and decay not in (alias, self._defaults["lamb_weight_decay"]):
+                raise ValueError("a group sets both weight_decay and lamb_weight_decay; keep one")
+
     def _options_for(self, member: Member) -> dict[str, Any]:
-        excluded = self._excludes and self._excludes(member.given)
-        return member.options | ({"lamb_weight_decay": 0.0} if excluded else {})
+        options = dict(member.options)
+        if type(options["weight_decay"]) is float:
+            options |= {"lamb_weight_decay": options["weight_decay"], "weight_decay": None}
+        if self._excludes and self._excludes(member.given):
+            options["lamb_weight_decay"] = 0.0
+        return options
 
     @staticmethod
     def coefficients(

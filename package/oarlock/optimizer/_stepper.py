@@ -33,6 +33,11 @@ class _Orphaned:
         pass
 
 
+def alive() -> list["Stepper"]:
+    """Return the stepper of every optimizer."""
+    return list(_steppers)
+
+
 def _orphan_busy_steppers() -> None:
     for stepper in _steppers:
         if isinstance(stepper.lock, _Orphaned) or not stepper.lock.acquire(blocking=False):

@@ -1,8 +1,10 @@
 """Checkpoints: nested state in one safetensors file, replaced atomically and never unpickled."""
 
 import contextlib
+import errno
 import io
 import os
+import re
 import reprlib
 import shutil
 from collections.abc import Iterator
@@ -10,27 +12,56 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from oarlock import _checks
-from oarlock.serialization import _container, _tree
+from oarlock.serialization import _container, _foreign, _tree
 
 __all__ = ["load", "save"]
 
+_PIECE = 1 << 16
 
-def _is_file(path: Any) -> bool:
+
+def _is_file(path: Any, method: str) -> bool:
     """Tell an open binary file from a path, and refuse what is neither."""
     if isinstance(path, str | os.PathLike):
         return False
-    if isinstance(path, io.TextIOBase) or not hasattr(path, "read"):
+    if isinstance(path, io.TextIOBase) or not hasattr(path, method):
         raise TypeError(f"path must be a path or a binary file, not {reprlib.repr(path)}")
     return True
 
 
+def _local(path: Any) -> str:
+    """Return the place on this machine that a path means."""
+    text = os.path.expanduser(os.fsdecode(path))
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text):  # pathlib drops a URL's second slash
+        raise ValueError(
+            f"path must be on this machine, not the URL {text!r}; open it with a library for that "
+            "store, and pass the file"
+        )
+    if re.match(r"~[^/]*/", text):
+        raise ValueError(f"path {text!r} starts in the home folder of a user who does not exist")
+    return text
+
+
+def _write_all(file: Any, data: memoryview) -> None:
+    """Write to an open file, which may take less than it is offered."""
+    while data:
+        piece = bytes(data[:_PIECE])
+        taken = file.write(piece)
+        if taken is None and not isinstance(file, io.RawIOBase):  # it keeps no count
+            taken = len(piece)
+        if not taken:
+            raise OSError(errno.EIO, f"the file did not take the last {len(data)} bytes")
+        data = data[taken:]
+    if hasattr(file, "flush"):
+        file.flush()
+
+
 @contextlib.contextmanager
-def _replacing(path: Any) -> Iterator[BinaryIO]:
+def _replacing(path: str) -> Iterator[BinaryIO]:
     """Yield a new file that takes the place of ``path`` once all of it is on the disk."""
     target = Path(os.path.realpath(path))  # a link goes on pointing at the checkpoint
     exists = target.exists()
-    if os.fspath(path).endswith(os.sep) or (exists and not target.is_file()):
-        raise ValueError(f"path must name a file, not the folder or device {os.fspath(path)!r}")
+    if path.endswith(os.sep) or (exists and not target.is_file()):
+        raise ValueError(f"path must name a file, not the folder or device {path!r}")
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".{target.name[:50]}.{os.urandom(6).hex()}.tmp")
     try:
@@ -57,14 +88,15 @@ def save(obj: Any, path: str | os.PathLike[str] | BinaryIO) -> None:
         Arrays, tensors, numbers, strings and None, in any nest of dicts, lists and tuples, such
         as a ``state_dict()``. Keys are strings or integers.
     path : str, path or binary file
-        Where to write. Missing folders are created.
+        Where to write. ``~`` is the home folder, and missing folders are created.
 
     Raises
     ------
     TypeError
         If ``obj`` holds anything else. The message says where.
     ValueError
-        If ``obj`` is nested more than 64 deep, or its keys and plain values exceed 100 MB.
+        If ``obj`` is nested more than 64 deep, or its keys and plain values exceed 100 MB, or
+        ``path`` is a URL.
 
     Examples
     --------
@@ -77,22 +109,21 @@ def save(obj: Any, path: str | os.PathLike[str] | BinaryIO) -> None:
     ...     ol.load(path)
     {'epoch': 3, 'w': array([0.5, 2. ])}
     """
-    is_file = _is_file(path)
+    is_file = _is_file(path, "write")
     tree, arrays = _tree.split(obj)
     if is_file:
         buffer = io.BytesIO()  # the writer seeks, which a stream cannot
         _container.write(buffer, tree, arrays)
-        buffer.seek(0)
-        shutil.copyfileobj(buffer, path)  # type: ignore[arg-type]
+        _write_all(path, buffer.getbuffer())
     else:
-        with _replacing(path) as file:
+        with _replacing(_local(path)) as file:
             _container.write(file, tree, arrays)
 
 
 def load(path: str | os.PathLike[str] | BinaryIO, *, return_numpy: bool = False) -> Any:
-    """Read a checkpoint that :func:`save` wrote.
+    """Read a checkpoint that :func:`save` wrote, or any other safetensors file.
 
-    Checksums are verified, and nothing in the file is run as code.
+    A checkpoint's checksums are verified, and nothing in a file is run as code.
 
     Parameters
     ----------
@@ -105,7 +136,7 @@ def load(path: str | os.PathLike[str] | BinaryIO, *, return_numpy: bool = False)
     -------
     object
         What was saved, on the CPU. Oarlock's tensors come back with ``stop_gradient=True``, and
-        all other arrays as NumPy arrays.
+        all other arrays as NumPy arrays. Another program's file gives a dict of its arrays.
 
     Raises
     ------
@@ -127,9 +158,11 @@ def load(path: str | os.PathLike[str] | BinaryIO, *, return_numpy: bool = False)
     """
     return_numpy = _checks.flag("return_numpy", return_numpy)
     source: Any = path
-    is_file = _is_file(path)
+    is_file = _is_file(path, "read")
     try:
-        with io.BytesIO(source.read()) if is_file else open(source, "rb") as file:
+        with io.BytesIO(source.read()) if is_file else open(_local(source), "rb") as file:
+            if _foreign.is_foreign(file):
+                return _foreign.read(file)
             return _tree.join(*_container.read(file), return_numpy)
     except _container.UnreadableError as error:
         name = "the file" if is_file else repr(os.fspath(source))

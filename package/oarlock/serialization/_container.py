@@ -12,7 +12,6 @@ import re
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -27,20 +26,19 @@ METADATA = "__metadata__"
 _BLOCK = 1 << 20
 _THREADS = 3  # one at the file, and two summing
 _DIGITS = 8  # of one checksum
-_MAGIC = b'{"__metadata__":{"oarlock.version":"'
-_OPENING = _MAGIC + b'%d","oarlock.crc32":"' % VERSION
-_DTYPES: dict[str, DType] = {
+MAGIC = b'{"__metadata__":{"oarlock.version":"'
+_OPENING = MAGIC + b'%d","oarlock.crc32":"' % VERSION
+DTYPES: dict[str, DType] = {
     "BOOL": np.dtype(bool),
     "BF16": bfloat16,
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
 _OTHER_FORMATS = {
     rb"PK\x03\x04": "a zip archive, as torch.save and numpy.savez write",
     rb"\x93NUMPY": "an array from numpy.save",
-    rb".{4}\0{4}\{": "a safetensors file from another program, for the safetensors package to read",
     rb"\x80[\x02-\x05]": "a pickle, as paddle.save writes, which could run code when loaded",
     rb"version https://git-lfs": "a Git LFS pointer, which 'git lfs pull' replaces",
 }
@@ -77,13 +75,28 @@ def _blocks(arrays: Iterable[Array]) -> list[list[Array]]:
 
 def _for_each(count: int, work: Callable[[int], None]) -> None:
     """Work through the blocks. The kernels' pool would load Numba, and be held up by the disk."""
-    # Once the interpreter is exiting, as in a save from atexit, no executor can start.
-    if count < 4 or not threading.main_thread().is_alive():
-        for index in range(count):
-            work(index)
-    else:
-        with ThreadPoolExecutor(min(pool.get_num_threads(), _THREADS)) as executor:
-            list(executor.map(work, range(count)))
+    indices, errors = iter(range(count)), list[BaseException]()
+
+    def take_turns() -> None:
+        try:
+            for index in indices:
+                if not errors:
+                    work(index)
+        except BaseException as error:
+            errors.append(error)
+
+    # An executor would refuse work once the main thread has ended. New threads may be refused too.
+    helpers = []
+    with contextlib.suppress(RuntimeError):
+        for _ in range(min(pool.get_num_threads(), _THREADS) - 1 if count >= 4 else 0):
+            helper = threading.Thread(target=take_turns)
+            helper.start()
+            helpers.append(helper)
+    take_turns()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
 
 
 def _checksum(pieces: Iterable[Any]) -> bytes:
@@ -130,10 +143,10 @@ def write(file: Any, tree: str, arrays: dict[str, Array]) -> None:
 def _check_opening(start: bytes) -> None:
     """Refuse a file that is not ours, or not of this version, by its first bytes."""
     # No header reaches 4 GB, so the upper half of its length is zero.
-    if not (bytes(4) + _MAGIC).startswith(start[4 : 8 + len(_MAGIC)]):
+    if not (bytes(4) + MAGIC).startswith(start[4 : 8 + len(MAGIC)]):
         kinds = [kind for sign, kind in _OTHER_FORMATS.items() if re.match(sign, start, re.DOTALL)]
         raise UnreadableError(": it looks like ".join(["not an Oarlock checkpoint", *kinds[:1]]))
-    version = re.match(rb'(\d+)"', start[8 + len(_MAGIC) :])
+    version = re.match(rb'(\d+)"', start[8 + len(MAGIC) :])
     if version and int(version[1]) > VERSION:
         raise UnreadableError(
             f"in a newer format: it has version {int(version[1])} and this Oarlock reads up to "
@@ -145,44 +158,48 @@ def _check_opening(start: bytes) -> None:
         raise UnreadableError("damaged: its version is unreadable")
 
 
-def _layout(entries: dict[str, Any]) -> tuple[list[tuple[str, list[int], DType]], int]:
-    """Return each array's name, shape and type, and the bytes that they take, end to end."""
+def allocate(entries: dict[str, Any], dtypes: dict[str, DType], size: int) -> dict[str, Array]:
+    """Return an empty array for each entry, having checked that end to end they fill ``size``."""
     layout, end = [], 0
     for name, entry in entries.items():
-        shape, dtype = entry["shape"], _DTYPES[entry["dtype"]]
+        shape, dtype = entry["shape"], dtypes[entry["dtype"]]
         if len(shape) > 64 or not all(type(n) is int and 0 <= n < 2**63 for n in shape):
             raise ValueError(f"the shape of {name!r}")
         if entry["data_offsets"] != [end, (end := end + math.prod(shape) * dtype.itemsize)]:
             raise ValueError(f"the offsets of {name!r}")
         layout.append((name, shape, dtype))
-    return layout, end
+    if end > size:
+        raise UnreadableError(f"truncated: its last {end - size} bytes are missing")
+    if end < size:
+        raise UnreadableError(f"damaged: {size - end} bytes follow its last array")
+    return {name: np.empty(shape, dtype) for name, shape, dtype in layout}
 
 
-def read(file: Any) -> tuple[str, dict[str, Array]]:
-    """Return what :func:`write` was given. Nothing is allocated on the header's word alone."""
+def read_header(file: Any) -> tuple[bytes, int]:
+    """Return the header and the number of bytes after it, which is where the file then stands."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
-    start = file.read(8 + len(_OPENING))
-    _check_opening(start)
-    length = int.from_bytes(start[:8], "little")
+    length = int.from_bytes(file.read(8), "little")
     if length > MAX_HEADER:
         raise UnreadableError(f"damaged: its header claims {length} bytes")
     if 8 + length > size:
         raise UnreadableError(f"truncated: it ends inside its header, after {size} bytes")
-    file.seek(8)
-    header = file.read(length)
+    return file.read(length), size - 8 - length
+
+
+def read(file: Any) -> tuple[str, dict[str, Array]]:
+    """Return what :func:`write` was given. Nothing is allocated on the header's word alone."""
+    file.seek(0)
+    _check_opening(file.read(8 + len(_OPENING)))
+    header, size = read_header(file)
+    length = len(header)
     with parsing():
         checksums = header[len(_OPENING) : header.index(b'"', len(_OPENING))]
         if checksums[:_DIGITS] != _checksum([header[len(_OPENING) + len(checksums) :]]):
             raise UnreadableError("damaged: its header does not match its checksum")
         entries = json.loads(header)
         tree = entries.pop(METADATA)["oarlock.tree"]
-        layout, needed = _layout(entries)
-        if (missing := 8 + length + needed - size) > 0:
-            raise UnreadableError(f"truncated: its last {missing} bytes are missing")
-        if missing < 0:
-            raise UnreadableError(f"damaged: {-missing} bytes follow its last array")
-        arrays = {name: np.empty(shape, dtype) for name, shape, dtype in layout}
+        arrays = allocate(entries, DTYPES, size)
     blocks, lock = _blocks(arrays.values()), threading.Lock()
 
     def read_block(index: int) -> None:

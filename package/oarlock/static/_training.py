@@ -15,6 +15,10 @@ from oarlock.tensor import Tensor
 
 Pairs: TypeAlias = list[tuple[Tensor, Tensor]]
 Update: TypeAlias = Callable[[list[tuple[Any, Any]]], object]
+NOTHING_TO_MINIMIZE = (
+    "the loss gives no gradient to any parameter of the optimizer; they may be frozen, or belong "
+    "to another copy of the model"
+)
 
 
 class UpdateOperation(Operation):
@@ -121,5 +125,7 @@ def append_minimize(
 ) -> tuple[list[Operation], Pairs]:
     """Append the gradients of ``loss`` and their update; None stands for all the parameters."""
     params_grads = append_backward(loss, parameters, no_grad_set)
+    if not params_grads:
+        raise ValueError(NOTHING_TO_MINIMIZE)
     with program_guard(program_for(loss)):
         return append_update(params_grads, update), params_grads

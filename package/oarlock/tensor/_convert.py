@@ -54,7 +54,8 @@ def as_array(name: str, data: Any, float_type: DType = float32) -> Any:
     if isinstance(data, Value):
         return contents(data)
     if devices.is_array(data):
-        array = devices.adopt(data)
+        # DLPack drops the flag with which torch negates a view, such as z.conj().imag.
+        array = devices.adopt(data.resolve_neg() if hasattr(data, "resolve_neg") else data)
     elif hasattr(data, "__array__"):
         array = np.asarray(data)
     else:

@@ -180,7 +180,11 @@ class Tensor(Value):
         >>> print(w.grad)
         None
         """
-        if set_to_zero and self._grad is not None:
+        gradient = self._grad
+        if set_to_zero and isinstance(gradient, SparseRows):  # dense zeros would list every row
+            no_values = devices.empty((0, *self._data.shape[1:]), self.dtype, self.place)
+            self._grad = SparseRows(np.zeros(0, np.int64), no_values)
+        elif set_to_zero and gradient is not None:
             self._grad = devices.zeros(self._data.shape, self.dtype, self.place)
         else:
             self._grad = None

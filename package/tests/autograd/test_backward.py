@@ -179,3 +179,25 @@ def test_a_step_between_forward_and_backward_is_an_error():
     optimizer.minimize(first)
     with pytest.raises(RuntimeError, match="optimizer step"):
         second.backward()
+
+
+@pytest.mark.parametrize(
+    "through",
+    [
+        lambda batch: batch,
+        lambda batch: ol.reshape(batch, [2, 2]),
+        lambda batch: ol.reshape(batch, [4]).reshape([2, 2]),
+        lambda batch: ol.transpose(batch, [0, 1]),
+        lambda batch: ol.cast(batch, "float32"),
+        lambda batch: ol.concat([batch]),
+        lambda batch: ol.sum(batch[None], axis=0),
+        lambda batch: ol.nn.functional.relu(batch),
+    ],
+)
+def test_refilling_a_batchs_buffer_does_not_change_its_gradient(through):
+    batch, w = np.array([[1, 2], [3, 4]], np.float32), ol.Parameter(np.ones((2, 2), np.float32))
+    given = through(batch)
+    loss = (w * given).sum()
+    batch[...] = 9
+    loss.backward()
+    assert w.grad.tolist() == [[1, 2], [3, 4]]

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import oarlock as ol
 from oarlock._backend import cache
+from oarlock._backend.fingerprint import Fingerprint
 from tests.processes import python
 
 PROGRAM = """
@@ -79,3 +81,70 @@ def test_a_new_optimizer_sees_a_global_that_changed_in_this_process(monkeypatch)
         w = np.zeros(1)
         Own(1.0, [w]).apply_gradients([(w, np.ones(1))])
         assert w[0] == -factor
+
+
+def own(rule):
+    weight = np.zeros(1)
+    optimizer = type("Own", (ol.optimizer.Optimizer,), {"rule": staticmethod(rule)})(1.0, [weight])
+    return lambda: optimizer.apply_gradients([(weight, np.ones(1))]) or weight[0]
+
+
+def test_a_rule_is_compiled_from_the_values_that_it_was_fingerprinted_with():
+    config, table = types.ModuleType("config"), np.array([2.0])
+    config.inner = types.ModuleType("inner")
+    exec("GAIN = 2.0\ndef gain():\n    return GAIN", vars(config))
+    config.inner.GAIN, pair = 2.0, (table, 0)
+    rules = [
+        lambda p, g, s, c: (p - config.GAIN, s),
+        lambda p, g, s, c: (p - config.gain(), s),
+        lambda p, g, s, c: (p - config.inner.GAIN, s),
+        lambda p, g, s, c: (p - table[0], s),
+        lambda p, g, s, c: (p - pair[0][0], s),
+    ]
+    earlier = list(map(own, rules))
+    config.GAIN = config.inner.GAIN = table[0] = 3.0
+    assert [step() for step in earlier] == [-2] * len(rules)
+    assert [own(rule)() for rule in rules] == [-3] * len(rules)
+
+
+@pytest.mark.parametrize(
+    "decorator",
+    ["numba.vectorize", "numba.njit", "numba.cfunc('float64(float64)')"],
+    ids=["vectorize", "njit", "cfunc"],
+)
+def test_a_helper_that_cannot_be_fingerprinted_is_never_stored(decorator, tmp_path):
+    (tmp_path / "main.py").write_text(PROGRAM)
+    for factor in 2.0, 3.0:
+        helper = f"@{decorator}\ndef scaled(value):\n    return value * {factor}\n"
+        (tmp_path / "helpers.py").write_text(f"import numba\nSHIFT = 0.0\n{helper}")
+        assert float(python("-B", tmp_path / "main.py")) == -factor
+
+
+def test_an_entry_is_not_written_if_it_is_incomplete_or_the_source_has_changed(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("OARLOCK_CACHE_DIR", str(tmp_path))
+    cache.Entry(Fingerprint("a", complete=False), "target").write(b"code")
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "_sources", lambda: "upgraded")
+        cache.Entry(Fingerprint("a", complete=True), "target").write(b"code")
+    assert not os.listdir(tmp_path)
+    (entry := cache.Entry(Fingerprint("a", complete=True), "target")).write(b"code")
+    assert entry.read() == b"code"
+
+
+def test_all_of_our_own_kernels_can_be_stored():
+    program = """
+import numpy as np, oarlock as ol
+from oarlock._backend import cache
+from tests.optimizer.common import OPTIMIZERS, normal, trained
+made = cache.Entry.__init__
+def noted(self, identity, target):
+    print(identity.complete)
+    made(self, identity, target)
+cache.Entry.__init__ = noted
+for cls in OPTIMIZERS:
+    trained(cls, normal([(3, 2)], 0, ol.bfloat16), grad_clip=ol.nn.ClipGradByGlobalNorm(1))
+ol.matmul(*[ol.ones([3, 3], "float16")] * 2), ol.randperm(5000)
+"""
+    assert set(python("-c", program).split()) == {"True"}

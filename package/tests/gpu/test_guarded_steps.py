@@ -65,7 +65,8 @@ def test_a_scaler_skips_and_backs_off_as_on_the_cpu(offload):
         weight = ol.Parameter(devices.move(np.ones(3, np.float16), place))
         optimizer = SGD(0.25, [weight], offload=offload)
         scaler = ol.amp.GradScaler(init_loss_scaling=4.0, decr_every_n_nan_or_inf=1)
-        for scaled, value in (True, 4.0), (True, np.inf), (False, 1.0), (True, 2.0):
+        for scaled, value in (True, 1.0), (True, np.inf), (False, 1.0), (True, 1.0):
+            value = scaler.scale(value) if scaled else value
             weight.grad = devices.move(np.full(3, value, np.float16), place)
             if scaled:
                 scaler.step(optimizer)

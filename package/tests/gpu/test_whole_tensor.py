@@ -101,5 +101,5 @@ def test_lbfgs_takes_memory_only_for_the_pairs_that_it_has():
         return loss
 
     optimizer.step(closure)
-    assert len(optimizer._history.products) == 3
-    assert len(optimizer._history.moves) == 4
+    assert len(optimizer._descent.history.products) == 3
+    assert len(optimizer._descent.history.moves) == 4

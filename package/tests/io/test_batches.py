@@ -10,27 +10,7 @@ import oarlock as ol
 from oarlock.io import BatchSampler, DistributedBatchSampler, RandomSampler
 
 from . import reference
-
-VARIABLES = {
-    "paddle": ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
-    "torchrun": ("RANK", "WORLD_SIZE"),
-    "Open MPI": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    "MPICH": ("PMI_RANK", "PMI_SIZE"),
-    "srun": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-}
-
-
-@pytest.fixture
-def launch(monkeypatch):
-    for names in VARIABLES.values():
-        for name in names:
-            monkeypatch.delenv(name, raising=False)
-
-    def launch(launcher, *values):
-        for name, value in zip(VARIABLES[launcher], values, strict=True):
-            monkeypatch.setenv(name, str(value))
-
-    return launch
+from .launchers import VARIABLES
 
 
 def chunks(items, size, drop_last=False):

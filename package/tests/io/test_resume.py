@@ -70,7 +70,7 @@ def test_each_pass_that_starts_is_an_epoch():
     iter(sampler)
     assert take(sampler, 3) == orders[0][:3]
     assert list(zip(sampler, sampler, strict=True)) == list(zip(*orders[1:3], strict=True))
-    assert sampler.state_dict() == {"seed": 0, "epoch": 3, "position": 0}
+    assert sampler.state_dict().items() > {"seed": 0, "epoch": 3, "position": 0}.items()
 
 
 def test_set_epoch_keeps_a_loaded_position_in_that_epoch_alone():
@@ -85,7 +85,7 @@ def test_the_latest_of_seed_and_load_wins():
     sampler, state = RandomSampler(range(20)), {"seed": 0, "epoch": 2, "position": 5}
     ol.seed(1)
     sampler.set_state_dict(state)
-    assert sampler.state_dict() == state
+    assert sampler.state_dict().items() > state.items()
     ol.seed(1)
     assert len(list(sampler)) == 20
 
@@ -112,7 +112,7 @@ def test_a_bad_state_changes_nothing(state, message):
     sampler = RandomSampler(range(5), generator=0)
     with pytest.raises(ValueError, match=message):
         sampler.set_state_dict(state)
-    assert sampler.state_dict() == {"seed": 0, "epoch": 0, "position": 0}
+    assert sampler.state_dict() == RandomSampler(range(5), generator=0).state_dict()
 
 
 def test_a_users_sampler_keeps_its_own_state_or_has_none():

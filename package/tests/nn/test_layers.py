@@ -167,3 +167,32 @@ def test_relu_passes_nothing_back_where_it_is_off():
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(ol.ones([2, 3]))
+
+
+@pytest.mark.parametrize("fill", [-np.inf, np.nan])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"weight": [1.0, 2.0]},
+        {"label_smoothing": 0.1},
+        {"weight": [1.0, 2.0], "reduction": "sum"},
+    ],
+    ids=str,
+)
+def test_an_ignored_row_has_no_say_whatever_it_holds(fill, options):
+    def run(scores, labels):
+        x = ol.Parameter(scores)
+        loss = ol.nn.functional.cross_entropy(x, labels, **options)
+        loss.backward()
+        return loss.item(), x.grad.tolist()
+
+    loss, gradient = run([[0.5, 2.0]], [1])
+    assert run([[0.5, 2.0], [fill, fill]], [1, -100]) == (loss, [*gradient, [0, 0]])
+
+
+def test_nor_has_a_row_whose_class_weighs_nothing():
+    x = ol.Parameter([[0.0, 0.0], [-np.inf, 0.0]])
+    loss = ol.nn.functional.cross_entropy(x, [1, 0], weight=[0.0, 1.0])
+    loss.backward()
+    assert (loss.item(), x.grad.tolist()) == (pytest.approx(np.log(2)), [[0.5, -0.5], [0, 0]])

@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import random
 from typing import NamedTuple
 
 import numba
@@ -52,6 +53,12 @@ def test_the_new_state_may_be_a_named_tuple():
     assert stepped(rule=rule, slots=(Slot("a"), Slot("b"))) == ([1, 1], [[1, -1], [1, 1]])
 
 
+@pytest.mark.parametrize("name", ["rescale_grad", "transform"])
+def test_a_setting_may_have_a_name_that_another_optimizer_uses(name):
+    coefficients = eval(f"lambda rate, step, {name}=0.5: (rate * {name},)")
+    assert stepped(coefficients=coefficients) == ([0.75, 1.25], [])
+
+
 def test_a_rule_may_be_compiled_already():
     assert stepped(rule=staticmethod(numba.njit(descend))) == ([0.5, 1.5], [])
 
@@ -86,7 +93,27 @@ def positive(value):
     return value
 
 
+def noisy(value):
+    return value + np.random.normal()  # noqa: NPY002
+
+
+def recursive(value):
+    return value if value < 1 else recursive(value / 2)
+
+
+gauss, compiled_noisy, compiled_positive = random.gauss, numba.njit(noisy), numba.njit(positive)
+
 FAULTS = [
+    ({"rule": lambda p, g, s, c: (p - noisy(g), s)}, "noisy draws random numbers"),
+    ({"rule": lambda p, g, s, c: (p - compiled_noisy(g), s)}, "noisy draws random numbers"),
+    ({"rule": lambda p, g, s, c: (p - gauss(0.0, 1.0), s)}, "draws random numbers"),
+    ({"coefficients": lambda rate, step: (random.random(),)}, "draws random numbers"),
+    ({"rule": lambda p, g, s, c: (p - compiled_positive(g), s)}, "may not raise or assert"),
+    ({"rule": lambda p, g, s, c: (p - recursive(g), s)}, "may not call itself"),
+    ({"direction": staticmethod(lambda p, g, s, c: g)}, "may define direction only if"),
+    ({"coefficients": lambda rate, step, param_norm, direction_norm: (rate,)}, "direction"),
+    ({"coefficients": lambda rate, step, regularizer=1.0: (rate,)}, "setting 'regularizer'"),
+    ({"coefficients": lambda rate, step, offload=1.0: (rate,)}, "setting 'offload'"),
     ({"slots": ("mean",)}, "tuple of Slot"),
     ({"slots": Slot("mean")}, "tuple of Slot"),
     ({"rule": lambda self, p, g, s, c: (p, s)}, "rule as a staticmethod"),

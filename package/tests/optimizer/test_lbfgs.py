@@ -2,6 +2,7 @@
 
 import copy
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -234,3 +235,43 @@ def test_misuse_is_refused(call, error, message):
     with pytest.raises(error, match=message):
         call(x)
     assert x.tolist() == list(recorded.ROSENBROCK_START)
+
+
+@each_search
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("scale", [1e-6, 1e-9, 1e-14])
+@pytest.mark.parametrize("first", [0.0, 100.0])
+def test_a_tiny_loss_is_minimized_in_one_step(search, dtype, scale, first):
+    x = ol.Parameter(np.array([first], dtype))
+    LBFGS(parameters=[x], **search).step(closure_for(lambda x: scale * bowl(x), x))
+    assert x.item() == pytest.approx(3, abs=1e-4)
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e-6, 0), (1e-12, 0), (1e-6, 1)])
+def test_so_is_a_tiny_rosenbrock_function(scale, offset):
+    x = ol.Parameter(np.array([-1.2, 1.0]))
+    optimizer = LBFGS(max_iter=200, parameters=[x], **WOLFE)
+    optimizer.step(closure_for(lambda x: scale * rosenbrock(x) + offset, x))
+    np.testing.assert_allclose(x.numpy(), 1, atol=1e-2)
+
+
+def test_it_forgets_a_curvature_that_leads_nowhere():
+    x = ol.Parameter(np.array([1.0, 2.0]))
+    optimizer = LBFGS(max_iter=50, parameters=[x], **WOLFE)
+    optimizer.step(closure_for(lambda x: 1e15 * (x * x).sum(), x))
+    for _ in range(2):
+        optimizer.step(closure_for(bowl, x))
+    np.testing.assert_allclose(x.numpy(), 3, atol=1e-6)
+
+
+def test_a_move_that_float16_cannot_hold_is_not_made():
+    x = ol.Parameter(np.array([60000], np.float16))
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        LBFGS(1e4, 1, parameters=[x]).step(closure_for(lambda x: -x.astype("float32").sum(), x))
+    assert x.item() == 60000
+
+
+def test_the_guide_says_that_the_threads_of_blas_decide_its_last_bits():
+    guide = (Path(__file__).parents[3] / "docs/guides/checkpoints.md").read_text("utf-8")
+    exception = next(part for part in guide.split("\n\n") if "BLAS" in part)
+    assert all(word in exception for word in ("LBFGS", "Muon", "OMP_NUM_THREADS"))

@@ -82,7 +82,8 @@ def test_a_state_that_does_not_fit_is_refused_whole(damage, message):
 
 def test_amsgrad_starts_its_maximum_from_a_plain_checkpoints_second_moment():
     saved, (optimizer, _) = stepped(AdamW)[0].state_dict(), stepped(AdamW, amsgrad=True)
-    optimizer.set_state_dict(saved)
+    with pytest.warns(UserWarning, match="amsgrad was False and is True"):
+        optimizer.set_state_dict(saved)
     assert_identical(
         optimizer.state_dict()["state"]["a"]["moment2_max"], saved["state"]["a"]["moment2"]
     )

@@ -120,7 +120,10 @@ def test_a_parameter_whose_memory_was_freed_is_refused(free):
 
 def test_paddles_names_reach_callbacks_but_not_checkpoints():
     first, second, asked = mlp(), mlp(), []
-    saved = ol.optimizer.AdamW(parameters=first.parameters(), apply_decay_param_fun=asked.append)
+    with pytest.warns(UserWarning, match="matched no parameter"):
+        saved = ol.optimizer.AdamW(
+            parameters=first.parameters(), apply_decay_param_fun=asked.append
+        )
     assert asked == [p.name for p in first.parameters()]
     train(first, saved, 2)
     second.set_state_dict(first.state_dict())

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.numpy
 
 import oarlock as ol
 from tests.serialization.common import forge, python
@@ -57,12 +56,11 @@ def test_extra_bytes_are_damage():
         (pickle.dumps({"w": [1.0]}), "a pickle"),
         (written(np.savez), "a zip archive"),
         (written(np.save), "numpy.save"),
-        (safetensors.numpy.save({"w": np.ones(3)}), "a safetensors file from another program"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (b"<!DOCTYPE html>", ""),
         (b"hello", ""),
     ],
-    ids=["pickle", "npz", "npy", "safetensors", "lfs", "html", "short"],
+    ids=["pickle", "npz", "npy", "lfs", "html", "short"],
 )
 def test_a_foreign_file_is_recognized(content, kind):
     assert refusal(content).startswith("not an Oarlock checkpoint")

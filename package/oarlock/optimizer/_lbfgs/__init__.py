@@ -1,35 +1,20 @@
 """L-BFGS."""
 
-import math
 import reprlib
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
-from oarlock import _checks
+from oarlock import _checks, _signals
 from oarlock._backend import devices, engine
+from oarlock.optimizer import _identity
 from oarlock.optimizer._base import Decay, Optimizer, Rate
 from oarlock.optimizer._declarations import non_negative
 from oarlock.optimizer._groups import Member
 from oarlock.optimizer._lbfgs import checkpoint
-from oarlock.optimizer._lbfgs.history import History
-from oarlock.optimizer._lbfgs.objective import Objective, Sample, Space, peak
-from oarlock.optimizer._lbfgs.search import Trial, strong_wolfe
+from oarlock.optimizer._lbfgs.descent import Descent, Limits, NotFinite
+from oarlock.optimizer._lbfgs.objective import Objective, Space
 from oarlock.optimizer._sgd import SGD
-
-
-@np.errstate(all="ignore")
-def _slope(sample: Sample, direction: Any) -> float:
-    return float(sample.gradient @ direction)
-
-
-@np.errstate(all="ignore")
-def _moved(sample: Sample, direction: Any, size: float) -> Any:
-    master = direction * size
-    master += sample.master
-    return master
 
 
 class LBFGS(Optimizer):
@@ -41,8 +26,12 @@ class LBFGS(Optimizer):
 
     :math:`H` estimates the inverse Hessian from recent changes of the weights and the gradient.
     The size :math:`\alpha` is the learning rate, or what a line search finds from there; the first
-    is divided by the 1-norm of the gradient, if that is above 1. All parameters form one vector,
-    which is float32 for 16-bit ones.
+    is divided by the 1-norm of the gradient if that is above 1, and raised if the loss is tiny. All
+    parameters form one vector, which is float32 for 16-bit ones.
+
+    The tolerances on the gradient and the loss shrink with a loss whose curvature is below 1, so
+    its scale does not decide where a step ends. If the estimate stops leading downhill, it is
+    forgotten.
 
     Parameters
     ----------
@@ -97,26 +86,30 @@ class LBFGS(Optimizer):
         grad_clip: None = None,
         name: str | None = None,
     ) -> None:
-        self._max_iter = _checks.integer("max_iter", max_iter, at_least=1)
-        max_eval = self._max_iter * 5 // 4 if max_eval is None else max_eval
-        self._max_eval = _checks.integer("max_eval", max_eval, at_least=1)
-        self._tolerance_grad = non_negative("tolerance_grad", tolerance_grad)
-        self._tolerance_change = non_negative("tolerance_change", tolerance_change)
-        self._history_size = _checks.integer("history_size", history_size, at_least=1)
+        max_iter = _checks.integer("max_iter", max_iter, at_least=1)
+        max_eval = max_iter * 5 // 4 if max_eval is None else max_eval
+        limits = Limits(
+            max_iter=max_iter,
+            max_eval=_checks.integer("max_eval", max_eval, at_least=1),
+            tolerance_grad=non_negative("tolerance_grad", tolerance_grad),
+            tolerance_change=non_negative("tolerance_change", tolerance_change),
+            history_size=_checks.integer("history_size", history_size, at_least=1),
+            searches=line_search_fn is not None,
+        )
         if line_search_fn not in (None, "strong_wolfe"):
             wrong = reprlib.repr(line_search_fn)
             raise ValueError(f"line_search_fn must be 'strong_wolfe' or None, not {wrong}")
         if parameters is None:
             raise ValueError("LBFGS needs its parameters from the start; pass parameters=")
-        self._searches = line_search_fn is not None
-        self._history: History | None = None
-        self._master: Any = None
+        self._descent = Descent(limits)
         super().__init__(learning_rate, parameters, weight_decay, grad_clip=grad_clip, name=name)
 
     def _entry(self, member: Member, array: Any, options: dict[str, Any]) -> engine.Entry:
         entry = super()._entry(member, array, options)
         if entry.limits != engine.Limits():
             raise ValueError("LBFGS takes no grad_clip; use line_search_fn='strong_wolfe' instead")
+        if entry.lazy or entry.low_precision or not entry.multi_precision:
+            raise ValueError("LBFGS has no lazy_mode, multi_precision or use_lowprecision_moment")
         if entry.rate_factor != 1:
             raise ValueError(
                 f"LBFGS moves all parameters at one rate, but {entry.name} has the learning_rate "
@@ -166,87 +159,35 @@ class LBFGS(Optimizer):
         with self._stepper.lock:
             space, rate = self._space(), self.get_lr()
             objective = Objective(space, self._stepper.holder, closure)
-            with devices.using(space.place):
-                if self._history:
-                    self._history.relocate(space.place, space.real)
-                start = objective.start(self._master)
-                self._master = start.master
-                try:
-                    finite = start.loss < math.inf and self._descend(objective, start, rate)
-                finally:  # the parameters may be at a trial that was rejected or that raised
-                    objective.store(self._master)
-            if not finite:
+            try:
+                with devices.using(space.place):
+                    if self._descent.history:
+                        self._descent.history.relocate(space.place, space.real)
+                    self._descent.run(objective, rate)
+            except NotFinite:
                 self._stepper.skipped += 1
                 message = "the loss or a gradient was not finite, so LBFGS kept the last good point"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         return objective.first_result
 
-    def _descend(self, objective: Objective, here: Sample, rate: float) -> bool:
-        """Iterate, keeping each accepted point in ``_master``, and say whether all was finite."""
-        tolerance = self._tolerance_change
-        for iteration in range(1, self._max_iter + 1):
-            if here.steepest <= self._tolerance_grad:
-                break
-            direction, size = self._proposal(here, rate)
-            slope, reach = _slope(here, direction), peak(direction)
-            if not math.isfinite(slope):
-                return False
-            if slope >= -tolerance or not size:
-                break
-            if self._searches:
-                size, there = self._search(objective, here, direction, size, tolerance / reach)
-            elif iteration == self._max_iter:  # the next step starts by evaluating this point
-                self._master = _moved(here, direction, size)
-                break
-            else:
-                there = objective.sample(_moved(here, direction, size))
-            if there.loss == math.inf:
-                return False
-            self._master, change, here = there.master, abs(there.loss - here.loss), there
-            if objective.calls >= self._max_eval or size * reach <= tolerance or change < tolerance:
-                break
-        return True
-
-    def _proposal(self, here: Sample, rate: float) -> tuple[Any, float]:
-        """Return a direction, and the size of step to try along it."""
-        if self._history is None:
-            self._history = History.starting_at(here.point, here.gradient)
-            rate /= max(1.0, float(abs(here.gradient).sum()))
-        else:
-            self._history.advance(here.point, here.gradient, self._history_size)
-        direction = self._history.direction()
-        for span in here.idle:
-            direction[span] = 0
-        return direction, rate
-
-    @staticmethod
-    def _search(
-        objective: Objective, here: Sample, direction: Any, size: float, resolution: float
-    ) -> tuple[float, Sample]:
-        def attempt(size: float) -> Trial:
-            sample = objective.sample(_moved(here, direction, size))
-            return Trial(size, sample.loss, _slope(sample, direction), sample)
-
-        start = Trial(0.0, here.loss, _slope(here, direction), here)
-        found = strong_wolfe(attempt, start, size, resolution)
-        return found.size, found.sample
-
     def state_dict(self) -> dict[str, Any]:
         with self._stepper.lock:
             plain = super().state_dict()
-            if self._history is None:
+            history, master = self._descent.history, self._descent.master
+            if history is None:
                 return plain
-            return plain | checkpoint.snapshot(self._space(), self._history, self._master)
+            return plain | checkpoint.snapshot(self._space(), history, master)
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         history = master = None
-        with self._stepper.lock:
+        with self._stepper.lock, _signals.deferred():
             if isinstance(state_dict, Mapping) and "history" in state_dict:
+                _identity.check_kind(state_dict.get("kind"), type(self))
                 state_dict = dict(state_dict)
                 state, shared = state_dict.get("state"), state_dict.pop("history")
                 history, master = checkpoint.restored(
-                    self._space(), state, shared, self._history_size
+                    self._space(), state, shared, self._descent.limits.history_size
                 )
                 state_dict["state"] = super().state_dict()["state"]
             super().set_state_dict(state_dict)
-            self._history, self._master = history, master
+            self._descent = Descent(self._descent.limits, history, master)

@@ -1,6 +1,7 @@
 """The recent moves and changes of gradient, which stand for the inverse Hessian."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -51,6 +52,14 @@ class History:
         for name in ("point", "gradient", "moves", "changes"):
             setattr(self, name, devices.move(getattr(self, name), place).astype(dtype, copy=False))
 
+    @functools.cached_property
+    def curvature(self) -> float:
+        """The size of the Hessian along the newest pair, or 0 if there is none."""
+        if not len(self.products):
+            return 0.0
+        newest = self.changes[self._rows()[-1]]
+        return float(newest @ newest) / float(self.products[-1, -1])
+
     def _rows(self) -> Array:
         """Return the row of each pair, oldest first."""
         count = len(self.products)
@@ -86,6 +95,7 @@ class History:
             row = self._free_row(limit)
             self.moves[row], self.changes[row] = move, change
             self.products = products[-limit:, -limit:]
+            vars(self).pop("curvature", None)
         self.point, self.gradient, self.projections = point, gradient, projections
 
     @np.errstate(all="ignore")
@@ -95,11 +105,11 @@ class History:
         if not len(rows):
             return -self.gradient
         moves, changes = self.moves[: len(rows)], self.changes[: len(rows)]
-        ages, newest = rows.argsort(), changes[rows[-1]]
+        ages = rows.argsort()
         first = _solved(products, self.projections)
         direction = _beside(first[ages], moves) @ changes
         direction -= self.gradient
-        direction *= float(products[-1, -1]) / float(newest @ newest)
+        direction *= 1 / self.curvature
         wanted = products.diagonal() * first + _on_host(changes @ direction)[rows]
         second = _solved(products.T[::-1, ::-1], wanted[::-1])[::-1]
         direction -= _beside(second[ages], moves) @ moves

@@ -43,6 +43,14 @@ class Space:
             part[...] = 0 if array is None else array
         return vector
 
+    def can_hold(self, vector: Any) -> bool:
+        """Say whether every parameter would be finite with its share of a vector."""
+        if not self.rounds:
+            return math.isfinite(peak(vector))
+        pairs = zip(self.spans, self.entries, strict=True)
+        with np.errstate(over="ignore"):
+            return all(np.isfinite(e.array.dtype.type(peak(vector[at]))) for at, e in pairs)
+
     def point(self) -> Any:
         """Return the parameters as they are stored."""
         return self.joined([entry.array for entry in self.entries])
@@ -130,5 +138,6 @@ class Objective:
                 gradient[span] += entry.l1 * sign + entry.l2 * weights
         idle = [span for span, array in zip(space.spans, arrays, strict=True) if array is None]
         steepest = peak(gradient)
-        loss = loss if math.isfinite(loss + steepest) else math.inf
+        finite = math.isfinite(loss + steepest + (peak(point) if space.rounds else 0))
+        loss = loss if finite else math.inf
         return Sample(master, point, loss, gradient, steepest, idle)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock import _checks
+from oarlock import _checks, _signals
 from oarlock.optimizer.lr import _arguments
 
 
@@ -21,6 +21,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return copy.deepcopy(value)
+
+
+def _definer(cls: type, method: str) -> type:
+    return next(each for each in cls.__mro__ if method in vars(each))
 
 
 class LRScheduler:
@@ -60,6 +64,8 @@ class LRScheduler:
     base_lr: float
     last_lr: float
     last_epoch: float
+    #: Whether the rate follows from the epoch and the arguments alone, if `get_lr` is Oarlock's.
+    _is_curve = True
 
     def __init__(
         self, learning_rate: float = 0.1, last_epoch: int = -1, verbose: bool = False
@@ -154,13 +160,13 @@ class LRScheduler:
         ...     def state_keys(self):
         ...         super().state_keys()
         ...         self.keys.append("spent")
-        >>> Budgeted(0.5).state_dict()
-        {'last_epoch': 0, 'last_lr': 0.5, 'spent': 0.5}
+        >>> Budgeted(0.5).state_dict()["spent"]
+        0.5
         """
         self.keys = ["last_epoch", "last_lr"]
 
     def state_dict(self) -> dict[str, Any]:
-        """Return a snapshot of the scheduler's progress, without its constructor's arguments.
+        """Return a snapshot of the scheduler's progress, and of what kind it is.
 
         Returns
         -------
@@ -173,13 +179,28 @@ class LRScheduler:
         >>> scheduler = ol.optimizer.lr.ExponentialDecay(1.0, gamma=0.5)
         >>> scheduler.step()
         >>> scheduler.state_dict()
-        {'last_epoch': 1, 'last_lr': 0.5}
+        {'kind': 'ExponentialDecay', 'last_epoch': 1, 'last_lr': 0.5}
         """
         self.state_keys()
-        return {key: _plain(getattr(self, key)) for key in self.keys}
+        return self._origin() | {key: _plain(getattr(self, key)) for key in self.keys}
+
+    def _origin(self) -> dict[str, Any]:
+        """Return the kind, and the arguments too where the rate cannot simply be computed anew."""
+        cls = type(self)
+        origin: dict[str, Any] = {"kind": _definer(cls, "get_lr").__name__}
+        ours = all(
+            _definer(cls, name).__module__.startswith("oarlock.") for name in ("get_lr", "step")
+        )
+        if not (ours and self._is_curve):
+            origin["arguments"] = {
+                name: value
+                for name, value in vars(self).items()
+                if type(value) in (int, float, str) and name not in self.keys
+            }
+        return {key: value for key, value in origin.items() if key not in self.keys}
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continue from a snapshot of a scheduler that was built with the same arguments.
+        """Continue from a snapshot, on the curve of the arguments that this scheduler has now.
 
         Parameters
         ----------
@@ -189,7 +210,8 @@ class LRScheduler:
         Raises
         ------
         ValueError
-            If a key is missing or unknown, or a value is out of range. Nothing is changed.
+            If another kind of scheduler saved it, a key is missing or unknown, or a value is out of
+            range. Nothing is changed.
 
         Examples
         --------
@@ -203,14 +225,47 @@ class LRScheduler:
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, not {reprlib.repr(state_dict)}")
         # A subclass may add keys by overriding state_dict(), and restore them after this call.
-        expected = self.state_dict().keys()
-        if state_dict.keys() != expected:
+        now, origin = self.state_dict(), self._origin()
+        if "kind" in origin and state_dict.get("kind", origin["kind"]) != origin["kind"]:
+            raise ValueError(
+                f"state_dict was saved by {state_dict['kind']}, not {origin['kind']}; to go on "
+                "with another schedule, give it last_epoch in place of a state"
+            )
+        expected = [key for key in now if key not in origin]
+        if state_dict.keys() - {"kind", "arguments"} != set(expected) - {"kind", "arguments"}:
             raise ValueError(
                 f"state_dict has the keys {reprlib.repr(list(state_dict))}, but this "
-                f"{type(self).__name__} needs {list(expected)}: build the scheduler as it was "
+                f"{type(self).__name__} needs {expected}: build the scheduler as it was "
                 "when the state was saved"
             )
-        self._restore(state_dict)
+        with _signals.deferred():
+            attributes = dict(vars(self))
+            self._restore(state_dict)
+            try:
+                rate = self._resumed_rate(state_dict.get("arguments"), origin, len(expected) > 2)
+                self.last_lr = _arguments.rate(f"the rate at epoch {self.last_epoch}", rate)
+            except BaseException:
+                self._restore(now)
+                vars(self).update(attributes)
+                raise
+
+    def _resumed_rate(self, saved: Any, origin: dict[str, Any], remembers: bool) -> float:
+        """Return the rate of the restored epoch, given the arguments that it was saved with."""
+        if "arguments" not in origin and "arguments" not in self.keys:
+            return self.get_lr()
+        if not isinstance(saved, Mapping) or saved == origin.get("arguments", saved):
+            return self.last_lr
+        if not remembers:
+            # If copies with other last rates agree, the rate does not depend on the past.
+            rates = set()
+            for last in self.last_lr, 2 * self.last_lr + 1:
+                twin = copy.copy(self)
+                twin.last_lr = last
+                rates.add(float(twin.get_lr()))
+            if len(rates) == 1:
+                return rates.pop()
+        base = saved.get("base_lr")
+        return self.last_lr * (self.base_lr / base) if base else self.last_lr
 
     def _restore(self, state_dict: Mapping[str, Any]) -> None:
         for key, value in self._checked_state(state_dict).items():

@@ -64,6 +64,8 @@ class ReduceOnPlateau(LRScheduler):
     1.0 0.05
     """
 
+    _is_curve = False
+
     def __init__(
         self,
         learning_rate: float,
@@ -139,6 +141,12 @@ class ReduceOnPlateau(LRScheduler):
 
     def get_lr(self) -> float:
         return self.last_lr
+
+    def _resumed_rate(self, saved: Any, origin: dict[str, Any], remembers: bool) -> float:
+        if isinstance(saved, Mapping) and saved.get("mode", self.mode) != self.mode:
+            raise ValueError(f"state_dict was saved with mode={saved['mode']!r}; use the same")
+        rate = super()._resumed_rate(saved, origin, remembers)
+        return max(rate, min(self.min_lr, self.base_lr))
 
     def state_keys(self) -> None:
         self.keys = ["last_epoch", "last_lr", "best", "num_bad_epochs", "cooldown_counter"]

@@ -66,7 +66,7 @@ def test_a_refused_step_changes_nothing(epoch):
     scheduler = lr.LambdaDecay(0.1, {0: 1, 1: -1.0, 2: math.inf}.__getitem__)
     with pytest.raises((TypeError, ValueError, KeyError)):
         scheduler.step(epoch)
-    assert scheduler.state_dict() == {"last_epoch": 0, "last_lr": 0.1}
+    assert scheduler.state_dict() == {"kind": "LambdaDecay", "last_epoch": 0, "last_lr": 0.1}
 
 
 def warmup():
@@ -124,7 +124,7 @@ def test_a_subclasss_state_is_copied_both_ways():
     first.step()
     second.set_state_dict(state)
     second.step()
-    assert state == {"last_epoch": 1, "last_lr": 0.5, "seen": [0, 1]}
+    assert state.items() > {"last_epoch": 1, "last_lr": 0.5, "seen": [0, 1]}.items()
     assert second.state_dict() == first.state_dict()
 
 

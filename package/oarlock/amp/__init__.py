@@ -5,17 +5,14 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
-from oarlock import _checks
-from oarlock._backend import devices
+from oarlock import _checks, _signals
 from oarlock._dtypes import float16
+from oarlock.amp import _gradients
+from oarlock.amp._ledger import Ledger
 from oarlock.optimizer import Optimizer
 from oarlock.optimizer._checkpoint import check_keys
 from oarlock.optimizer._frameworks import framework_of
-from oarlock.optimizer._holders import cleaned
-from oarlock.tensor import SparseRows, Tensor
-from oarlock.tensor._convert import widen
+from oarlock.tensor import Tensor
 
 __all__ = ["GradScaler"]
 
@@ -38,29 +35,14 @@ def _checked(optimizer: Any) -> Optimizer:
     return optimizer
 
 
-@np.errstate(all="ignore")
-def _unscale(parameter: Any, gradient: Any, factor: float) -> bool:
-    """Multiply the cleaned gradient that a parameter holds, and say whether it is finite."""
-    sparse = isinstance(gradient, SparseRows)
-    values = gradient.values if sparse else gradient
-    place = devices.place_of(values)
-    with devices.using(place):
-        result = devices.mark(widen(values) * factor, place)
-        finite = bool(devices.namespace(result).isfinite(result).all())
-        if isinstance(parameter, Tensor):
-            parameter.grad = SparseRows(gradient.rows, result) if sparse else result
-        elif framework_of(parameter) == "torch":  # its sparse forms may have been copied
-            parameter.grad.mul_(factor)
-        else:
-            values[...] = result
-    return finite
-
-
 class GradScaler:
     """Multiply the loss by a scale that adapts, so that small float16 gradients survive.
 
     The optimizer unscales and checks the gradients inside its own step, and skips the step if any
     has overflowed. The scale never shrinks below 1; a step skipped at 1 gives a warning.
+
+    Gradients are unscaled by the scale that they carry, even if :meth:`update` has since changed
+    it. A step on gradients that were never scaled is refused.
 
     Parameters
     ----------
@@ -114,6 +96,7 @@ class GradScaler:
         use_dynamic_loss_scaling: bool = True,
     ) -> None:
         self._enabled = _checks.flag("enable", enable)
+        self._ledger = Ledger()
         self.set_state_dict(
             {
                 "scale": _CHECKS["scale"]("init_loss_scaling", init_loss_scaling),
@@ -169,7 +152,28 @@ class GradScaler:
             return var
         if str(getattr(var, "dtype", "")).endswith("float16"):  # as every framework spells both
             var = var.float() if framework_of(var) == "torch" else var.astype("float32")
-        return var * self._scale()
+        scale = self._scale()
+        scaled = var * scale
+        self._ledger.change_scale(scale)
+        return self._ledger.watched(scaled)
+
+    def _factor(self, optimizer: Optimizer) -> float:
+        """Return the factor that unscales an optimizer's gradients, or refuse them."""
+        ledger, stepper = self._ledger, optimizer._stepper
+        ledger.check_unmixed(stepper)
+        if ledger.scale is not None and ledger.has_scaled(stepper):
+            return 1 / ledger.scale
+        # Being scaled makes no difference at a scale of 1, to zeros, or after an overflow.
+        if (
+            self._scale() != 1
+            and _gradients.any_nonzero(stepper)
+            and _gradients.all_finite(stepper)
+        ):
+            raise RuntimeError(
+                "this optimizer's gradients were not scaled, or have been used already; call "
+                "scaler.scale(loss).backward() in place of loss.backward()"
+            )
+        return 1.0
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Unscale the gradients now, to read or change them before the step.
@@ -196,19 +200,15 @@ class GradScaler:
             return
         if optimizer in self._unscaled or optimizer in self._stepped:
             raise RuntimeError("call unscale_() once and before step(), then update()")
-        holder, factor = stepper.holder, 1 / self._scale()
-        arrays = holder.arrays()
-        holder.watch(arrays)
-        rows = zip(stepper.members, holder.gradients(), arrays, strict=True)
-        held = [(m.given, cleaned(m.key, g, a), a) for m, g, a in rows if g is not None]
-        if any(framework_of(given) and array.dtype == float16 for given, _, array in held):
+        factor, held = self._factor(optimizer), _gradients.held_by(stepper)
+        if any(framework_of(each.parameter) and each.values.dtype == float16 for each in held):
             raise ValueError(
                 "another framework's float16 gradients would vanish if unscaled in place; leave "
                 "unscaling to step(), and clipping to the optimizer's grad_clip"
             )
-        with holder.in_order():
-            finite = [_unscale(given, gradient, factor) for given, gradient, _ in held]
-        self._unscaled[optimizer] = all(finite)
+        with _signals.deferred():
+            self._unscaled[optimizer] = _gradients.multiply(stepper, factor)
+            self._ledger.use(stepper)
 
     def _step(self, optimizer: Optimizer, gradients: list[Any] | None, own: bool = False) -> None:
         if optimizer in self._stepped:
@@ -220,8 +220,9 @@ class GradScaler:
             optimizer.step()
             self._stepped[optimizer] = False
         else:
-            factor = 1.0 if optimizer in self._unscaled else 1 / self._scale()
+            factor = 1.0 if optimizer in self._unscaled else self._factor(optimizer)
             self._stepped[optimizer] = optimizer._update(gradients, factor)
+            self._ledger.use(optimizer._stepper)
 
     def step(self, optimizer: Optimizer) -> None:
         """Step with the unscaled gradients, unless any has overflowed.
@@ -230,6 +231,11 @@ class GradScaler:
         ----------
         optimizer : Optimizer
             The optimizer whose parameters hold the scaled gradients.
+
+        Raises
+        ------
+        RuntimeError
+            If the gradients did not come from a value that :meth:`scale` returned.
 
         Examples
         --------
@@ -264,6 +270,7 @@ class GradScaler:
         >>> scaler.state_dict()["scale"]
         16.0
         """
+        self._scale()  # each update counts, even with no call of `scale` in between
         self._unread += [*self._stepped.values(), *(not ok for ok in self._unscaled.values())]
         self._stepped, self._unscaled = {}, {}
 

@@ -1,0 +1,154 @@
+"""The iterations of L-BFGS: where to move next, and when to stop."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oarlock import _signals
+from oarlock.optimizer._lbfgs.history import History
+from oarlock.optimizer._lbfgs.objective import Objective, Sample, peak
+from oarlock.optimizer._lbfgs.search import Trial, strong_wolfe
+
+#: A first move shorter than this share of the weights could be lost in their rounding.
+_LEAST_FIRST_MOVE = 1e-3
+
+
+class NotFinite(Exception):
+    """The loss, a gradient or a move was not finite."""
+
+
+class Limits(NamedTuple):
+    """The optimizer's arguments."""
+
+    max_iter: int
+    max_eval: int
+    tolerance_grad: float
+    tolerance_change: float
+    history_size: int
+    searches: bool
+
+
+@np.errstate(all="ignore")
+def _slope(sample: Sample, direction: Any) -> float:
+    return float(sample.gradient @ direction)
+
+
+@np.errstate(all="ignore")
+def _moved(sample: Sample, direction: Any, size: float) -> Any:
+    master = direction * size
+    master += sample.master
+    return master
+
+
+def _first_size(here: Sample) -> float:
+    """Return the factor on the rate for a move along the gradient, with no curvature known."""
+    length = float(abs(here.gradient).sum())
+    least = _LEAST_FIRST_MOVE * max(1.0, peak(here.point))
+    if length >= min(least, 1.0):
+        return 1 / max(1.0, length)
+    # The whole loss is tiny, or the point is near its minimum. Only the first needs a longer move.
+    return max(1.0, min(least / length, abs(here.loss) / length / here.steepest))
+
+
+@dataclasses.dataclass
+class Descent:
+    """What lasts from step to step. ``master`` is always a point that was accepted."""
+
+    limits: Limits
+    history: History | None = None
+    master: Any = None
+
+    def run(self, objective: Objective, rate: float) -> None:
+        """Iterate until a limit is reached, or raise `NotFinite`."""
+        start = objective.start(self.master)
+        self.master = start.master
+        if start.loss == math.inf:
+            raise NotFinite
+        here: Sample | None = start
+        for iteration in range(1, self.limits.max_iter + 1):
+            if here is None:
+                return
+            # A signal's handler may save, so it waits for a point that was accepted.
+            with _signals.deferred(but=_signals.CTRL_C):
+                try:
+                    here = self._iterate(objective, here, rate, iteration)
+                finally:  # the parameters may be at a trial that was rejected or that raised
+                    objective.store(self.master)
+
+    def _curvature(self) -> float:
+        return self.history.curvature if self.history else 0.0
+
+    def _iterate(
+        self, objective: Objective, here: Sample, rate: float, iteration: int
+    ) -> Sample | None:
+        """Move once. Return the sample to go on from, or None if the step is over."""
+        limits, tolerance = self.limits, self.limits.tolerance_change
+        if here.steepest <= limits.tolerance_grad * min(1.0, self._curvature() or abs(here.loss)):
+            return None
+        direction, size = self._proposal(here, rate)
+        slope = _slope(here, direction)
+        if not math.isfinite(slope):
+            raise NotFinite
+        least_gain = tolerance * min(1.0, self._curvature())
+        if not size:
+            return None
+        if slope >= -least_gain:
+            return self._restart(objective, here, rate, least_gain) if iteration == 1 else None
+        if limits.searches:
+            size, there = self._search(objective, here, direction, size)
+            if not size and iteration == 1:
+                return self._restart(objective, here, rate, least_gain)
+        else:
+            master = _moved(here, direction, size)
+            if not objective.space.can_hold(master):
+                raise NotFinite
+            if iteration == limits.max_iter:  # the next step starts by evaluating this point
+                self.master = master
+                return None
+            there = objective.sample(master)
+        if there.loss == math.inf:
+            raise NotFinite
+        self.master = there.master
+        settled = size * peak(direction) <= tolerance or abs(there.loss - here.loss) < least_gain
+        return None if settled or objective.calls >= limits.max_eval else there
+
+    def _restart(
+        self, objective: Objective, here: Sample, rate: float, least_gain: float
+    ) -> Sample | None:
+        """Search along the gradient where the history leads nowhere, as it would at every step.
+
+        If the loss falls by much more than the history allowed for, the history is forgotten.
+        """
+        if not self._curvature() or objective.calls >= self.limits.max_eval:
+            return None
+        _, there = self._search(objective, here, -here.gradient, rate * _first_size(here))
+        if here.loss - there.loss <= 10 * least_gain:
+            return None
+        self.history, self.master = History.starting_at(here.point, here.gradient), there.master
+        return there if objective.calls < self.limits.max_eval else None
+
+    def _proposal(self, here: Sample, rate: float) -> tuple[Any, float]:
+        """Return a direction, and the size of step to try along it."""
+        if self.history is None:
+            self.history = History.starting_at(here.point, here.gradient)
+            rate *= _first_size(here)
+        else:
+            with _signals.deferred():
+                self.history.advance(here.point, here.gradient, self.limits.history_size)
+        direction = self.history.direction()
+        for span in here.idle:
+            direction[span] = 0
+        return direction, rate
+
+    def _search(
+        self, objective: Objective, here: Sample, direction: Any, size: float
+    ) -> tuple[float, Sample]:
+        def attempt(size: float) -> Trial:
+            sample = objective.sample(_moved(here, direction, size))
+            return Trial(size, sample.loss, _slope(sample, direction), sample)
+
+        start = Trial(0.0, here.loss, _slope(here, direction), here)
+        found = strong_wolfe(attempt, start, size, self.limits.tolerance_change / peak(direction))
+        return found.size, found.sample

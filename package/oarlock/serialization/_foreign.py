@@ -1,0 +1,52 @@
+"""Safetensors files that other programs wrote, which have arrays but no tree and no checksums."""
+
+import json
+import re
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from oarlock._dtypes import Array, DType
+from oarlock.serialization import _container
+from oarlock.serialization._container import METADATA, UnreadableError, parsing
+
+_DTYPES: dict[str, DType] = _container.DTYPES | {
+    "C64": np.dtype(np.complex64),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+_PACKED = ("F4", "F6_E2M3", "F6_E3M2")
+
+
+def is_foreign(file: Any) -> bool:
+    """Say whether a file starts as safetensors do, but not as Oarlock's own."""
+    file.seek(0)
+    start = file.read(8 + len(_container.MAGIC))
+    ours = _container.MAGIC.startswith(start[8:])
+    return not ours and re.match(rb".{4}\0{4}\s*\{", start, re.DOTALL) is not None
+
+
+def read(file: Any) -> dict[str, Array]:
+    """Return the arrays, in the order of the header."""
+    header, size = _container.read_header(file)
+    # Damage to the start of our own file must not turn its checksums off.
+    if b'"oarlock.tree":' in header or b'"oarlock.crc32":' in header:
+        raise UnreadableError("damaged: its version is unreadable")
+    with parsing():
+        entries = dict(json.loads(header))
+        entries.pop(METADATA, None)
+        for name, entry in entries.items():
+            if entry["dtype"] in _PACKED:
+                raise UnreadableError(
+                    f"unsupported: {name!r} is {entry['dtype']}, whose elements share bytes"
+                )
+        stored = dict(sorted(entries.items(), key=lambda item: item[1]["data_offsets"]))
+        arrays = _container.allocate(stored, _DTYPES, size)
+    for name, array in arrays.items():
+        if file.readinto(array.reshape(-1).view(np.uint8)) != array.nbytes:
+            raise UnreadableError(f"truncated: it ends inside {name!r}")
+    return {name: arrays[name] for name in entries}
