@@ -11,9 +11,10 @@ packages.docs := -e ".[docs]"
 packages.test := -e ".[docs,test]"
 packages.browser := -e ".[docs,test]" playwright axe-playwright-python
 packages.peers := -e ".[mpi,test]" $(PEERS) mpich torchdata==0.11.0
-packages.bench := -e . $(PEERS) deepspeed==0.20.4
+packages.bench := -e . $(PEERS) deepspeed==0.20.4 safetensors scipy
 packages.ptx := -e ".[test]" "numba-cuda[cu13]>=0.30.4,<0.31" $(CUDA)
 packages.gpu := -e ".[cuda,test]" $(filter torch%,$(PEERS))
+packages.bench-gpu := -e ".[cuda]" $(filter-out paddle%,$(PEERS)) "jax[cuda13]"
 
 # $(call in,NAME) puts an environment's programs first on the path of one command.
 in = PATH="$(CURDIR)/.venvs/$(1)/bin:$$PATH"
@@ -68,5 +69,5 @@ test-browser: .venvs/browser/ready ## Crawl both languages in the Chromium on th
 bench: .venvs/bench/ready ## Time Oarlock against its peers on the CPU
 	cd package && $(call in,bench) python -m benchmarks $(ARGS)
 
-bench-gpu: .venvs/gpu/ready ## Time Oarlock on a card
-	$(call in,gpu) python package/benchmarks/gpu.py $(ARGS)
+bench-gpu: .venvs/bench-gpu/ready ## Time Oarlock on a card
+	$(call in,bench-gpu) python package/benchmarks/gpu.py $(ARGS)

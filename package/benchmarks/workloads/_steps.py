@@ -1,5 +1,6 @@
 """One optimizer step in each library, on the same model."""
 
+import importlib
 from dataclasses import dataclass, field
 from itertools import cycle
 
@@ -17,6 +18,12 @@ MODELS = {
 # The other libraries' names for an optimizer, where they have one.
 TORCH = {"RMSProp": "RMSprop", "Momentum": "SGD", "ASGD": None, "Lion": None}
 OPTAX = {"Momentum": "sgd", "ASGD": None}
+DEEPSPEED = {
+    "AdamW": ("adam", "DeepSpeedCPUAdam", {"weight_decay": 0.01}),
+    "Adam": ("adam", "DeepSpeedCPUAdam", {"adamw_mode": False}),
+    "Adagrad": ("adagrad", "DeepSpeedCPUAdagrad", {}),
+    "Lion": ("lion", "DeepSpeedCPULion", {}),
+}
 TORCH_FUSES = {"Adam", "AdamW", "Adagrad", "Momentum", "SGD"}
 
 
@@ -127,11 +134,14 @@ def torch_with_masters(step):
     return call
 
 
-def deepspeed_step(step):
-    from deepspeed.ops.adam import DeepSpeedCPUAdam
+def deepspeed_optimizer(name, parameters):
+    module, kind, options = DEEPSPEED[name]
+    return getattr(importlib.import_module(f"deepspeed.ops.{module}"), kind)(parameters, **options)
 
+
+def deepspeed_step(step):
     parameters = [tensor.requires_grad_() for tensor in _tensors(step, 0, "float32")]
-    call = DeepSpeedCPUAdam(parameters, weight_decay=0.01).step
+    call = deepspeed_optimizer(step.optimizer, parameters).step
     return _stepping(step, parameters, lambda seed: _tensors(step, seed, "float32"), call)
 
 
@@ -156,7 +166,6 @@ def paddle_step(step):
 
 
 def optax_step(step):
-    import jax
     import optax
 
     rule = getattr(optax, OPTAX.get(step.optimizer, step.optimizer.lower()))(1e-3, **step.momentum)
@@ -164,16 +173,31 @@ def optax_step(step):
         # optax's clip for each tensor limits the root mean square, which costs the same.
         clips = {"GlobalNorm": "clip_by_global_norm", "Norm": "clip_by_block_rms", "Value": "clip"}
         rule = optax.chain(getattr(optax, clips[step.clip])(1.0), rule)
-    weights, gradients = (list(map(jax.numpy.array, step.arrays(seed))) for seed in (0, 1))
+    keeps_masters = step.dtype != "float32" and step.options.get("multi_precision", True)
+    return jitted_rule(rule, step.arrays(0), step.arrays(1), keeps_masters)
+
+
+def jitted_rule(rule, weights, gradients, keeps_masters=False, repeats=1):
+    """Return a step of an optax rule, which may update float32 copies of the weights."""
+    import jax
+    import optax
+
+    weights, gradients = (list(map(jax.numpy.array, arrays)) for arrays in (weights, gradients))
+    masters = [weight.astype("float32") for weight in weights] if keeps_masters else weights
 
     def update(carried, gradients):
-        changes, state = rule.update(gradients, carried[1], carried[0])
-        return optax.apply_updates(carried[0], changes), state
+        masters, state, rounded = carried
+        gradients = [g.astype(master.dtype) for g, master in zip(gradients, masters, strict=True)]
+        changes, state = rule.update(gradients, state, masters)
+        masters = optax.apply_updates(masters, changes)
+        return masters, state, [m.astype(w.dtype) for m, w in zip(masters, rounded, strict=False)]
 
-    compiled, box = jax.jit(update, donate_argnums=0), [(weights, rule.init(weights))]
+    compiled = jax.jit(update, donate_argnums=0, keep_unused=True)
+    box = [(masters, rule.init(masters), weights if keeps_masters else [])]
 
     def call():
-        box[0] = compiled(box[0], gradients)
+        for _ in range(repeats):
+            box[0] = compiled(box[0], gradients)
         box[0][0][-1].block_until_ready()
 
     return call

@@ -20,24 +20,33 @@ def folder():
     return tempfile.TemporaryDirectory()
 
 
-def saving(name, count, shape):
+def functions(name):
+    """Return a library's save, its load, and what makes its tensor of an array."""
+    if name == "safetensors":
+        from safetensors.numpy import load_file, save_file
+
+        return save_file, load_file, np.asarray
     library = importlib.import_module(name)
-    tensor = np.asarray if name == "oarlock" else library.as_tensor
+    return library.save, library.load, np.asarray if name == "oarlock" else library.as_tensor
+
+
+def saving(name, count, shape):
+    save, _, tensor = functions(name)
     random = np.random.default_rng(0)
     state = {f"layer{i}.weight": tensor(random.random(shape, np.float32)) for i in range(count)}
-    return partial(library.save, state, os.path.join(folder().name, "checkpoint"))
+    return partial(save, state, os.path.join(folder().name, "checkpoint"))
 
 
 def loading(name, count, shape):
     save = saving(name, count, shape)
     save()
-    return partial(importlib.import_module(name).load, save.args[1])
+    return partial(functions(name)[1], save.args[1])
 
 
 WORKLOADS = [
     Workload(
         f"{verb}, {model}",
-        {name: partial(setup, name) for name in ("oarlock", "torch", "paddle")},
+        {name: partial(setup, name) for name in ("oarlock", "torch", "paddle", "safetensors")},
         sizes,
         target={"torch": 1},
     )

@@ -3,6 +3,7 @@
 import numpy as np
 
 from benchmarks import Workload
+from benchmarks.workloads import _steps
 
 
 def _arrays(size):
@@ -27,10 +28,16 @@ def torch_fused(name, size):
     return lambda: function(*lists, fused=True, amsgrad=False, maximize=False, **options)
 
 
+def with_optax(name, size):
+    import optax
+
+    param, grad, *_ = _arrays(size)
+    return _steps.jitted_rule(getattr(optax, name.rstrip("_"))(1e-3), [param], [grad])
+
+
+SETUPS = {"oarlock": ours, "torch fused": torch_fused, "optax": with_optax}
 WORKLOADS = [
-    Workload(
-        f"{name}, {size:,} elements", {"oarlock": ours, "torch fused": torch_fused}, (name, size)
-    )
+    Workload(f"{name}, {size:,} elements", SETUPS, (name, size))
     for name in ("adam_", "adamw_")
     for size in (1000, 1_000_000)
 ]

@@ -1,6 +1,5 @@
 """Steps, products and permutations on a GPU. Each timed call queues ten, then waits for them."""
 
-import functools
 import itertools
 import math
 import os
@@ -9,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from benchmarks import Workload
+from benchmarks.workloads import _steps
 
 REPEATS = 10
 _BLOCK = [(768, 2304), (2304,), (768, 768), (768, 3072), (3072,), (3072, 768), *[(768,)] * 6]
@@ -39,12 +39,15 @@ def _on_torch_stream(call):
     return _queued(call, torch.cuda.synchronize)
 
 
+def _host_arrays(shapes, dtype):
+    random, kind = np.random.default_rng(0), getattr(ml_dtypes, dtype, dtype)
+    return [random.standard_normal(shape, np.float32).astype(kind) for shape in shapes]
+
+
 def _our_tensors(shapes, dtype):
     import oarlock as ol
 
-    random, kind = np.random.default_rng(0), getattr(ml_dtypes, dtype, dtype)
-    arrays = (random.standard_normal(shape, np.float32).astype(kind) for shape in shapes)
-    return [ol.to_tensor(array, place="gpu") for array in arrays]
+    return [ol.to_tensor(array, place="gpu") for array in _host_arrays(shapes, dtype)]
 
 
 def _torch_tensors(shapes, dtype):
@@ -131,30 +134,14 @@ def torch_own(**options):
 
 
 def jax_step(shapes, dtype, clip):
-    """Jitted optax, with its inputs donated. 16-bit weights have float32 copies, as in ours."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the other libraries share the card
     import jax
     import optax
 
     assert jax.default_backend() == "gpu", "JAX is installed without its CUDA plugin"
-    random = np.random.default_rng(0)
-    masters = [jax.numpy.asarray(random.standard_normal(shape, np.float32)) for shape in shapes]
-    gradients = [(master * 0.5).astype(dtype) for master in masters]
     rule = optax.chain(*[optax.clip_by_global_norm(1.0)] * clip, optax.adamw(1e-3))
-    copies = [] if dtype == "float32" else [master.astype(dtype) for master in masters]
-    held = [masters, copies, rule.init(masters)]
-
-    @functools.partial(jax.jit, donate_argnums=0)
-    def step(held, gradients):
-        masters, copies, state = held
-        updates, state = rule.update([g.astype("float32") for g in gradients], state, masters)
-        masters = optax.apply_updates(masters, updates)
-        return [masters, copies and [master.astype(dtype) for master in masters], state]
-
-    def call():
-        held[:] = step(held, gradients)
-
-    return _queued(call, lambda: jax.block_until_ready(held))
+    arrays = _host_arrays(shapes, dtype)
+    return _steps.jitted_rule(rule, arrays, arrays, dtype != "float32", REPEATS)
 
 
 def device_copy(shapes, dtype, clip):

@@ -45,6 +45,22 @@ def with_torch(gradients, dtype, *shape):
     return with_gradients(torch.mm, x.requires_grad_(), y.requires_grad_(), g)
 
 
+def with_paddle(gradients, *case):
+    import paddle
+
+    x, y, g = map(paddle.to_tensor, matrices(*case))
+    if not gradients:
+        return partial(paddle.matmul, x, y)
+    x.stop_gradient = y.stop_gradient = False
+
+    def call():
+        x.clear_gradient(False)
+        y.clear_gradient(False)
+        paddle.matmul(x, y).backward(g)
+
+    return call
+
+
 def with_jax(gradients, dtype, *shape):
     import jax
 
@@ -85,6 +101,8 @@ def float32_blas(gradients, dtype, *shape):
 
 def workload(dtype, shape, target=None, gradients=False):
     setups = {"oarlock": ours, "torch": with_torch, "jax": with_jax, "numpy": with_numpy}
+    if dtype in ("float32", "float64"):  # Paddle has no 16-bit product for a CPU
+        setups["paddle"] = with_paddle
     if dtype == "float16" and np.prod(shape) > 10**8:
         # Without float16 instructions, one such call takes torch seconds.
         del setups["torch"]

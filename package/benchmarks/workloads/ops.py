@@ -63,13 +63,57 @@ def differentiating(name, operation, shape):
     return call
 
 
+def jax_differentiating(operation, shape):
+    import jax
+    import optax
+    from jax import numpy as jnp
+
+    function = {
+        "x * y + y": lambda x, y, labels: x * y + y,
+        "mse_loss": lambda x, y, labels: jnp.square(x - y).mean(),
+        "cross_entropy": lambda x, y, labels: optax.softmax_cross_entropy_with_integer_labels(
+            x, labels
+        ).mean(),
+        "reshape": lambda x, y, labels: x.reshape(-1),
+        "concat": lambda x, y, labels: jnp.concatenate([x, y]),
+        "cast": lambda x, y, labels: x.astype("float64"),
+    }.get(operation)
+    if function is None:
+        unary = getattr(jnp, operation, None) or getattr(jax.nn, operation)
+
+        def function(x, y, labels):
+            return unary(x)
+
+    @jax.jit
+    def both(x, y, labels, seed):
+        result, pull_back = jax.vjp(lambda x: function(x, y, labels), x)
+        return result, pull_back(seed)
+
+    jax.config.update("jax_enable_x64", operation == "cast")
+    random = np.random.default_rng(0)
+    x, y = (jnp.array(random.random(shape, np.float32) + 0.5) for _ in range(2))
+    labels = jnp.array(random.integers(shape[1], size=shape[0]))
+    seed = function(x, y, labels)
+    return lambda: jax.block_until_ready(both(x, y, labels, seed))
+
+
+def numpy_drawing(function, shape):
+    random = np.random.default_rng(0)
+    if function == "randint":
+        return partial(random.integers, 0, 1000, shape)
+    return partial(
+        random.random if function == "rand" else random.standard_normal, shape, np.float32
+    )
+
+
 def drawing(name, function, shape):
     library = importlib.import_module(name)
     return partial(getattr(library, function), *((0, 1000) if function == "randint" else ()), shape)
 
 
 def setups(setup):
-    return {name: partial(setup, name) for name in ("oarlock", "torch", "paddle")}
+    others = {"numpy": numpy_drawing} if setup is drawing else {"jax": jax_differentiating}
+    return {name: partial(setup, name) for name in ("oarlock", "torch", "paddle")} | others
 
 
 WORKLOADS = [

@@ -25,10 +25,12 @@ COMPILED = {"torch compile": partial(torch_step, mode="compile")}
 DEEPSPEED = {"deepspeed": _steps.deepspeed_step}
 
 
-def peers(optimizer):
+def peers(optimizer, clip=""):
     found = {} if optimizer == "Lion" else {"paddle": _steps.paddle_step}
     if _steps.OPTAX.get(optimizer, True):
         found["optax"] = _steps.optax_step
+    if optimizer in _steps.DEEPSPEED and not clip:  # its optimizers do not clip
+        found |= DEEPSPEED
     if optimizer in _steps.TORCH_FUSES:
         found |= FUSED
     elif _steps.TORCH.get(optimizer, True):
@@ -41,14 +43,17 @@ def limit(slots):
 
 
 def adamw(model, target=None, note="", more=None, ours=_steps.ours, **options):
-    setups = {"oarlock": ours, **peers("AdamW"), **(more or {})}
+    setups = {"oarlock": ours, **peers("AdamW", options.get("clip")), **(more or {})}
     return Workload(f"AdamW, {model}{note}", setups, (Step("AdamW", model, **options),), target)
 
 
 def narrow(note, setups, target, dtype="bfloat16", **options):
     step = Step("AdamW", "25M", dtype=dtype, **options)
     return Workload(
-        f"AdamW, 25M, {dtype}, {note}", {"oarlock": _steps.ours, **setups}, (step,), target
+        f"AdamW, 25M, {dtype}, {note}",
+        {"oarlock": _steps.ours, "optax": _steps.optax_step, **setups},
+        (step,),
+        target,
     )
 
 
@@ -57,7 +62,7 @@ def other(optimizer, model):
     if model == "25M":
         if optimizer not in _steps.TORCH_FUSES:
             target = {label: 2 for label in setups if label.startswith(("torch", "paddle"))}
-        setups |= limit(SLOTS[optimizer]) | (COMPILED if optimizer == "RMSProp" else {})
+        setups |= limit(SLOTS[optimizer]) | (COMPILED if "torch single" in setups else {})
         target["limit"] = 0.9
     return Workload(f"{optimizer}, {model}", setups, (Step(optimizer, model),), target)
 
@@ -72,9 +77,9 @@ WORKLOADS = [
     adamw("300 small tensors", 5, ", new gradients", fresh=True),
     adamw("300 small tensors", 5, ", bare arrays", ours=_steps.ours_on_arrays),
     adamw("300 small tensors", note=", global-norm clip", clip="GlobalNorm"),
-    adamw("1M", {"torch fused": 1.5}, more=DEEPSPEED | COMPILED | limit(2)),
+    adamw("1M", {"torch fused": 1.5}, more=COMPILED | limit(2)),
     adamw("5M, ragged", more=limit(2)),
-    adamw("25M", {"limit": 0.9}, more=DEEPSPEED | COMPILED | limit(2)),
+    adamw("25M", {"limit": 0.9}, more=COMPILED | limit(2)),
     adamw("25M", 1.3, ", global-norm clip", clip="GlobalNorm"),
     adamw("5M, ragged", note=", ClipGradByNorm", clip="Norm"),
     adamw("5M, ragged", note=", ClipGradByValue", clip="Value"),

@@ -49,6 +49,36 @@ def subset_epoch_as_arrays(n):
     return drain(subset_batches(ol.io, n).arrays)
 
 
+def numpy_batches(indices, lists, rank=0, ranks=1):
+    """An epoch as one writes it by hand: shuffle everything, and cut it up."""
+    generator = np.random.default_rng(0)
+
+    def batches():
+        order = generator.permutation(indices)[rank::ranks]
+        parts = (order[start : start + BATCH_SIZE] for start in range(0, len(order), BATCH_SIZE))
+        return map(np.ndarray.tolist, parts) if lists else parts
+
+    return batches
+
+
+def numpy_subset_epoch(n, lists=True):
+    return drain(numpy_batches(np.random.default_rng(0).choice(2 * n, n, replace=False), lists))
+
+
+def numpy_random_epoch(n):
+    generator = np.random.default_rng(0)
+    return lambda: generator.permutation(n).tolist()
+
+
+def numpy_first_batch(n):
+    batches = numpy_batches(n, lists=True)
+    return lambda: next(batches())
+
+
+def numpy_rank_epoch(n):
+    return drain(numpy_batches(n, lists=True, rank=3, ranks=8))
+
+
 def random_epoch(io, n):
     return partial(list, io.RandomSampler(range(n)))
 
@@ -80,7 +110,7 @@ def numpy_weighted(n, draws, replacement):
 
 
 RANDPERM = {label: partial(randperm, label) for label in MODULES} | {"numpy": numpy_randperm}
-SUBSET = each_library(subset_epoch)
+SUBSET = each_library(subset_epoch) | {"numpy": numpy_subset_epoch}
 del SUBSET["paddle"]  # it indexes a tensor for each item, which takes far too long to repeat
 WEIGHTED = each_library(weighted_epoch) | {"numpy": numpy_weighted}
 
@@ -91,14 +121,26 @@ WORKLOADS = [
     Workload("SubsetRandomSampler epoch, 1.3M, lists", SUBSET, (1_300_000,), target=10),
     Workload(
         "SubsetRandomSampler epoch, 1.3M, arrays",
-        SUBSET | {"oarlock": subset_epoch_as_arrays},
+        SUBSET
+        | {"oarlock": subset_epoch_as_arrays, "numpy": partial(numpy_subset_epoch, lists=False)},
         (1_300_000,),
         target=30,
     ),
-    Workload("RandomSampler epoch, 100", each_library(random_epoch), (100,), target={"torch": 1}),
-    Workload("RandomSampler first batch, 2M", each_library(first_batch), (2_000_000,)),
     Workload(
-        "DistributedBatchSampler epoch, 1.3M, 8 ranks", each_library(rank_epoch), (1_300_000,)
+        "RandomSampler epoch, 100",
+        each_library(random_epoch) | {"numpy": numpy_random_epoch},
+        (100,),
+        target={"torch": 1},
+    ),
+    Workload(
+        "RandomSampler first batch, 2M",
+        each_library(first_batch) | {"numpy": numpy_first_batch},
+        (2_000_000,),
+    ),
+    Workload(
+        "DistributedBatchSampler epoch, 1.3M, 8 ranks",
+        each_library(rank_epoch) | {"numpy": numpy_rank_epoch},
+        (1_300_000,),
     ),
     Workload("WeightedRandomSampler, 1M from 1M", WEIGHTED, (10**6, 10**6, True), target=2),
     Workload("WeightedRandomSampler, 100K from 1K", WEIGHTED, (1000, 10**5, True), target=2),

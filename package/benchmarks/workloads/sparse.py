@@ -48,7 +48,25 @@ def with_torch(*sizes):
     return warmed(call)
 
 
-SETUPS = {"oarlock": ours, "torch": with_torch}
+def with_paddle(*sizes):
+    """Only a backward pass makes its sparse gradient, and that is not timed."""
+    import paddle
+
+    table, batches, values = data(*sizes)
+    layer = paddle.nn.Embedding(*table.shape, sparse=True)
+    optimizer = paddle.optimizer.Adam(parameters=layer.parameters(), lazy_mode=True)
+    rows, seed = cycle(map(paddle.to_tensor, batches)), paddle.to_tensor(values)
+
+    def before():
+        optimizer.clear_grad(set_to_zero=False)
+        layer(next(rows)).backward(seed)
+
+    step = partial(optimizer.step)
+    step.before = before
+    return step
+
+
+SETUPS = {"oarlock": ours, "torch": with_torch, "paddle": with_paddle}
 WORKLOADS = [
     Workload("Adam, lazy_mode, 4096 of 1000000x64", SETUPS, (10**6, 64, 4096), 3),
     Workload("Adam, lazy_mode, 100 of 30000x20", SETUPS, (30000, 20, 100)),

@@ -18,6 +18,17 @@ w = torch.ones(100, requires_grad=True)
 w.grad = torch.ones(100)
 torch.optim.AdamW([w], fused=True).step()
 """
+PADDLE = """
+import paddle
+w = paddle.create_parameter([100], "float32")
+w.grad = paddle.ones([100])
+paddle.optimizer.AdamW(parameters=[w]).step()
+"""
+OPTAX = """
+import jax, optax
+w, rule = jax.numpy.ones(100), optax.adamw(1e-3)
+jax.jit(lambda w: optax.apply_updates(w, rule.update(w, rule.init(w), w)[0]))(w).block_until_ready()
+"""
 
 
 def run(program, **variables):
@@ -30,13 +41,13 @@ def with_no_cache():
 
 
 def workload(name, ours, theirs, target=None):
-    return Workload(
-        name, {"oarlock": lambda: ours, "torch": lambda: lambda: run(theirs)}, (), target
-    )
+    peers = {label: lambda text=text: lambda: run(text) for label, text in theirs.items()}
+    return Workload(name, {"oarlock": lambda: ours, **peers}, (), target)
 
 
+STEPS = {"torch": TORCH, "paddle": PADDLE, "optax": OPTAX}
 WORKLOADS = [
-    workload("import", lambda: run("import oarlock"), "import torch"),
-    workload("import and first step, warm cache", lambda: run(OURS), TORCH, 3),
-    workload("import and first step, empty cache", with_no_cache, TORCH, 1),
+    workload("import", lambda: run("import oarlock"), {name: f"import {name}" for name in STEPS}),
+    workload("import and first step, warm cache", lambda: run(OURS), STEPS, 3),
+    workload("import and first step, empty cache", with_no_cache, STEPS, 1),
 ]

@@ -7,6 +7,7 @@ is timed.
 from functools import partial
 
 from benchmarks import Workload
+from benchmarks.workloads._steps import deepspeed_optimizer
 
 #: The width and number of residual blocks, each of one weight and one bias.
 MODELS = {"300 small tensors": (32, 150), "1M": (512, 4), "25M": (1024, 24)}
@@ -55,6 +56,8 @@ def loop(make, name, width, depth, cycle=False):
 
 def setups(make=ours, **peers):
     found = {f"torch {label}": partial(theirs, **options) for label, options in peers.items()}
+    if "fused" in peers:
+        found["deepspeed"] = deepspeed_optimizer
     return {label: partial(loop, each) for label, each in {"oarlock": make, **found}.items()}
 
 

@@ -59,6 +59,41 @@ def torch_eager(*args):
     return eager(torch, torch.from_numpy, adamw, "zero_grad", *args)
 
 
+def jitted_jax(widths, batch_size):
+    """The whole step in one compiled call, with its weights and state donated."""
+    import jax
+    import optax
+
+    jax.config.update("jax_enable_x64", False)  # an earlier row may have set it
+    draws, rule = np.random.default_rng(0), optax.adamw(RATE)
+    weights = [
+        (draws.standard_normal(pair, np.float32) / pair[0] ** 0.5, np.zeros(pair[1], np.float32))
+        for pair in pairwise(widths)
+    ]
+    weights = jax.tree.map(jax.numpy.array, weights)
+    data = cycle(jax.tree.map(jax.numpy.array, batches(widths, batch_size)))
+
+    def loss_of(weights, x, labels):
+        for weight, bias in weights[:-1]:
+            x = jax.nn.relu(x @ weight + bias)
+        scores = x @ weights[-1][0] + weights[-1][1]
+        return optax.softmax_cross_entropy_with_integer_labels(scores, labels).mean()
+
+    def update(carried, x, labels):
+        weights, state = carried
+        loss, gradients = jax.value_and_grad(loss_of)(weights, x, labels)
+        changes, state = rule.update(gradients, state, weights)
+        return (optax.apply_updates(weights, changes), state), loss
+
+    compiled, box = jax.jit(update, donate_argnums=0), [(weights, rule.init(weights))]
+
+    def step():
+        box[0], loss = compiled(box[0], *next(data))
+        loss.block_until_ready()
+
+    return step
+
+
 def static(widths, batch_size):
     import oarlock as ol
 
@@ -75,6 +110,7 @@ EAGER = {
     "oarlock": paddle_style("oarlock"),
     "torch fused": torch_eager,
     "paddle": paddle_style("paddle"),
+    "jax": jitted_jax,
 }
 STATIC = EAGER | {"oarlock": static, "oarlock eager": EAGER["oarlock"]}
 MODELS = [((64, 128, 10), 32, 2), ((784, 1024, 1024, 10), 128, 1.4)]

@@ -39,9 +39,20 @@ def torch_muon(shapes):
     return torch.optim.Muon(parameters).step
 
 
+def optax_muon(shapes):
+    import optax
+
+    rule = optax.contrib.muon(1e-3, weight_decay=0.1)
+    return _steps.jitted_rule(rule, _normal(shapes, 0), _normal(shapes, 1))
+
+
+def _quadratic(size):
+    return _normal([size], 0)[0], np.geomspace(1e-4, 1, size, dtype=np.float32)
+
+
 def _solving(size, iterations, search, make, wrap):
     """Return a call that runs a new LBFGS on a quadratic, whose closure costs next to nothing."""
-    start, curvature = _normal([size], 0)[0], np.geomspace(1e-4, 1, size, dtype=np.float32)
+    start, curvature = _quadratic(size)
     weights = start.copy()
 
     def call():
@@ -81,9 +92,48 @@ def torch_lbfgs(*case):
     return _solving(*case, make, torch.from_numpy)
 
 
+def scipy_lbfgs(size, iterations, search):
+    """It always searches, and computes in float64."""
+    from scipy.optimize import minimize
+
+    start, curvature = _quadratic(size)
+
+    def objective(x):
+        gradient = curvature * x
+        return np.einsum("i,i", gradient, x) / 2, gradient
+
+    options = {"maxiter": iterations, "maxcor": iterations, "ftol": 0, "gtol": 0}
+    return partial(minimize, objective, start, jac=True, method="L-BFGS-B", options=options)
+
+
+def optax_lbfgs(size, iterations, search):
+    """The whole solve, the loss included, in one compiled call."""
+    import jax
+    import optax
+
+    start, curvature = map(jax.numpy.array, _quadratic(size))
+    solver = optax.lbfgs(memory_size=iterations, **({} if search else {"linesearch": None}))
+
+    def loss(x):
+        return (curvature * x) @ x / 2
+
+    def iterate(_, carried):
+        x, state = carried
+        if search:
+            value, gradient = optax.value_and_grad_from_state(loss)(x, state=state)
+        else:
+            value, gradient = jax.value_and_grad(loss)(x)
+        extra = {"value": value, "grad": gradient, "value_fn": loss}
+        change, state = solver.update(gradient, state, x, **extra)
+        return optax.apply_updates(x, change), state
+
+    solve = jax.jit(lambda x: jax.lax.fori_loop(0, iterations, iterate, (x, solver.init(x)))[0])
+    return lambda: solve(start).block_until_ready()
+
+
 _LAMB = {"oarlock": _steps.ours, "optax": _steps.optax_step, "paddle": _steps.paddle_step}
-_MUON = {"oarlock": our_muon, "torch": torch_muon}
-_LBFGS = {"oarlock": our_lbfgs, "torch": torch_lbfgs}
+_MUON = {"oarlock": our_muon, "torch": torch_muon, "optax": optax_muon}
+_LBFGS = {"oarlock": our_lbfgs, "torch": torch_lbfgs, "optax": optax_lbfgs, "scipy": scipy_lbfgs}
 
 WORKLOADS = [
     *(Workload(f"Lamb, {model}", _LAMB, (Step("Lamb", model),), 1) for model in ("tiny", "25M")),

@@ -10,6 +10,7 @@ import pkgutil
 import pytest
 
 from benchmarks import Workload, report, timing, workloads
+from benchmarks.__main__ import RESULTS
 from tests.processes import python
 
 
@@ -81,3 +82,12 @@ def test_groups_name_their_rows_once_and_import_no_library():
     script = f"import sys, {', '.join(modules)}; print(*sys.modules)"
     loaded = python("-c", script)
     assert not {"numba", "torch", "paddle", "jax"} & set(loaded.split())
+
+
+@pytest.mark.parametrize("group", ["training", "ops", "matmul", "functional"])
+def test_jitted_jax_is_a_peer_wherever_it_can_do_the_work(group):
+    rows = importlib.import_module(f"{workloads.__name__}.{group}").WORKLOADS
+    recorded = {row["name"]: row["seconds"] for row in json.loads(RESULTS.read_text())["rows"]}
+    for row in rows:
+        if not row.name.startswith("rand"):
+            assert recorded[row.name].keys() & row.setups.keys() & {"jax", "optax"}, row.name

@@ -49,3 +49,16 @@ def function(name: str, value: Callable[[Any], float]) -> Callable[[Any], float]
     if not callable(value):
         raise TypeError(f"{name} must be a function of one number, not {reprlib.repr(value)}")
     return value
+
+
+#: Paddle's default for the last rate. Being one object, it can be told from a 0.0001 that is given.
+DEFAULT_END = 0.0001
+
+
+def end_rate(name: str, value: Any, peak: Any) -> float:
+    """Check the rate that a schedule falls to, whose default may lie above a small peak."""
+    if value is DEFAULT_END and rate("learning_rate", peak) < value:
+        raise ValueError(
+            f"{name} is {value} by default, so the rate would rise from {peak}; pass {name}"
+        )
+    return rate(name, value)

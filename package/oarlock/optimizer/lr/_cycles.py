@@ -223,7 +223,7 @@ class OneCycleLR(LRScheduler):
         max_learning_rate: float,
         total_steps: int,
         divide_factor: float = 25.0,
-        end_learning_rate: float = 0.0001,
+        end_learning_rate: float = _arguments.DEFAULT_END,
         phase_pct: float = 0.3,
         anneal_strategy: str = "cos",
         three_phase: bool = False,
@@ -233,7 +233,7 @@ class OneCycleLR(LRScheduler):
         peak = _arguments.rate("max_learning_rate", max_learning_rate)
         self.total_steps = _checks.integer("total_steps", total_steps, at_least=1)
         first = peak / _checks.real("divide_factor", divide_factor, above=0)
-        self._final = _arguments.rate("end_learning_rate", end_learning_rate)
+        self._final = _arguments.end_rate("end_learning_rate", end_learning_rate, peak)
         share = _checks.real("phase_pct", phase_pct, at_least=0, at_most=1)
         strategy = _arguments.choice("anneal_strategy", anneal_strategy, "cos", "linear")
         self._curve = _cosine if strategy == "cos" else _line

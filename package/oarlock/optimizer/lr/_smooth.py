@@ -170,14 +170,14 @@ class PolynomialDecay(LRScheduler):
         self,
         learning_rate: float,
         decay_steps: int,
-        end_lr: float = 0.0001,
+        end_lr: float = _arguments.DEFAULT_END,
         power: float = 1.0,
         cycle: bool = False,
         last_epoch: int = -1,
         verbose: bool = False,
     ) -> None:
         self.decay_steps = _checks.integer("decay_steps", decay_steps, at_least=1)
-        self.end_lr = _arguments.rate("end_lr", end_lr)
+        self.end_lr = _arguments.end_rate("end_lr", end_lr, learning_rate)
         self.power = _checks.real("power", power, above=0)
         self.cycle = _checks.flag("cycle", cycle)
         super().__init__(learning_rate, last_epoch, verbose)

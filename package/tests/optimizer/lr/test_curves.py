@@ -140,3 +140,12 @@ def test_a_product_costs_one_call_for_each_step():
     calls = []
     stepped(lr.MultiplicativeDecay(1.0, lambda epoch: calls.append(epoch) or 0.99), 100)
     assert calls == list(range(1, 100))
+
+
+@pytest.mark.parametrize(
+    ("cls", "end"), [(lr.PolynomialDecay, "end_lr"), (lr.OneCycleLR, "end_learning_rate")]
+)
+def test_a_default_last_rate_above_the_peak_is_refused_and_a_given_one_is_obeyed(cls, end):
+    with pytest.raises(ValueError, match=f"would rise.*pass {end}"):
+        cls(5e-5, 10)
+    assert cls(5e-5, 10, last_epoch=10, **{end: 0.0001})() == 0.0001
