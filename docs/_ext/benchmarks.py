@@ -68,7 +68,9 @@ def benchmarks(page: Page, group: str) -> str:
 def benchmark_machines(page: Page) -> str:
     rows = [
         [
-            escape(f"{each['cpu']} ({each['system']})"),
+            escape(
+                " + ".join(filter(None, [each.get("gpu"), f"{each['cpu']} ({each['system']})"]))
+            ),
             str(each["cores"]),
             f"<time>{each['date']}</time>",
             ", ".join(f"{name} {version}" for name, version in each["versions"].items()),

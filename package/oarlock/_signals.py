@@ -6,46 +6,79 @@ leave half a change, and one that saves a checkpoint would save it.
 
 import _signal  # type: ignore[import-not-found]  # `signal` takes 1 us to wrap each result
 import contextlib
+import ctypes
 import itertools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 _SIGNALS = sorted(_signal.valid_signals())
-#: Python's own handler of Ctrl-C, which only raises.
-CTRL_C: Callable[..., Any] = _signal.default_int_handler
+_Action = ctypes.c_char * 256  # room for any system's struct sigaction
+_sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
+
+Surrounding = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
-@contextlib.contextmanager
-def deferred(but: Callable[..., Any] | None = None) -> Iterator[None]:
-    """Run the body to its end, and only then the handler of each signal that came meanwhile.
+def _replace(number: int, handler: Any) -> None:
+    """Change Python's handler, and keep any native one in front of it, such as faulthandler's."""
+    action = _Action()
+    _sigaction(number, None, action)
+    _signal.signal(number, handler)
+    _sigaction(number, action, None)
 
-    The handler ``but`` still runs at once.
-    """
-    if threading.current_thread() is not threading.main_thread():  # handlers run only there
-        yield
-        return
-    caught = itertools.compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS)))
-    handlers = {number: each for number in caught if (each := _signal.getsignal(number)) is not but}
-    received = []
-    holding = True
 
-    def receive(number: int, frame: Any) -> None:
-        if holding:
-            received.append((number, frame))
-        else:  # another handler raised before this one was put back
-            handlers[number](number, frame)
+class deferred:
+    """A context that runs to its end, and only then the handler of each signal that came."""
 
-    try:
-        for number in handlers:
-            _signal.signal(number, receive)
-        yield
-    finally:
-        holding = False
-        for number, handler in handlers.items():
-            if _signal.getsignal(number) is receive:  # or else the body has set its own
-                _signal.signal(number, handler)
-        if received:
-            with contextlib.ExitStack() as stack:  # each runs, even if an earlier one raises
-                for number, frame in reversed(received):
-                    stack.callback(handlers[number], number, frame)
+    def __init__(self) -> None:
+        self._handlers: dict[int, Any] = {}
+        self._waiting: list[tuple[int, Any]] = []
+        self._process = os.getpid()
+        #: If handlers run at once, what they run inside.
+        self._surrounding: Surrounding | None = None
+
+    def __enter__(self) -> "deferred":
+        if threading.current_thread() is threading.main_thread():  # handlers run only there
+            caught = itertools.compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS)))
+            self._handlers = {number: _signal.getsignal(number) for number in caught}
+            try:
+                for number in self._handlers:
+                    _replace(number, self._receive)
+            except BaseException:  # from a handler that had not been replaced yet
+                self.__exit__()
+                raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._surrounding = contextlib.nullcontext  # in case a handler stops the loop
+        for number, handler in self._handlers.items():
+            if _signal.getsignal(number) == self._receive:  # or else the body has set its own
+                _replace(number, handler)
+        self._deliver()
+
+    def _receive(self, number: int, frame: Any) -> None:
+        if os.getpid() != self._process:  # a forked child may never leave the context
+            self._handlers[number](number, frame)
+            return
+        self._waiting.append((number, frame))
+        self._deliver()
+
+    def _deliver(self) -> None:
+        surrounding = self._surrounding
+        if surrounding is None or not self._waiting:
+            return
+        waiting, self._waiting = self._waiting, []
+        with surrounding(), contextlib.ExitStack() as stack:  # each runs, though another raises
+            for number, frame in reversed(waiting):
+                stack.callback(self._handlers[number], number, frame)
+
+    @contextlib.contextmanager
+    def lifted(self, surrounding: Surrounding) -> Iterator[None]:
+        """Let handlers run at once, each inside a context that shows them a whole state."""
+        self._surrounding = surrounding
+        try:
+            self._deliver()
+            yield
+        finally:
+            self._surrounding = None

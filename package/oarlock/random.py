@@ -217,13 +217,14 @@ class SamplerStream:
     after `seed`, so that its order does not depend on what the process did before that call.
     """
 
+    #: Whether the seed is the system's entropy, and so differs in each process.
+    is_unseeded = False
+    _is_new = True
+
     def __init__(self) -> None:
         self._seeding = _seeding
         self._number = 0
         self._has_run = False
-        #: Whether the seed is the system's entropy, and so differs in each process.
-        self.is_unseeded = False
-        self._is_new = True
 
     def first_seed(self) -> int:
         """Return the seed to start from under the latest call of `seed`."""

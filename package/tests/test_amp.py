@@ -188,7 +188,7 @@ def test_they_are_refused_if_the_scaler_had_not_met_their_optimizer():
 
 
 @pytest.mark.parametrize("call", ["step", "unscale_", "minimize"])
-@pytest.mark.parametrize("history", ["none", "earlier step", "unused", "another's"])
+@pytest.mark.parametrize("history", ["none", "earlier step", "unused", "another's", "mixed"])
 def test_gradients_that_were_not_scaled_are_refused(call, history):
     (weight, optimizer), scaler = sgd(), GradScaler(init_loss_scaling=1024)
     if history == "earlier step":
@@ -198,6 +198,8 @@ def test_gradients_that_were_not_scaled_are_refused(call, history):
         scaler.scale(loss)
     if history == "another's":
         scaler.scale(sgd()[0].sum()).backward()
+    if history == "mixed":
+        scaler.scale(0 * weight.sum()).backward()
     loss.backward()
     with pytest.raises(RuntimeError, match="not scaled"):
         getattr(scaler, call)(optimizer, *[loss] * (call == "minimize"))
@@ -219,3 +221,53 @@ def test_loading_a_state_does_not_change_what_waiting_gradients_carry():
     scaler.set_state_dict(GradScaler(init_loss_scaling=2).state_dict())
     scaler.step(optimizer)
     assert weight.item() == 0.75
+
+
+def test_a_generator_that_clears_what_the_critics_steps_left_is_not_refused():
+    (critic, often), (generator, rarely) = sgd(), sgd()
+    scaler = GradScaler(incr_every_n_steps=1)
+    for optimizer in often, often, often, rarely:
+        scaled = scaler.scale((critic + generator).sum())
+        optimizer.clear_grad()
+        scaled.backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert (critic.item(), generator.item()) == (0.25, 0.75)
+
+
+@pytest.mark.parametrize("how", ["copied", "split"])
+def test_scaled_gradients_may_reach_a_parameter_by_hand(how):
+    (weight, optimizer), scaler, stage = sgd(), GradScaler(), ol.Parameter([1.0])
+    scaler.scale(stage.sum()).backward()
+    if how == "copied":
+        weight.grad = stage.grad
+    else:
+        (weight * 1).backward(stage.grad)
+    scaler.step(optimizer)
+    assert weight.item() == 0.75
+
+
+def test_a_loss_carries_the_scale_that_it_was_multiplied_by():
+    (weight, optimizer), scaler = sgd(), GradScaler(incr_every_n_steps=1)
+    early = scaler.scale(weight.sum())
+    scales(scaler, [1.0, 1.0])
+    early.backward()
+    scaler.step(optimizer)
+    assert weight.item() == 0.75
+
+
+def test_a_backward_pass_after_unscaling_is_refused():
+    (weight, optimizer), scaler = sgd(), GradScaler()
+    scaler.scale(weight.sum()).backward()
+    scaler.unscale_(optimizer)
+    scaler.scale(weight.sum()).backward()
+    with pytest.raises(RuntimeError, match="after unscale_"):
+        scaler.step(optimizer)
+
+
+def test_a_shared_gradient_is_not_unscaled_twice():
+    (weight, optimizer), scaler = sgd(), GradScaler()
+    scaler.scale(weight.sum()).backward()
+    scaler.unscale_(optimizer)
+    with pytest.raises(RuntimeError, match="shares with another"):
+        scaler.step(ol.optimizer.SGD(0.25, [weight]))

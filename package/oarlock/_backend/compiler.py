@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numba
-from numba.core import ccallback, compiler_lock, errors, extending
+from numba.core import ccallback, errors, extending
 
-from oarlock._backend import lazy
 from oarlock._backend.cache import DiskCache
 from oarlock._backend.fingerprint import Fingerprint, fingerprint
 
@@ -17,8 +16,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # Python's error model tests every divisor for zero, which keeps a loop from vectorising.
 _OPTIONS = {"error_model": "numpy"}
 _registered: set[Any] = set()
-
-lazy.hold_during_forks(compiler_lock.global_compiler_lock._lock)
 
 
 def _named(function: Any) -> Fingerprint:

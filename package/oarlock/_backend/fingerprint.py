@@ -60,7 +60,8 @@ class _Describer:
         if isinstance(value, np.ndarray | np.generic):  # their repr depends on the print options
             return repr(value.dtype), value.shape, hashlib.sha256(value.tobytes()).digest()
         if isinstance(value, CodeType):
-            return value.co_code, value.co_names, value.co_argcount, self.describe(value.co_consts)
+            arguments = value.co_varnames, value.co_argcount, value.co_kwonlyargcount
+            return value.co_code, value.co_names, arguments, self.describe(value.co_consts)
         if isinstance(value, enum.Enum):
             return self.describe(type(value)), value.name
         if name := _library_name(value):

@@ -62,7 +62,7 @@ def _check(function: Any, callers: tuple[Any, ...] = ()) -> None:
     contents = (cell.cell_contents for cell in function.__closure__ or ())
     scope = function.__globals__ | dict(zip(code.co_freevars, contents, strict=True))
     for value in _outside_values(code, scope):
-        if _is_random(value):
+        if _is_random(value) or (value is np and "random" in names_in(code)):
             raise TypeError(
                 f"{name} draws random numbers, which in compiled code would follow no seed and "
                 "no checkpoint; add the noise to the gradient before the step"
@@ -97,8 +97,8 @@ class _Copier:
     def _module(self, module: ModuleType) -> ModuleCopy:
         copy = self._modules[module] = ModuleCopy(module.__name__)
         for name in self.names:
-            if name in vars(module):
-                setattr(copy, name, self.copy(vars(module)[name]))
+            if hasattr(module, name):
+                setattr(copy, name, self.copy(getattr(module, name)))
         return copy
 
 

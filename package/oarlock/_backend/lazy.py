@@ -8,11 +8,12 @@ import functools
 import importlib
 import logging  # noqa: F401 (compiling takes its lock, so its fork hook must be the later to run)
 import os
+import sys
 import threading
 from typing import Any
 
 _importing = threading.RLock()
-_locks: list[Any] = [_importing]
+_held: list[Any] = []
 
 
 @functools.cache
@@ -22,20 +23,19 @@ def backend(name: str) -> Any:
         return importlib.import_module(f"{__package__}.{name}")
 
 
-def hold_during_forks(lock: Any) -> None:
-    """Make a fork wait for another lock too."""
-    with _importing:
-        _locks.append(lock)
-
-
 def _acquire() -> None:
-    for lock in _locks:
-        lock.acquire()
+    _importing.acquire()
+    # The program may use Numba itself, before any kernel of ours has been loaded.
+    compiler = getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None)
+    if compiler is not None:
+        compiler._lock.acquire()
+        _held.append(compiler._lock)
 
 
 def _release() -> None:
-    for lock in reversed(_locks):
-        lock.release()
+    if _held:
+        _held.pop().release()
+    _importing.release()
 
 
 if hasattr(os, "register_at_fork"):

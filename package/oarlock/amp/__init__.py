@@ -1,5 +1,6 @@
 """Loss scaling, which keeps small float16 gradients from vanishing."""
 
+import functools
 import reprlib
 import warnings
 from collections.abc import Iterable, Mapping
@@ -96,7 +97,6 @@ class GradScaler:
         use_dynamic_loss_scaling: bool = True,
     ) -> None:
         self._enabled = _checks.flag("enable", enable)
-        self._ledger = Ledger()
         self.set_state_dict(
             {
                 "scale": _CHECKS["scale"]("init_loss_scaling", init_loss_scaling),
@@ -109,6 +109,10 @@ class GradScaler:
                 "decr_count": 0,
             }
         )
+
+    @functools.cached_property
+    def _ledger(self) -> Ledger:
+        return Ledger()
 
     def _scale(self) -> float:
         """Return the scale, having read the outcome of the last steps, which may wait for a GPU."""
@@ -153,15 +157,19 @@ class GradScaler:
         if str(getattr(var, "dtype", "")).endswith("float16"):  # as every framework spells both
             var = var.float() if framework_of(var) == "torch" else var.astype("float32")
         scale = self._scale()
-        scaled = var * scale
-        self._ledger.change_scale(scale)
-        return self._ledger.watched(scaled)
+        return self._ledger.watched(var * scale, scale)
 
     def _factor(self, optimizer: Optimizer) -> float:
         """Return the factor that unscales an optimizer's gradients, or refuse them."""
         ledger, stepper = self._ledger, optimizer._stepper
         ledger.check_unmixed(stepper)
-        if ledger.scale is not None and ledger.has_scaled(stepper):
+        for other in self._unscaled:
+            if any(other._stepper.position(each.given) is not None for each in stepper.members):
+                raise RuntimeError(
+                    "unscale_() has unscaled a gradient that this optimizer shares with another; "
+                    "leave unscaling to step(), and clipping to the optimizers' grad_clip"
+                )
+        if ledger.has_scaled(stepper) and not _gradients.any_from(stepper, "plain"):
             return 1 / ledger.scale
         # Being scaled makes no difference at a scale of 1, to zeros, or after an overflow.
         if (
@@ -213,6 +221,8 @@ class GradScaler:
     def _step(self, optimizer: Optimizer, gradients: list[Any] | None, own: bool = False) -> None:
         if optimizer in self._stepped:
             raise RuntimeError("this optimizer has already stepped; call update() first")
+        if optimizer in self._unscaled and _gradients.any_from(optimizer._stepper, "scaled"):
+            raise RuntimeError("a backward pass came after unscale_(); call it after the last one")
         if not self._unscaled.get(optimizer, True):  # clipping by hand may have hidden it since
             optimizer._stepper.skipped += 1
             self._stepped[optimizer] = True

@@ -72,3 +72,9 @@ def multiply(stepper: Stepper, factor: float) -> bool:
         else:
             held.values[...] = result
     return finite
+
+
+def any_from(stepper: Stepper, source: str) -> bool:
+    """Say whether one of Oarlock's tensors holds a gradient from this kind of backward pass."""
+    tensors = (member.given for member in stepper.members if isinstance(member.given, Tensor))
+    return any(each._grad is not None and each._grad_source == source for each in tensors)

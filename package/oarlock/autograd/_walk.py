@@ -9,6 +9,7 @@ import numpy as np
 from oarlock import _checks, _writes
 from oarlock._backend import devices
 from oarlock._dtypes import float64
+from oarlock.autograd import _witness
 from oarlock.autograd._apply import apply, is_symbolic, settings_of
 from oarlock.autograd._primitive import REST, RESULT, run
 from oarlock.autograd._sums import ACCUMULATE, CAST_LIKE, ONES_LIKE, SUM_LIKE
@@ -119,10 +120,12 @@ def _is_whole(view: Any) -> bool:
     return bool(dense and view.size == view.base.size)
 
 
-def _deposit(leaves: list[tuple[Tensor, Any]]) -> None:
+def _deposit(leaves: list[tuple[Tensor, Any]], source: Any) -> None:
     """Add gradients to their leaves, so that each leaf has writable memory of its own."""
     owners = set()
     for leaf, gradient in leaves:
+        if leaf._grad is None or leaf._grad_source != "plain":
+            leaf._grad_source = source
         if leaf._grad is not None:
             gradient = run(CAST_LIKE, run(ACCUMULATE, leaf._grad, gradient), leaf._data)
         elif type(gradient) is not SparseRows:
@@ -154,7 +157,10 @@ def backward(
     else:
         seed = convert(as_array("grad_tensor", grad_tensor, float64), loss.dtype, copy=True)
         seed = devices.move(loss._fit("grad_tensor", seed), loss.place)
-    _deposit(walk(trace(loss, set(map(_op, stop_at))), seed, free))
+    passes = _witness.passes
+    leaves = walk(trace(loss, set(map(_op, stop_at))), seed, free)
+    unscaled = "plain" if grad_tensor is None else "given"  # a given seed may have been scaled
+    _deposit(leaves, unscaled if _witness.passes == passes else "scaled")
 
 
 @method("backward")

@@ -107,6 +107,8 @@ class Seekable(Sampler):
     _spends_epoch_at_start = True
     #: What its state calls a sampler of this class, or of a subclass.
     _kind: str
+    #: The checksum that the data must have, while the next pass starts within an epoch.
+    _awaited: int | None = None
 
     def __init__(self, data_source: Any, generator: random.GeneratorLike | None) -> None:
         super().__init__(data_source)
@@ -114,8 +116,6 @@ class Seekable(Sampler):
         self._seed = self._stream.first_seed() if self._stream else random.draw_seed(generator)
         self._next = (0, 0)  # the epoch and position at which the next pass starts
         self._pass: Pass | None = None  # the latest
-        #: The checksum that the data must have, while the next pass starts within an epoch.
-        self._awaited: int | None = None
         offer_loading(self, Seekable)
 
     def __len__(self) -> int:
@@ -216,6 +216,10 @@ class Seekable(Sampler):
         where = self._where()
         awaited = self._pass.source.checksum if self._pass and where[1] else self._awaited
         return vars(self) | {"_next": where, "_pass": None, "_awaited": awaited}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        offer_loading(self, Seekable)  # the copy's own
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass.

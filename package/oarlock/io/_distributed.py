@@ -43,7 +43,8 @@ def _check_shareable(sampler: Any, shuffle: bool, seed: int) -> None:
     if type(sampler).__iter__ is not Seekable.__iter__:
         raise TypeError(
             "dataset must be read by index, or be one of Oarlock's samplers, whose order all ranks "
-            f"can compute; {type(sampler).__name__} is neither"
+            f"can compute; {type(sampler).__name__} is neither. Under Lightning, pass "
+            "use_distributed_sampler=False"
         )
     if shuffle:
         raise ValueError("shuffle applies only to a dataset; a sampler has its own order")
@@ -99,6 +100,10 @@ class DistributedBatchSampler(BatchSampler):
     [[[0, 1], [4]], [[2, 3]]]
     """
 
+    _may_be_launched = False
+    #: The batches that passes left early have given from the start of the current epoch.
+    _abandoned = 0
+
     def __init__(
         self,
         dataset: Any,
@@ -128,8 +133,6 @@ class DistributedBatchSampler(BatchSampler):
             super().__init__(dataset, None, shuffle, batch_size, drop_last, generator=generator)
         self.dataset = dataset
         self._count_samples()
-        #: The batches that passes left early have given from the start of the current epoch.
-        self._abandoned = 0
         # One rank may peek at a batch, and must not get an epoch ahead by it.
         self.sampler._spends_epoch_at_start = False
 

@@ -158,6 +158,7 @@ class SubsetRandomSampler(Seekable):
     """
 
     _kind = "SubsetRandomSampler"
+    _values: Source | None = None  # kept, so that its checksum is computed once
 
     def __init__(self, indices: Any, *, generator: GeneratorLike | None = None) -> None:
         self.indices = indices
@@ -178,10 +179,11 @@ class SubsetRandomSampler(Seekable):
     @indices.setter
     def indices(self, indices: Any) -> None:
         self._indices = _inputs.as_indices("indices", indices)
-        self._indices_source = Source(values=self._indices)
+        self._values = None
 
     def _source(self) -> Source:
-        return self._indices_source
+        self._values = self._values or Source(values=self._indices)
+        return self._values
 
     def _size(self) -> int:
         return len(self._indices)
@@ -232,6 +234,7 @@ class WeightedRandomSampler(Seekable):
     """
 
     _kind = "WeightedRandomSampler"
+    _values: Source | None = None  # kept, so that its checksum is computed once
 
     def __init__(
         self,
@@ -273,7 +276,7 @@ class WeightedRandomSampler(Seekable):
         if not self.replacement:
             self._check_enough(int(np.count_nonzero(weights)))
         self._weights = weights
-        self._weights_source = Source(values=weights)
+        self._values = None
         # What the draws need, made by the first pass that needs it.
         self._table: Array | None = None
         self._positive: tuple[Array, Array] | None = None
@@ -282,7 +285,8 @@ class WeightedRandomSampler(Seekable):
         return self.num_samples
 
     def _source(self) -> Source:
-        return Source(self._size(), self.replacement, self._weights_source)
+        self._values = self._values or Source(values=self._weights)
+        return Source(self._size(), self.replacement, self._values)
 
     def _reader(self, stream: bytes, size: int) -> streams.Reader:
         if self.replacement:

@@ -97,7 +97,7 @@ class AdamW(Adam):
             # Paddle passes the attribute, whatever name the parameter was listed under.
             with contextlib.suppress(LookupError):
                 others = [bool(self._decays(name)) for name in own]
-                answers = others if any(others) else answers
+                answers = others if len(set(others)) == 2 else answers
         wanted = any(member.options["weight_decay"] for member in members)
         if wanted and not any(answers) and not self._decaying:
             warnings.warn(

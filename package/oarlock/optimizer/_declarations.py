@@ -18,6 +18,7 @@ from oarlock.regularizer import L1Decay, L2Decay, Regularizer
 
 Check = Callable[[str, Any], Any]
 _NORMS = ["param_norm", "direction_norm"]
+_HUGE = 1e38  # a slot that starts beyond this, as a running minimum does, may stay there
 _LINKED = ("initial", "active", "history")
 #: The options that the base class reads, which a setting therefore may not be named.
 _RESERVED = frozenset(
@@ -209,7 +210,9 @@ class Declarations:
             functions = _unnamed(*functions, type(coefficients))
         update, settle = map(frozen, functions)
         counts = len(settings), len(coefficients)
-        finite = tuple(isinstance(s.initial, str) or math.isfinite(s.initial) for s in self.slots)
+        finite = tuple(
+            isinstance(s.initial, str) or abs(float(s.initial)) < _HUGE for s in self.slots
+        )
         return Rule(update, settle, *counts, finite, direction and frozen(direction), self.reduces)
 
     def entry(self, name: str, array: Any, state: State, options: Mapping[str, Any]) -> Entry:

@@ -82,11 +82,10 @@ def torch_pairs(state_dict: Any, members: list[Member]) -> list[tuple[Member, An
 def _torch_kind(slots: set[str], group: Mapping[str, Any]) -> str | None:
     """Tell torch's optimizers apart, by their options where they save the same slots."""
     if "exp_avg" in slots:
-        rectified = "decoupled_weight_decay" in group and "amsgrad" not in group
-        others = {"mu_product": "torch's NAdam", "exp_inf": "torch's Adamax"}
-        return next(
-            (others[name] for name in slots & others.keys()), "RAdam" if rectified else "Adam"
-        )
+        if "amsgrad" in group:
+            return "Adam"
+        if "decoupled_weight_decay" in group:
+            return "torch's NAdam" if "mu_product" in slots else "RAdam"
     if "momentum_buffer" in slots:
         return "Momentum" if "dampening" in group else "torch's Muon or RMSprop"
     return None

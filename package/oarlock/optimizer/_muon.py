@@ -30,6 +30,10 @@ def _one_of(choices: tuple[str | None, ...], name: str, value: Any) -> Any:
     return value
 
 
+def _gain_name(name: str, value: Any) -> Any:
+    return _one_of(tuple(_GAINS), name, value)
+
+
 def _iteration_type(name: str, value: Any) -> DType | None:
     return None if value is None else as_dtype(value, floating=True)
 
@@ -57,7 +61,8 @@ class Muon(Optimizer):
 
     The fourth line is run ``ns_steps`` times. A convolution's kernel is flattened to a matrix of
     outputs by inputs. Vectors are updated by :class:`AdamW`, with the same rate and decay, and so
-    is a kernel with a single output or input.
+    is a kernel with a single output or input. A step holds the results for all matrices, in
+    ``ns_dtype``, until it applies them.
 
     Parameters
     ----------
@@ -113,7 +118,7 @@ class Muon(Optimizer):
         "ns_steps": functools.partial(_checks.integer, at_least=0),
         "ns_epsilon": non_negative,
         "ns_dtype": _iteration_type,
-        "adjust_lr_fn": functools.partial(_one_of, tuple(_GAINS)),
+        "adjust_lr_fn": _gain_name,
         "weight_layout": functools.partial(_one_of, ("out_in", "in_out", None)),
         "orthogonalize": _checks.flag,
         "beta1": decay_rate,

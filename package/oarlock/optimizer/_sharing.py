@@ -20,11 +20,25 @@ class Claim:
     """The memory of one optimizer's 16-bit weights."""
 
     def __init__(self) -> None:
-        #: The positions of the weights that another optimizer has too. A change replaces the set.
+        #: The positions of the weights that another optimizer has too.
         self.shared: frozenset[int] = frozenset()
         self._positions = np.zeros(0, np.int64)
         self._spans = self._extents = np.zeros((0, 2), np.int64)
         self._low = self._high = 0
+        self._rivals: weakref.WeakKeyDictionary[Claim, frozenset[int]] = weakref.WeakKeyDictionary()
+
+    def __del__(self) -> None:
+        self._withdraw()
+
+    def _withdraw(self) -> None:
+        for other in list(self._rivals):
+            other._rivals.pop(self, None)
+            other._gather()
+        self._rivals.clear()
+        self._gather()
+
+    def _gather(self) -> None:
+        self.shared = frozenset[int]().union(*self._rivals.values())
 
     def update(self, arrays: list[Any]) -> None:
         """Note where the weights now lie, and tell any other optimizer that has some of them."""
@@ -32,7 +46,7 @@ class Claim:
         if not narrow and not self._high:
             return
         with _lock:
-            self.shared = frozenset()
+            self._withdraw()
             self._positions = np.array(list(narrow), np.int64)
             self._spans = np.array([*map(layout.extent, narrow.values())], np.int64).reshape(-1, 2)
             self._extents = layout.extents(list(narrow.values()))
@@ -46,6 +60,5 @@ class Claim:
 
     def _share_with(self, other: "Claim") -> None:
         overlapping = layout.touching(other._extents, self._spans[:, 0], self._spans[:, 1])
-        found = frozenset(self._positions[overlapping].tolist())
-        if not found <= self.shared:
-            self.shared |= found
+        self._rivals[other] = frozenset(self._positions[overlapping].tolist())
+        self._gather()

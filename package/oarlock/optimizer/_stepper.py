@@ -157,7 +157,7 @@ class Stepper:
         with self.lock:
             arrays, settings = holder.arrays(), holder.settings()
             plan = self._plan
-            if plan is None or settings != self._settings or self.claim.shared is not self._shared:
+            if plan is None or settings != self._settings or self.claim.shared != self._shared:
                 plan = self._replan(describe, arrays, settings)
             try:
                 skipped = holder.run(plan, arrays, gradients, self._clean, rate, unscale)

@@ -4,7 +4,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -70,10 +70,13 @@ class Tensor(Value):
     (2, 'cpu', [3, 2])
     """
 
-    __slots__ = ("_backward_done", "_grad", "_settings", "name")
+    __slots__ = ("_backward_done", "_grad", "_grad_source", "_settings", "name")
 
     name: str | None
     _grad: Any
+    #: While there is a gradient: whether a backward pass from a loss that was not scaled has added
+    #: to it, or only those through a scaler have, or it came from the caller.
+    _grad_source: Literal["plain", "scaled", "given"]
     _backward_done: bool
     _settings: Settings
 
@@ -138,7 +141,7 @@ class Tensor(Value):
             and gradient.shape == data.shape
             and gradient.dtype is data.dtype
         ):
-            self._grad = gradient
+            self._grad, self._grad_source = gradient, "given"
             return
         if isinstance(gradient, SparseRows):
             values = gradient.values
@@ -158,7 +161,7 @@ class Tensor(Value):
                 f"grad is on {devices.place_of(values)} but the tensor is on {self.place}; "
                 "move it with .cpu() or .cuda()"
             )
-        self._grad = gradient
+        self._grad, self._grad_source = gradient, "given"
 
     def clear_grad(self, set_to_zero: bool = False) -> None:
         """Forget the accumulated gradient.
@@ -180,7 +183,7 @@ class Tensor(Value):
         >>> print(w.grad)
         None
         """
-        gradient = self._grad
+        gradient, self._grad_source = self._grad, "given"
         if set_to_zero and isinstance(gradient, SparseRows):  # dense zeros would list every row
             no_values = devices.empty((0, *self._data.shape[1:]), self.dtype, self.place)
             self._grad = SparseRows(np.zeros(0, np.int64), no_values)

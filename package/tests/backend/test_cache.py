@@ -10,7 +10,7 @@ import pytest
 
 import oarlock as ol
 from oarlock._backend import cache
-from oarlock._backend.fingerprint import Fingerprint
+from oarlock._backend.fingerprint import Fingerprint, fingerprint
 from tests.processes import python
 
 PROGRAM = """
@@ -83,6 +83,10 @@ def test_a_new_optimizer_sees_a_global_that_changed_in_this_process(monkeypatch)
         assert w[0] == -factor
 
 
+def test_the_names_of_a_helpers_arguments_are_part_of_its_fingerprint():
+    assert fingerprint(lambda old, new: old - new) != fingerprint(lambda new, old: new - old)
+
+
 def own(rule):
     weight = np.zeros(1)
     optimizer = type("Own", (ol.optimizer.Optimizer,), {"rule": staticmethod(rule)})(1.0, [weight])
@@ -93,11 +97,14 @@ def test_a_rule_is_compiled_from_the_values_that_it_was_fingerprinted_with():
     config, table = types.ModuleType("config"), np.array([2.0])
     config.inner = types.ModuleType("inner")
     exec("GAIN = 2.0\ndef gain():\n    return GAIN", vars(config))
+    config.lazy = types.ModuleType("lazy")
+    config.lazy.__getattr__ = lambda name: getattr(config.inner, name)
     config.inner.GAIN, pair = 2.0, (table, 0)
     rules = [
         lambda p, g, s, c: (p - config.GAIN, s),
         lambda p, g, s, c: (p - config.gain(), s),
         lambda p, g, s, c: (p - config.inner.GAIN, s),
+        lambda p, g, s, c: (p - config.lazy.GAIN, s),
         lambda p, g, s, c: (p - table[0], s),
         lambda p, g, s, c: (p - pair[0][0], s),
     ]

@@ -40,7 +40,6 @@ held = False
 def busy():
     return held if sys.argv[1] == "compiling" else "numba" in sys.modules
 if sys.argv[1] == "compiling":
-    step(ol.optimizer.SGD)
     import numba
     def target(): pass
     @numba.extending.overload(target)

@@ -1,5 +1,6 @@
 """No item is repeated or lost, however a program drives, launches or resumes its samplers."""
 
+import copy
 import itertools
 import pickle
 
@@ -208,3 +209,10 @@ def test_a_sampler_with_no_seed_at_all_warns_in_a_job_of_several_ranks(launch, m
     assert len(list(RandomSampler(range(4), generator=0))) == 4
     with pytest.warns(UserWarning, match="no seed"):
         list(RandomSampler(range(4)))
+
+
+def test_a_copy_loads_into_itself():
+    original = RandomSampler(range(6), generator=0)
+    twin = copy.copy(original)
+    twin.load_state_dict(midway(RandomSampler(range(6), generator=0)))
+    assert (len(list(original)), len(list(twin))) == (6, 4)

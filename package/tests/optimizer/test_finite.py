@@ -125,19 +125,20 @@ def test_a_weight_that_is_a_mask_of_minus_infinity_does_not_become_nan():
     assert weight.tolist() == [-np.inf, 0.5]
 
 
-def test_a_slot_that_starts_at_infinity_may_stay_there():
+@pytest.mark.parametrize("start", [np.inf, float(np.finfo(np.float32).max)])
+def test_a_slot_that_starts_at_infinity_or_near_it_may_stay_there(start):
     class Least(Optimizer):
-        slots = (Slot("least", initial=np.inf),)
+        slots = (Slot("least", initial=start),)
 
         @staticmethod
         def rule(param, grad, state, coefficients):
             return param - grad, (grad if 0 < grad < state[0] else state[0],)
 
-    weight = np.zeros(2)
+    weight = np.zeros(2, ol.bfloat16)
     optimizer = Least(1.0, {"w": weight})
     optimizer.apply_gradients([(weight, [-1.0, 2.0])])
     assert weight.tolist() == [1, -2]
-    assert optimizer.state_dict()["state"]["w"]["least"].tolist() == [np.inf, 2]
+    assert optimizer.state_dict()["state"]["w"]["least"].tolist() == [start, 2]
 
 
 def test_the_warning_names_a_few_parameters_and_points_at_the_caller():

@@ -275,3 +275,13 @@ def test_the_guide_says_that_the_threads_of_blas_decide_its_last_bits():
     guide = (Path(__file__).parents[3] / "docs/guides/checkpoints.md").read_text("utf-8")
     exception = next(part for part in guide.split("\n\n") if "BLAS" in part)
     assert all(word in exception for word in ("LBFGS", "Muon", "OMP_NUM_THREADS"))
+
+
+@each_search
+def test_a_loss_with_an_offset_does_not_throw_it_out_of_a_good_start(search):
+    def loss_of(x):
+        return 100 + ol.log(ol.exp(x[1] - 1) + ol.exp(1 - x[1])) + 1e-8 * (x[0] - 1e5) ** 2
+
+    x = ol.Parameter(np.array([1e5, 1.3]))
+    LBFGS(parameters=[x], **search).step(closure_for(loss_of, x))
+    assert x.tolist() == [1e5, pytest.approx(1, abs=1e-3)]

@@ -184,6 +184,16 @@ def test_two_optimizers_of_one_weight_resume_exactly_and_follow_a_large_overwrit
     assert not weight.any()
 
 
+def test_once_the_other_optimizer_is_gone_an_overwrite_is_followed_exactly():
+    weight = np.full(1000, 4, ol.bfloat16)
+    first, second = SGD(0.01, [weight]), SGD(0.01, [weight])
+    for optimizer in first, second:
+        train(optimizer, [weight])
+    del first
+    weight[:] = 1.5
+    assert (repeat(second, weight, 0 * weight) == 1.5).all()
+
+
 @pytest.mark.parametrize("cls", [AdamW, ol.optimizer.Lion, ol.optimizer.Muon])
 def test_a_decay_below_float32s_rounding_is_applied_with_the_update(cls):
     def mean_after(decay):

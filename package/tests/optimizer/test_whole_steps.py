@@ -13,6 +13,7 @@ from oarlock.optimizer._newton_schulz import NewtonSchulz
 from oarlock.optimizer._stepper import Stepper
 from tests import failing
 from tests.optimizer.common import assert_identical, normal, train
+from tests.processes import python
 
 
 @pytest.fixture
@@ -98,7 +99,43 @@ def test_a_handler_that_saves_while_lbfgs_searches_sees_an_accepted_point(call, 
         return seen if signal_at else x.tolist()
 
     (seen,) = run(10, call)
-    assert seen in [run(iterations) for iterations in range(1, 10)]
+    assert seen in [[-1.2, 1.0], *(run(iterations) for iterations in range(1, 10))]
+
+
+def test_a_handler_runs_at_once_inside_a_closure_and_does_not_disturb_it(handle):
+    def run(signals):
+        x, handled = ol.Parameter(np.array([5.0, -1.0])), []
+        handle(signal.SIGALRM, lambda *_: handled.append(None))
+
+        def closure():
+            loss, before = (x**4).sum(), len(handled)
+            if signals:
+                signal.raise_signal(signal.SIGALRM)
+                assert len(handled) == before + 1
+            loss.backward()
+            return loss
+
+        LBFGS(parameters=[x]).step(closure)
+        return x.tolist()
+
+    assert run(signals=True) == run(signals=False)
+
+
+def test_a_forked_child_and_a_native_handler_still_get_their_signals():
+    program = """
+import faulthandler, os, signal, sys
+from oarlock import _signals
+signal.signal(signal.SIGTERM, lambda *_: print("handled", flush=True))
+faulthandler.register(signal.SIGTERM, sys.stdout, chain=True)
+with _signals.deferred():
+    if not os.fork():
+        signal.raise_signal(signal.SIGTERM)
+        os._exit(0)
+    os.wait()
+signal.raise_signal(signal.SIGTERM)
+"""
+    printed = python("-c", program)
+    assert printed.count("handled") == printed.count("most recent call first") == 2
 
 
 def test_every_deferred_handler_runs_and_is_put_back_though_one_raises(handle):

@@ -160,3 +160,13 @@ if __name__ == "__main__":
 def test_a_negated_view_is_saved_with_its_sign():
     ol.save(torch.tensor([1 + 2j]).conj().imag, file := io.BytesIO())
     assert ol.load(io.BytesIO(file.getvalue())).tolist() == [-2]
+
+
+def test_a_filter_that_exempts_all_of_paddles_parameters_is_not_overruled():
+    bias = ones(paddle)
+    with pytest.warns(UserWarning, match="matched no parameter"):
+        optimizer = ol.optimizer.AdamW(
+            1.0, parameters={"bias": bias}, apply_decay_param_fun=lambda name: "bias" not in name
+        )
+    optimizer.apply_gradients([(bias, np.zeros(2))])
+    assert bias.tolist() == [1, 1]

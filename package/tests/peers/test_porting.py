@@ -169,6 +169,10 @@ def nan_gradient(library, p):
     return str(stepped(optimizer, (p, math.nan)))
 
 
+def unclipped_nan(library, p):
+    return str(stepped(library.optimizer.SGD(1.0, [p]), (p, math.nan)))
+
+
 def snapshot(library, p):
     optimizer = library.optimizer.Momentum(0.1, 0.5, [p])
     stepped(optimizer, (p, 1))
@@ -220,7 +224,8 @@ DEPARTURES = {
     "A negative rate": (negative_rate, [1.1], ValueError),
     "Small bfloat16": (small_updates, [1], [0.8984]),
     "Global-norm clipping of groups": (clipped_groups, [0, 0], [0.4, 0.2]),
-    "A NaN gradient": (nan_gradient, "[nan]", "[1.0]"),
+    "A NaN gradient under": (nan_gradient, "[nan]", "[1.0]"),
+    "A NaN gradient with": (unclipped_nan, "[nan]", "[1.0]"),
     "state_dict": (snapshot, False, True),
     "Its keys": (same_keys, False, True),
     "A rate from": (saved_rate, 0.1, 0.5),
@@ -230,7 +235,7 @@ DEPARTURES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:a gradient was not finite")
+@pytest.mark.filterwarnings("ignore:.* was not finite")
 @pytest.mark.parametrize("case", [row[0] for row in rows("Where Oarlock departs from Paddle")])
 def test_departure_from_paddle(case):
     ((run, *results),) = (found for start, found in DEPARTURES.items() if case.startswith(start))

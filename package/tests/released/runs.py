@@ -4,6 +4,7 @@ To record, put that version first on the path and run this file. Each run is sav
 the values with which that version went on.
 """
 
+import pickle
 import sys
 from pathlib import Path
 
@@ -128,6 +129,14 @@ RUNS = {name: lambda name=name: Training(name, **OPTIMIZERS[name]) for name in O
     "scaler": Scaling,
     "plateau": Plateau,
 }
+PICKLED = {
+    "sequence": lambda: ol.io.SequenceSampler(range(6)),
+    "random": lambda: ol.io.RandomSampler(range(6)),
+    "subset": lambda: ol.io.SubsetRandomSampler([3, 1, 4, 9]),
+    "weighted": lambda: ol.io.WeightedRandomSampler([1, 2, 3], 6),
+    "batches": lambda: ol.io.BatchSampler(range(6), shuffle=True, batch_size=2),
+    "ranks": lambda: ol.io.DistributedBatchSampler(range(12), 2, 2, 1, True),
+}
 KERNEL = {"Muon kernel": lambda **options: Training("Muon", (4, 2, 3), **options)}
 TORCH_RUNS = {f"torch {name}": lambda name=name: InTorch(name) for name in ("AdamW", "Lamb")}
 
@@ -161,4 +170,9 @@ if __name__ == "__main__":
         if isinstance(run, Sampling):  # its second pass began anew, so read on from the state
             (twin := make()).owner.set_state_dict(recorded[name]["state"])
             recorded[name]["later"] = twin.advance(range(3, 6))
+    ol.seed(0)
+    for name, make in PICKLED.items():
+        next(running := iter(sampler := make()))
+        content = np.frombuffer(pickle.dumps(sampler), np.uint8)
+        recorded[f"pickled {name}"] = {"pickle": content, "later": [list(running), list(sampler)]}
     ol.save(recorded, FOLDER / "0.1.0.safetensors")

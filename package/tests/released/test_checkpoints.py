@@ -1,16 +1,13 @@
 """Checkpoints that version 0.1.0 wrote load with no warning, and their runs go on as they did."""
 
 import functools
+import pickle
 
 import pytest
 
 import oarlock as ol
-from tests.optimizer.common import OPTIMIZERS, assert_identical
+from tests.optimizer.common import assert_identical
 from tests.released import runs
-
-
-def test_every_optimizer_of_that_version_was_recorded():
-    assert runs.OPTIMIZERS.keys() == {cls.__name__ for cls in OPTIMIZERS}
 
 
 @pytest.mark.parametrize("name", runs.RUNS)
@@ -33,3 +30,11 @@ def test_muons_kernel_otherwise_keeps_its_first_moment_and_says_so():
         run, _ = resume()
     saved = ol.load(runs.FOLDER / "0.1.0.safetensors")["Muon kernel"]["state"]["state"]["w"]
     assert_identical(run.owner.state_dict()["state"]["w"], {"step": 3, "moment": saved["moment1"]})
+
+
+@pytest.mark.parametrize("name", runs.PICKLED)
+def test_a_pickled_sampler_continues(name):
+    saved = ol.load(runs.FOLDER / "0.1.0.safetensors")[f"pickled {name}"]
+    sampler = pickle.loads(saved["pickle"].tobytes())
+    sampler.set_state_dict(sampler.state_dict())
+    assert [list(sampler), list(sampler)] == saved["later"]

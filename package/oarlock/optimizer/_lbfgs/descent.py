@@ -1,5 +1,6 @@
 """The iterations of L-BFGS: where to move next, and when to stop."""
 
+import contextlib
 import dataclasses
 import math
 from typing import Any, NamedTuple
@@ -67,15 +68,19 @@ class Descent:
         if start.loss == math.inf:
             raise NotFinite
         here: Sample | None = start
-        for iteration in range(1, self.limits.max_iter + 1):
-            if here is None:
-                return
-            # A signal's handler may save, so it waits for a point that was accepted.
-            with _signals.deferred(but=_signals.CTRL_C):
-                try:
+        with _signals.deferred() as signals:
+            # A handler may end a closure that is stuck. It may also save, so it sees `master`.
+            objective.around_closure = lambda: signals.lifted(
+                lambda: objective.showing(self.master)
+            )
+            try:
+                for iteration in range(1, self.limits.max_iter + 1):
+                    if here is None:
+                        break
                     here = self._iterate(objective, here, rate, iteration)
-                finally:  # the parameters may be at a trial that was rejected or that raised
-                    objective.store(self.master)
+            finally:  # the parameters may be at a trial that was rejected or that raised
+                objective.store(self.master)
+                objective.around_closure = contextlib.nullcontext
 
     def _curvature(self) -> float:
         return self.history.curvature if self.history else 0.0
@@ -96,7 +101,7 @@ class Descent:
             return None
         if slope >= -least_gain:
             return self._restart(objective, here, rate, least_gain) if iteration == 1 else None
-        if limits.searches:
+        if limits.searches or size > rate:  # a first move that was made longer is only a guess
             size, there = self._search(objective, here, direction, size)
             if not size and iteration == 1:
                 return self._restart(objective, here, rate, least_gain)
@@ -135,8 +140,7 @@ class Descent:
             self.history = History.starting_at(here.point, here.gradient)
             rate *= _first_size(here)
         else:
-            with _signals.deferred():
-                self.history.advance(here.point, here.gradient, self.limits.history_size)
+            self.history.advance(here.point, here.gradient, self.limits.history_size)
         direction = self.history.direction()
         for span in here.idle:
             direction[span] = 0

@@ -1,9 +1,10 @@
 """A closure and its parameters, seen as a function of one long vector."""
 
+import contextlib
 import itertools
 import math
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,17 +86,30 @@ class Objective:
         self.space, self.holder, self.closure = space, holder, closure
         self.calls = 0
         self.first_result: Any = None
+        self.around_closure: Callable[[], Any] = contextlib.nullcontext
         self._stored: Any = None
         holder.watch([entry.array for entry in space.entries])
 
     @np.errstate(over="ignore")
+    def _write(self, master: Any) -> None:
+        with self.holder.in_order():
+            for entry, part in zip(self.space.entries, self.space.parts(master), strict=True):
+                entry.array[...] = part
+
+    @contextlib.contextmanager
+    def showing(self, master: Any) -> Iterator[None]:
+        """Put another vector into the parameters for a while, unseen by a closure under way."""
+        try:
+            self._write(master)
+            yield
+        finally:
+            self._write(self._stored)
+
     def store(self, master: Any) -> None:
         """Write a vector into the parameters, unless they hold it already."""
         if master is not self._stored:
             self._stored = None
-            with self.holder.in_order():
-                for entry, part in zip(self.space.entries, self.space.parts(master), strict=True):
-                    entry.array[...] = part
+            self._write(master)
             self.holder.written(self.space.entries)
             self._stored = master
 
@@ -109,7 +123,8 @@ class Objective:
         """Call the closure at ``master``."""
         self.store(master)
         self.holder.clear(False)
-        result = self.closure()
+        with self.around_closure():
+            result = self.closure()
         if not self.calls:
             self.first_result = result
         self.calls += 1

@@ -184,14 +184,14 @@ class LRScheduler:
         self.state_keys()
         return self._origin() | {key: _plain(getattr(self, key)) for key in self.keys}
 
+    def _inherits(self, *methods: str) -> bool:
+        """Say whether these methods are all Oarlock's own."""
+        return all(_definer(type(self), name).__module__.startswith("oarlock.") for name in methods)
+
     def _origin(self) -> dict[str, Any]:
         """Return the kind, and the arguments too where the rate cannot simply be computed anew."""
-        cls = type(self)
-        origin: dict[str, Any] = {"kind": _definer(cls, "get_lr").__name__}
-        ours = all(
-            _definer(cls, name).__module__.startswith("oarlock.") for name in ("get_lr", "step")
-        )
-        if not (ours and self._is_curve):
+        origin: dict[str, Any] = {"kind": _definer(type(self), "get_lr").__name__}
+        if not (self._is_curve and self._inherits("get_lr", "step")):
             origin["arguments"] = {
                 name: value
                 for name, value in vars(self).items()
@@ -225,7 +225,8 @@ class LRScheduler:
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, not {reprlib.repr(state_dict)}")
         # A subclass may add keys by overriding state_dict(), and restore them after this call.
-        now, origin = self.state_dict(), self._origin()
+        now = self.state_dict()
+        origin = {key: value for key, value in self._origin().items() if now.get(key) == value}
         if "kind" in origin and state_dict.get("kind", origin["kind"]) != origin["kind"]:
             raise ValueError(
                 f"state_dict was saved by {state_dict['kind']}, not {origin['kind']}; to go on "
@@ -251,7 +252,9 @@ class LRScheduler:
 
     def _resumed_rate(self, saved: Any, origin: dict[str, Any], remembers: bool) -> float:
         """Return the rate of the restored epoch, given the arguments that it was saved with."""
-        if "arguments" not in origin and "arguments" not in self.keys:
+        if not self._inherits("set_state_dict"):  # it has yet to restore its own state
+            return self.last_lr
+        if self._is_curve and self._inherits("get_lr", "step"):
             return self.get_lr()
         if not isinstance(saved, Mapping) or saved == origin.get("arguments", saved):
             return self.last_lr

@@ -98,3 +98,21 @@ def test_with_the_same_arguments_a_users_get_lr_is_not_called():
     resumed.get_lr = lambda: pytest.fail("it may read state that is not restored yet")
     resumed.set_state_dict(at_epoch(Harmonic(1.0), 3).state_dict())
     assert resumed() == 0.25
+
+
+def test_a_subclass_may_restore_its_own_keys_afterwards_and_name_one_kind():
+    class Halving(lr.LRScheduler):
+        def get_lr(self):
+            self.base_lr /= 2
+            return self.base_lr
+
+        def state_dict(self):
+            return super().state_dict() | {"base": self.base_lr, "kind": "halves"}
+
+        def set_state_dict(self, state_dict):
+            super().set_state_dict(state_dict)
+            self.base_lr = state_dict["base"]
+
+    resumed = Halving(1.0)
+    resumed.set_state_dict(at_epoch(Halving(1.0), 2).state_dict())
+    assert (resumed(), at_epoch(resumed, 1)()) == (1 / 8, 1 / 16)
