@@ -42,7 +42,8 @@ class Mirror:
             self._copy[:] = self._source
             return self._copy
         stage, copied = next(self._turns)
-        copied.synchronize()
+        if not copied.done:
+            copied.synchronize()
         stage[:] = self._source
         stream = self._cuda.get_current_stream()
         self._copy.data.copy_from_host_async(devices.address(stage), stage.size, stream)

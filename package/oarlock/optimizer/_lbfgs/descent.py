@@ -128,7 +128,10 @@ class Descent:
         """
         if not self._curvature() or objective.calls >= self.limits.max_eval:
             return None
-        _, there = self._search(objective, here, -here.gradient, rate * _first_size(here))
+        direction, size = -here.gradient, rate * _first_size(here)
+        if -_slope(here, direction) * size <= 10 * least_gain:  # it has simply converged
+            return None
+        _, there = self._search(objective, here, direction, size)
         if here.loss - there.loss <= 10 * least_gain:
             return None
         self.history, self.master = History.starting_at(here.point, here.gradient), there.master
