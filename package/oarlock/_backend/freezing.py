@@ -106,7 +106,8 @@ def _freeze(function: Any) -> FunctionType:
     copier, old = _Copier(function.__code__), function.__globals__
     read = _read_globals(function.__code__)
     scope = {name: copier.copy(old[name]) for name in read if name in old}
-    scope["__name__"] = old.get("__name__")
+    # Loading stored code imports its module. The user's may be gone by then; this one never is.
+    scope["__name__"] = "__main__"
     cells = tuple(CellType(copier.copy(cell.cell_contents)) for cell in function.__closure__ or ())
     copy = FunctionType(function.__code__, scope, None, copier.copy(function.__defaults__), cells)
     found = fingerprint(copy)

@@ -58,6 +58,13 @@ def test_entries_are_shared_reused_replaced_when_damaged_and_never_stale(run, tm
     assert stamps(folder)[smallest.name] != before[smallest.name]
 
 
+def test_a_rule_from_a_module_that_cannot_be_imported_runs_again(tmp_path):
+    (tmp_path / "helpers.py").write_text(HELPERS.format(0.0, 2.0, "*"))
+    (tmp_path / "main.py").write_text(f"exec({PROGRAM!r}, {{'__name__': 'plugin'}})")
+    for _ in range(2):
+        assert python("-B", tmp_path / "main.py", OARLOCK_CACHE_DIR=str(tmp_path / "c")) == "-2.0"
+
+
 def test_an_edit_to_the_backend_is_seen(tmp_path):
     copy = shutil.copytree(os.path.dirname(ol.__file__), tmp_path / "oarlock")
     with (copy / "_backend" / "engine" / "element.py").open("a") as file:
