@@ -25,13 +25,21 @@ def _results() -> dict:
     return json.loads(RESULTS.read_text("utf-8"))
 
 
+def _rows(group: str) -> list[report.Row]:
+    return [row for row in _results()["rows"] if group in (row["group"], "all")]
+
+
+def _anchor(group: str) -> str:
+    return f"rows-{group}"
+
+
 def _name(name: str) -> str:
     """Translate a workload's name part by part, since most parts recur and many are code."""
     code = {each.short for each in public.documented()}
 
     def part(text: str) -> str:
-        words = set(re.findall(r"\b[a-z][a-z_]+\b", text))
-        return translate(text) if words - code else text
+        words = re.findall(r"\b[a-z][a-z_]+\b", text)
+        return translate(text) if words and text not in code else text
 
     comma = translate("{first}, {second}").format(first="", second="")
     return escape(comma.join(map(part, name.split(", "))))
@@ -53,16 +61,16 @@ def benchmarks(page: Page, group: str) -> str:
     rows = [
         [
             _name(row["name"]),
-            f"<b>{row['ratio']:g}{TIMES}</b>{_bar(row['ratio'])}",
+            f"<b>{_ratio(row['ratio'])}</b>{_bar(row['ratio'])}",
             report.duration(row["seconds"][OURS]),
             report.duration(row["seconds"][row["fastest"]])
             + f"<small>{limit if library(row['fastest']) == LIMIT else row['fastest']}</small>",
         ]
-        for row in _results()["rows"]
-        if group in (row["group"], "all")
+        for row in _rows(group)
     ]
     head = [say("Workload"), say("Speed-up"), "Oarlock", say("Fastest peer")]
-    return figure(table(head, rows, "results"), say("The bars are logarithmic, and start at 1."))
+    chart = figure(table(head, rows, "results"), say("The bars are logarithmic, and start at 1."))
+    return f'<div id="{_anchor(group)}">{chart}</div>'
 
 
 def benchmark_machines(page: Page) -> str:
@@ -80,29 +88,33 @@ def benchmark_machines(page: Page) -> str:
     return table([say("Processor"), say("Cores"), say("Date"), say("Versions")], rows)
 
 
-def _tile(word: str) -> str:
-    ratios = [
-        row["ratio"]
-        for row in _results()["rows"]
-        if word in row["name"] and library(row["fastest"]) != LIMIT and "gpu" not in row["group"]
-    ]
+def _ratio(value: float) -> str:
+    """Show a ratio with its recorded digits, so that a loss is never rounded to a tie."""
+    return f"{float(f'{value:.3g}'):g}{TIMES}"
+
+
+def _tile(group: str, label: str) -> str:
+    ratios = [row["ratio"] for row in _rows(group) if library(row["fastest"]) != LIMIT]
     spread = say(
         "{low} to {high} over {count} workloads",
-        low=f"{min(ratios, default=0):.1f}{TIMES}",
-        high=f"{round(max(ratios, default=0), 1):g}{TIMES}",
+        low=_ratio(min(ratios)),
+        high=_ratio(max(ratios)),
         count=len(ratios),
     )
-    if not ratios:
-        return ""
-    median = f"{statistics.median(ratios):.1f}{TIMES}"
-    return f"<div><b>{median}</b><code>{word}</code><small>{spread}</small></div>"
+    link = f'<a href="performance.html#{_anchor(group)}">{label}</a>'
+    return f"<div><b>{_ratio(statistics.median(ratios))}</b>{link}<small>{spread}</small></div>"
 
 
-def headline(page: Page, words: str) -> str:
-    """For each of some comma-separated words, the median ratio of the workloads that it names."""
-    tiles = "".join(map(_tile, words.split(",")))
+def headline(page: Page) -> str:
+    """The median ratio of the main groups, each linked to its rows. It stands on the home page."""
+    labels = {
+        "optimizers": say("Optimizer steps"),
+        "matmul": say("Matrix products"),
+        "samplers": say("Samplers"),
+    }
+    tiles = "".join(_tile(group, label) for group, label in labels.items())
     caption = say("Median speed-up on the CPU, against the fastest peer in each workload.")
-    return figure(f'<div class="headline">{tiles}</div>', caption) if tiles else ""
+    return figure(f'<div class="headline">{tiles}</div>', caption)
 
 
 def note_labels(app: Sphinx) -> None:
