@@ -84,21 +84,23 @@ def _buckets(arrays: list[Any]) -> Iterator[list[Any]]:
 
 
 def broadcast_parameters(parameters: Iterable[Any], root: int = 0, *, comm: Any = None) -> None:
-    """Overwrite the parameters of every rank with those of one.
+    """Broadcast the parameters of one rank to all the others, overwriting theirs in place.
 
     Parameters
     ----------
     parameters : iterable
         Tensors, arrays, ``(name, parameter)`` pairs or a dict by name, in one order on all ranks.
     root : int, default 0
-        The rank whose values are kept.
+        The source rank, whose values are kept, counted from 0.
     comm : mpi4py.MPI.Comm, optional
-        The ranks, which must all make this call. By default, ``COMM_WORLD``.
+        The MPI communicator, whose ranks must all make this call. By default, ``COMM_WORLD``.
 
     Raises
     ------
     ValueError
-        On every rank, if their parameters differ in shape or type.
+        On every rank, if their parameters differ in shape or dtype.
+    RuntimeError
+        If mpi4py is not installed, or another rank failed in this call.
 
     Examples
     --------
@@ -191,7 +193,7 @@ def _sparse_means(comm: Any, arrays: list[Any], gradients: list[Any], share: flo
 def average_gradients(
     parameters: Iterable[Any], *, weight: float = 1.0, comm: Any = None
 ) -> list[tuple[Any, Any]]:
-    """Average each gradient over the ranks.
+    """All-reduce the gradients: average each over the ranks, for data-parallel training.
 
     A gradient that only some ranks have counts as zero on the others, and one that is sparse
     wherever it exists stays sparse. 16-bit gradients are summed in float32.
@@ -202,9 +204,10 @@ def average_gradients(
         Tensors, whose ``grad`` is replaced, or ``(parameter, gradient)`` pairs, which are left
         alone. They must be in one order on all ranks.
     weight : float, default 1.0
-        This rank's weight in the average. Pass the size of its batch where sizes differ.
+        This rank's weight in the average, at least 0. Pass its batch size where sizes differ; by
+        default all ranks count equally.
     comm : mpi4py.MPI.Comm, optional
-        The ranks, which must all make this call. By default, ``COMM_WORLD``.
+        The MPI communicator, whose ranks must all make this call. By default, ``COMM_WORLD``.
 
     Returns
     -------
@@ -214,7 +217,9 @@ def average_gradients(
     Raises
     ------
     ValueError
-        On every rank, if their parameters differ in shape or type.
+        On every rank, if their parameters differ in shape or dtype.
+    RuntimeError
+        If mpi4py is not installed, or another rank failed in this call.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""Penalties on the size of a parameter, which an optimizer adds to its gradient."""
+"""L1 and L2 regularization: pass one to an optimizer as its ``weight_decay``."""
 
 from oarlock import _checks
 
@@ -16,14 +16,19 @@ class Regularizer:
 
 
 class L1Decay(Regularizer):
-    r"""Pull each weight towards zero with a force that does not depend on its size.
+    r"""L1 regularization (lasso): pull each weight towards zero, whatever its size.
 
     .. math:: g \leftarrow g + \lambda \operatorname{sign}(p)
 
     Parameters
     ----------
     coeff : float, default 0.0
-        The strength :math:`\lambda` of the penalty.
+        The regularization coefficient :math:`\lambda`, at least 0; 0 adds no penalty.
+
+    Raises
+    ------
+    ValueError
+        If ``coeff`` is negative or not finite.
 
     Examples
     --------
@@ -39,14 +44,19 @@ class L1Decay(Regularizer):
 
 
 class L2Decay(Regularizer):
-    r"""Pull each weight towards zero with a force in proportion to its size.
+    r"""L2 regularization (weight decay): pull each weight towards zero in proportion to its size.
 
     .. math:: g \leftarrow g + \lambda p
 
     Parameters
     ----------
     coeff : float, default 0.0
-        The strength :math:`\lambda` of the penalty.
+        The regularization coefficient :math:`\lambda`, at least 0; 0 adds no penalty.
+
+    Raises
+    ------
+    ValueError
+        If ``coeff`` is negative or not finite.
 
     Examples
     --------

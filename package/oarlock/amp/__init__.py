@@ -1,4 +1,4 @@
-"""Loss scaling, which keeps small float16 gradients from vanishing."""
+"""Mixed-precision (AMP) loss scaling, which keeps small float16 gradients from underflowing."""
 
 import functools
 import reprlib
@@ -37,7 +37,7 @@ def _checked(optimizer: Any) -> Optimizer:
 
 
 class GradScaler:
-    """Multiply the loss by a scale that adapts, so that small float16 gradients survive.
+    """Dynamic loss scaling for mixed precision, so that float16 gradients do not underflow.
 
     The optimizer unscales and checks the gradients inside its own step, and skips the step if any
     has overflowed. The scale never shrinks below 1; a step skipped at 1 gives a warning.
@@ -48,19 +48,26 @@ class GradScaler:
     Parameters
     ----------
     enable : bool, default True
-        False leaves the loss and the step as they would be without a scaler.
+        True scales the loss; False leaves the loss and the step as they would be without a scaler.
     init_loss_scaling : float, default 65536.0
-        The first scale.
+        The initial loss scale, above 0 and at most ``2**64``.
     incr_ratio : float, default 2.0
-        The factor by which the scale grows.
+        The growth factor of the loss scale, above 1.
     decr_ratio : float, default 0.5
-        The factor by which the scale shrinks.
+        The backoff factor that shrinks the loss scale, in (0, 1).
     incr_every_n_steps : int, default 2000
-        The number of good steps in a row after which it grows.
+        The growth interval: the number of steps in a row with finite gradients after which the loss
+        scale grows, at least 1.
     decr_every_n_nan_or_inf : int, default 1
-        The number of skipped steps in a row after which it shrinks.
+        The number of steps in a row with a NaN or Inf gradient after which the loss scale shrinks,
+        at least 1.
     use_dynamic_loss_scaling : bool, default True
-        False keeps the scale fixed.
+        True adapts the loss scale in :meth:`update`; False keeps it fixed.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range.
 
     Examples
     --------
@@ -134,12 +141,12 @@ class GradScaler:
         return float(state["scale"])
 
     def scale(self, var: Any) -> Any:
-        """Multiply a loss by the scale.
+        """Multiply a loss by the loss scale, before its backward pass.
 
         Parameters
         ----------
         var : Tensor
-            The loss.
+            The loss: a tensor of Oarlock, PyTorch or Paddle, or a number.
 
         Returns
         -------
@@ -193,6 +200,14 @@ class GradScaler:
         optimizer : Optimizer
             The optimizer whose parameters hold the scaled gradients.
 
+        Raises
+        ------
+        RuntimeError
+            If the gradients were not scaled, or ``unscale_`` or :meth:`step` has been called for
+            this optimizer since the last :meth:`update`.
+        ValueError
+            If a PyTorch or Paddle parameter has a float16 gradient, which would underflow.
+
         Examples
         --------
         >>> import oarlock as ol
@@ -235,7 +250,7 @@ class GradScaler:
             self._ledger.use(optimizer._stepper)
 
     def step(self, optimizer: Optimizer) -> None:
-        """Step with the unscaled gradients, unless any has overflowed.
+        """Step the optimizer with the unscaled gradients, or skip the step if any is NaN or Inf.
 
         Parameters
         ----------
@@ -245,7 +260,8 @@ class GradScaler:
         Raises
         ------
         RuntimeError
-            If the gradients did not come from a value that :meth:`scale` returned.
+            If the gradients did not come from a value that :meth:`scale` returned, or this
+            optimizer has stepped since the last :meth:`update`.
 
         Examples
         --------
@@ -267,7 +283,7 @@ class GradScaler:
             self._step(optimizer, None, own=True)
 
     def update(self) -> None:
-        """Adapt the scale, once all optimizers have stepped.
+        """Update the loss scale. Call it once per iteration, after all optimizers have stepped.
 
         Examples
         --------
@@ -299,7 +315,7 @@ class GradScaler:
         optimizer : Optimizer
             The optimizer whose parameters hold the scaled gradients.
         loss : Tensor
-            The value to make smaller.
+            The scaled loss, on which ``backward()`` has been called.
         startup_program : Program, optional
             Has no effect, since state is made at the first step.
         parameters : iterable, optional
@@ -312,6 +328,11 @@ class GradScaler:
         tuple
             The update operations, of which eager mode has none, and the ``(parameter, gradient)``
             pairs.
+
+        Raises
+        ------
+        RuntimeError
+            If ``backward()`` has not been called on the scaled loss.
 
         Examples
         --------
@@ -334,7 +355,7 @@ class GradScaler:
         return [], pairs
 
     def state_dict(self) -> dict[str, Any]:
-        """Return a snapshot from which training continues exactly.
+        """Return the state dict for a checkpoint, from which training resumes exactly.
 
         Returns
         -------
@@ -351,12 +372,17 @@ class GradScaler:
         return dict(self._state)
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continue from a snapshot. ``load_state_dict`` is another name for this method.
+        """Load a state dict to resume. ``load_state_dict`` is another name for this method.
 
         Parameters
         ----------
         state_dict : dict
             What :meth:`state_dict` returned.
+
+        Raises
+        ------
+        ValueError
+            If a key is missing or unknown, or a value is out of range. Nothing is changed.
 
         Examples
         --------

@@ -1,4 +1,4 @@
-"""Oarlock's optimizers in the form that other frameworks' tools expect."""
+"""PyTorch interoperability: Oarlock's optimizers in the form that PyTorch's tools expect."""
 
 from oarlock.interop._torch import TorchOptimizer
 

@@ -44,7 +44,7 @@ def _as_tensors(value: Any) -> Any:
 
 
 class TorchOptimizer:
-    """Make an optimizer a ``torch.optim.Optimizer``, for PyTorch's schedulers and GradScaler.
+    """Wrap an optimizer as a ``torch.optim.Optimizer``, for PyTorch's schedulers and GradScaler.
 
     Each group appears in ``param_groups`` with its own ``lr`` and, where the optimizer has them,
     ``betas``, ``momentum``, ``eps`` and ``weight_decay``. A step follows any change to these.
@@ -53,6 +53,13 @@ class TorchOptimizer:
     ----------
     optimizer : Optimizer
         An optimizer of PyTorch tensors. It is kept as the attribute ``optimizer``.
+
+    Raises
+    ------
+    TypeError
+        If ``optimizer`` is not one of Oarlock's.
+    ValueError
+        If its parameters are not PyTorch tensors.
 
     Examples
     --------
@@ -135,7 +142,8 @@ class TorchOptimizer:
         Parameters
         ----------
         closure : callable, optional
-            Computes the gradients and returns the loss.
+            A function of no arguments that computes the gradients and returns the loss. ``LBFGS``
+            needs one; by default the gradients already held are used.
 
         Returns
         -------
@@ -172,12 +180,12 @@ class TorchOptimizer:
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forget the gradient of every parameter.
+        """Clear the gradient of every parameter.
 
         Parameters
         ----------
         set_to_none : bool, default True
-            Leave None in place of a gradient of zeros.
+            True sets each gradient to None; False fills it with zeros.
 
         Examples
         --------
@@ -193,12 +201,19 @@ class TorchOptimizer:
         self.optimizer.clear_grad(not set_to_none)
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
-        """Add parameters, with options of their own.
+        """Add a parameter group, with hyperparameters of its own.
 
         Parameters
         ----------
         param_group : dict
             ``params`` and any options, under PyTorch's names or Oarlock's.
+
+        Raises
+        ------
+        TypeError
+            If ``param_group`` is not a dict with the key ``params``.
+        ValueError
+            If a parameter is already in another group, or an option is unknown or out of range.
 
         Examples
         --------
@@ -219,7 +234,7 @@ class TorchOptimizer:
             self.param_groups[-1]["lr"] = param_group["lr"]
 
     def state_dict(self) -> dict[str, Any]:
-        """Return a snapshot from which training continues exactly.
+        """Return the state dict for a checkpoint, from which training resumes exactly.
 
         Returns
         -------
@@ -256,7 +271,7 @@ class TorchOptimizer:
         return state_dict
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continue from a snapshot, with the options of its ``param_groups``.
+        """Load a state dict to resume, with the hyperparameters of its ``param_groups``.
 
         Parameters
         ----------

@@ -16,7 +16,7 @@ BLOCK = 16384
 
 
 class Dataset:
-    """Base class of datasets that are read by index.
+    """The base class of map-style datasets, which are read by index.
 
     A subclass defines ``__getitem__`` and ``__len__``. Samplers use only the length, so they also
     take lists, arrays and other libraries' datasets.
@@ -42,7 +42,7 @@ class Dataset:
 
 
 class Sampler:
-    """Base class of samplers, which give the indices of a dataset in some order.
+    """The base class of samplers, which yield the indices of a dataset in some order.
 
     A subclass defines ``__iter__``, and ``__len__`` if its length is known.
 
@@ -222,7 +222,7 @@ class Seekable(Sampler):
         offer_loading(self, Seekable)  # the copy's own
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass.
+        """Set the epoch of the next iteration, which selects its random order.
 
         A position just loaded by ``set_state_dict`` is kept if it lies in that epoch.
 
@@ -248,18 +248,23 @@ class Seekable(Sampler):
         self._pass = None
 
     def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]:
-        """Return the seed, the epoch and the position within it, and what the order is made from.
+        """Return the state dict for a checkpoint: the seed, the epoch and the position in it.
 
         Parameters
         ----------
         consumed : int, optional
-            How many indices of the latest pass you have used, if a loader reads ahead of you.
-            By default, all that the sampler has given.
+            How many indices of the latest iteration you have used, if a data loader prefetches. By
+            default, all that the sampler has yielded.
 
         Returns
         -------
         dict
-            A snapshot of plain values, which :func:`~oarlock.save` can write.
+            Plain Python values, which :func:`~oarlock.save` can write.
+
+        Raises
+        ------
+        ValueError
+            If ``consumed`` is negative, or more than the latest iteration has yielded.
 
         Examples
         --------
@@ -275,7 +280,7 @@ class Seekable(Sampler):
         return self._state(consumed, 1)
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass continue from a saved state, without replaying what came before.
+        """Load a state dict, so that the next iteration resumes where it was saved, even mid-epoch.
 
         ``load_state_dict`` is another name for this method, which PyTorch's loaders look for.
 

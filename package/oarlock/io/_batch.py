@@ -43,7 +43,7 @@ class _Listed(Seekable):
 
 
 class BatchSampler(Sampler):
-    """Group indices into batches.
+    """Batch sampler: group the indices of a dataset or a sampler into mini-batches.
 
     Iteration gives lists of ints, as data loaders expect. ``arrays()`` gives the same batches as
     arrays, which is faster for ``data[batch]``.
@@ -53,16 +53,17 @@ class BatchSampler(Sampler):
     dataset : Dataset, optional
         The dataset, or anything else with a length. Give this or ``sampler``.
     sampler : Sampler or iterable of int, optional
-        The source of the indices.
+        The sampler whose indices are batched, or any other iterable of indices. Give this or
+        ``dataset``.
     shuffle : bool, default False
-        Whether to read ``dataset`` in a new random order in each epoch.
+        True shuffles ``dataset`` anew in each epoch; False reads it in order.
     batch_size : int, default 1
-        The number of indices in a batch.
+        The batch size: the number of indices in a batch, at least 1.
     drop_last : bool, default False
-        Whether to leave out a last batch that is not full.
+        True drops the last batch if it is incomplete; False yields it, smaller than the rest.
     generator : Generator, numpy.random.Generator or int, optional
-        The source of the seed. By default the sampler has a stream of its own under
-        :func:`~oarlock.seed`.
+        The random seed, or a random number generator to draw it from once. By default the sampler
+        has a random stream of its own, which :func:`~oarlock.seed` makes reproducible.
 
     Raises
     ------
@@ -201,7 +202,7 @@ class BatchSampler(Sampler):
         return self._collect_batches()
 
     def arrays(self) -> Iterator[Array]:
-        """Make a pass that gives each batch as an int64 array.
+        """Iterate over one epoch, yielding each batch as an int64 array.
 
         Returns
         -------
@@ -229,7 +230,7 @@ class BatchSampler(Sampler):
         return getattr(self.sampler, method)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass.
+        """Set the epoch of the next iteration, which selects its random order.
 
         A position just loaded by ``set_state_dict`` is kept if it lies in that epoch.
 
@@ -251,7 +252,7 @@ class BatchSampler(Sampler):
         self._forward("set_epoch")(epoch)
 
     def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]:
-        """Return the seed, the epoch and the position within it, and what the order is made from.
+        """Return the state dict for a checkpoint: the seed, the epoch and the position in it.
 
         The position counts indices, over all ranks, so a run can resume with another batch size
         or number of ranks.
@@ -259,18 +260,20 @@ class BatchSampler(Sampler):
         Parameters
         ----------
         consumed : int, optional
-            How many batches of the latest pass you have used, if a loader reads ahead of you.
-            By default, all that the sampler has given.
+            How many batches of the latest iteration you have used, if a data loader prefetches. By
+            default, all that the sampler has yielded.
 
         Returns
         -------
         dict
-            A snapshot of plain values, which :func:`~oarlock.save` can write.
+            Plain Python values, which :func:`~oarlock.save` can write.
 
         Raises
         ------
         TypeError
             If the indices come from a sampler of your own that has no ``state_dict``.
+        ValueError
+            If ``consumed`` is negative, or more than the latest iteration has yielded.
 
         Examples
         --------
@@ -293,7 +296,7 @@ class BatchSampler(Sampler):
         return dict(state)
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass continue from a saved state, without replaying what came before.
+        """Load a state dict, so that the next iteration resumes where it was saved, even mid-epoch.
 
         ``load_state_dict`` is another name for this method, which PyTorch's loaders look for.
 

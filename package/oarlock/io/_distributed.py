@@ -53,7 +53,7 @@ def _check_shareable(sampler: Any, shuffle: bool, seed: int) -> None:
 
 
 class DistributedBatchSampler(BatchSampler):
-    """Give each rank of a job its own share of every step's batches.
+    """Distributed batch sampler: shard each step's batches among data-parallel ranks.
 
     Ranks stay in step without communicating: the sampler ignores :func:`~oarlock.seed`, and moves
     to a new epoch only when its last batch is out or ``set_epoch`` is called. It warns if a
@@ -65,26 +65,31 @@ class DistributedBatchSampler(BatchSampler):
         The dataset, or anything else with a length; or one of Oarlock's samplers, whose indices are
         then shared out. A sampler that has no ``generator`` takes ``seed``.
     batch_size : int
-        The number of indices in one rank's batch.
+        The batch size of one rank, at least 1.
     num_replicas : int, optional
-        The number of ranks. By default it comes from ``torch.distributed`` or from the launcher's
-        variables, or else is 1.
+        The world size: the number of ranks, at least 1. By default it comes from
+        ``torch.distributed`` or from the launcher's environment variables, or else is 1.
     rank : int, optional
-        This process's rank, counted from 0. By default it comes from the same place.
+        This process's rank, from 0 to ``num_replicas - 1``. By default it comes from the same
+        place.
     shuffle : bool, default False
-        Whether to read ``dataset`` in a new random order in each epoch.
+        True shuffles ``dataset`` anew in each epoch; False reads it in order.
     drop_last : bool, default False
-        Whether to leave out a last batch that is not full.
+        True drops the last batch if it is incomplete; False yields it, smaller than the rest.
     seed : int, default 0
-        The seed of the shuffle, which must be the same on every rank.
+        The random seed of the shuffle, which must be the same on every rank.
     pad : bool, default True
-        Whether to repeat a few items, different ones in each epoch, so that all ranks get equally
-        many. Pass False for evaluation: each item comes once, and a rank may get one batch fewer.
+        True pads the epoch by repeating a few items, different ones in each epoch, so that all
+        ranks get equally many. False suits evaluation: each item comes once, and a rank may get one
+        batch fewer.
 
     Raises
     ------
+    TypeError
+        If ``dataset`` has no length, or is a sampler whose order is not Oarlock's.
     ValueError
-        If ``rank`` is out of range, or is missing where no launcher gives it.
+        If ``rank`` is out of range, or is missing where no launcher gives it; or if ``shuffle`` is
+        True and ``dataset`` is a sampler.
 
     Examples
     --------

@@ -19,12 +19,17 @@ def positions(start: int, stop: int) -> Array:
 
 
 class SequenceSampler(Seekable):
-    """Give every index of a dataset, in order.
+    """Sequential sampler: yield every index of a dataset, in order.
 
     Parameters
     ----------
     data_source : Dataset
         The dataset, or anything else with a length.
+
+    Raises
+    ------
+    TypeError
+        If ``data_source`` has no length.
 
     Examples
     --------
@@ -44,7 +49,7 @@ class SequenceSampler(Seekable):
 
 
 class RandomSampler(Seekable):
-    """Give the indices of a dataset in a new random order on each pass.
+    """Random sampler: shuffle the indices of a dataset anew in each epoch.
 
     The order depends on the seed and the epoch alone. It is computed as it is read, so the first
     index of a billion comes at once.
@@ -54,17 +59,21 @@ class RandomSampler(Seekable):
     data_source : Dataset
         The dataset, or anything else with a length.
     replacement : bool, default False
-        Whether an index can come more than once in an epoch.
+        True samples with replacement, so an index can repeat in an epoch; False samples without, so
+        each comes at most once.
     num_samples : int, optional
-        The number of indices in an epoch. By default, the length of the dataset.
+        The number of samples to draw in an epoch, at least 1. By default, the length of the
+        dataset.
     generator : Generator, numpy.random.Generator or int, optional
-        The source of the seed. By default the sampler has a stream of its own under
-        :func:`~oarlock.seed`.
+        The random seed, or a random number generator to draw it from once. By default the sampler
+        has a random stream of its own, which :func:`~oarlock.seed` makes reproducible.
 
     Raises
     ------
+    TypeError
+        If ``data_source`` has no length.
     ValueError
-        If there are too few items to draw ``num_samples`` from.
+        If ``num_samples`` is below 1, or there are too few items to draw it from.
 
     Examples
     --------
@@ -129,21 +138,23 @@ class RandomSampler(Seekable):
 
 
 class SubsetRandomSampler(Seekable):
-    """Give the listed indices in a new random order on each pass.
+    """Subset random sampler: shuffle the given indices anew in each epoch.
 
     Use it to split one dataset into training and validation parts without copying the data.
 
     Parameters
     ----------
     indices : sequence of int or bool
-        A list, range, array, tensor or pandas column, which is copied. Bools are a mask: they
-        stand for the positions that are true.
+        The indices of the subset: a one-dimensional list, range, array, tensor or pandas column,
+        which is copied. Bools are a mask: they stand for the positions that are true.
     generator : Generator, numpy.random.Generator or int, optional
-        The source of the seed. By default the sampler has a stream of its own under
-        :func:`~oarlock.seed`.
+        The random seed, or a random number generator to draw it from once. By default the sampler
+        has a random stream of its own, which :func:`~oarlock.seed` makes reproducible.
 
     Raises
     ------
+    TypeError
+        If ``indices`` is not a collection of numbers or bools.
     ValueError
         If ``indices`` is not one-dimensional, or holds a number that is not whole.
 
@@ -194,22 +205,25 @@ class SubsetRandomSampler(Seekable):
 
 
 class WeightedRandomSampler(Seekable):
-    """Draw indices with chances in proportion to their weights.
+    """Weighted random sampler: draw indices with probability proportional to their weights.
 
-    An item of weight zero is never drawn. With replacement, each draw takes constant time.
-    Without, each is in proportion to the weights of the items that are left.
+    Use it to oversample the rare classes of an imbalanced dataset. An item of weight zero is never
+    drawn. With replacement, each draw takes constant time. Without, each is in proportion to the
+    weights of the items that are left.
 
     Parameters
     ----------
     weights : sequence of float
-        One weight for each item, which is copied. The weights need not sum to 1.
+        The sampling weight of each item, finite and at least 0: a one-dimensional list, array or
+        tensor, which is copied as float64. The weights need not sum to 1.
     num_samples : int
-        The number of indices in an epoch.
+        The number of samples to draw in an epoch, at least 1.
     replacement : bool, default True
-        Whether an index can come more than once in an epoch.
+        True samples with replacement, so an index can repeat in an epoch; False samples without, so
+        each comes at most once.
     generator : Generator, numpy.random.Generator or int, optional
-        The source of the seed. By default the sampler has a stream of its own under
-        :func:`~oarlock.seed`.
+        The random seed, or a random number generator to draw it from once. By default the sampler
+        has a random stream of its own, which :func:`~oarlock.seed` makes reproducible.
 
     Raises
     ------

@@ -11,7 +11,7 @@ from oarlock.optimizer._declarations import Check, decay_rate, non_negative
 
 
 class Adadelta(Optimizer):
-    r"""Scale each gradient by the size of recent steps over that of recent gradients.
+    r"""Adadelta: scale each gradient by the RMS of recent steps over that of recent gradients.
 
     .. math::
 
@@ -25,9 +25,15 @@ class Adadelta(Optimizer):
     Parameters
     ----------
     epsilon : float, default 1e-06
-        A small number :math:`\epsilon` that keeps the divisor above zero.
+        The term :math:`\epsilon` for numerical stability, at least 0, which prevents division by
+        zero.
     rho : float, default 0.95
-        The exponential decay rate :math:`\rho` of the moving averages.
+        The exponential decay rate :math:`\rho` of the moving averages, in [0, 1).
+
+    Raises
+    ------
+    ValueError
+        If a hyperparameter is out of range, or ``parameters`` is empty.
 
     Examples
     --------

@@ -11,7 +11,7 @@ from oarlock.optimizer._declarations import Check, non_negative
 
 
 class Adagrad(Optimizer):
-    r"""Divide each gradient by the root of the sum of its squares so far.
+    r"""Adaptive gradient (Adagrad): divide each gradient by the root of its summed squares.
 
     .. math::
 
@@ -21,9 +21,15 @@ class Adagrad(Optimizer):
     Parameters
     ----------
     epsilon : float, default 1e-06
-        A small number :math:`\epsilon` that keeps the divisor above zero.
+        The term :math:`\epsilon` for numerical stability, at least 0, which prevents division by
+        zero.
     initial_accumulator_value : float, default 0.0
-        The value :math:`a` at which the sum starts: :math:`v_0 = a`.
+        The initial value :math:`a` of the sum of squared gradients, at least 0: :math:`v_0 = a`.
+
+    Raises
+    ------
+    ValueError
+        If a hyperparameter is out of range, or ``parameters`` is empty.
 
     Examples
     --------

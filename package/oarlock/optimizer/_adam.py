@@ -12,7 +12,7 @@ from oarlock.optimizer._declarations import Check, decay_rate, non_negative
 
 
 class Adam(Optimizer):
-    r"""Scale each element's step by moving averages of its gradient and of its square.
+    r"""Adaptive moment estimation (Adam): scale each step by the gradient's first two moments.
 
     .. math::
 
@@ -25,13 +25,20 @@ class Adam(Optimizer):
     Parameters
     ----------
     beta1 : float, default 0.9
-        The exponential decay rate :math:`\beta_1` of the first moment.
+        The exponential decay rate :math:`\beta_1` of the first moment, in [0, 1).
     beta2 : float, default 0.999
-        The exponential decay rate :math:`\beta_2` of the second moment.
+        The exponential decay rate :math:`\beta_2` of the second moment, in [0, 1).
     epsilon : float, default 1e-08
-        A small number :math:`\epsilon` that keeps the divisor above zero.
+        The term :math:`\epsilon` for numerical stability, at least 0, which prevents division by
+        zero.
     amsgrad : bool, default False
-        Whether to divide by the largest second moment so far, which takes one more array.
+        True uses AMSGrad, which divides by the largest second moment so far and stores one more
+        array; False divides by the current one.
+
+    Raises
+    ------
+    ValueError
+        If a hyperparameter is out of range, or ``parameters`` is empty.
 
     Examples
     --------

@@ -12,7 +12,7 @@ from oarlock.optimizer._declarations import Check, decay_rate, non_negative
 
 
 class Adamax(Optimizer):
-    r"""Adam with the infinity norm of recent gradients in place of the second moment.
+    r"""Adamax: Adam with the infinity norm of recent gradients in place of the second moment.
 
     .. math::
 
@@ -23,11 +23,17 @@ class Adamax(Optimizer):
     Parameters
     ----------
     beta1 : float, default 0.9
-        The exponential decay rate :math:`\beta_1` of the first moment.
+        The exponential decay rate :math:`\beta_1` of the first moment, in [0, 1).
     beta2 : float, default 0.999
-        The exponential decay rate :math:`\beta_2` of the infinity norm.
+        The exponential decay rate :math:`\beta_2` of the infinity norm, in [0, 1).
     epsilon : float, default 1e-08
-        A small number :math:`\epsilon` that keeps the divisor above zero.
+        The term :math:`\epsilon` for numerical stability, at least 0, which prevents division by
+        zero.
+
+    Raises
+    ------
+    ValueError
+        If a hyperparameter is out of range, or ``parameters`` is empty.
 
     Examples
     --------

@@ -16,7 +16,7 @@ _adam_coefficients, _adam_rule = Adam.coefficients, Adam.rule
 
 
 class AdamW(Adam):
-    r"""Adam with a weight decay that is decoupled from the gradient.
+    r"""Adam with decoupled weight decay (AdamW), which shrinks the weights directly.
 
     .. math::
 
@@ -30,13 +30,23 @@ class AdamW(Adam):
     Parameters
     ----------
     weight_decay : float, default 0.01
-        The strength :math:`\lambda` of the decoupled decay. A parameter's own regularizer
-        replaces it.
+        The decoupled weight decay coefficient :math:`\lambda`, at least 0; 0 turns it off. A
+        parameter's own regularizer replaces it.
     lr_ratio : callable, optional
-        Called once with each parameter; it returns a multiplier of that parameter's rate.
+        Layer-wise learning rates: a function that is called once with each parameter, and returns a
+        multiplier of its learning rate, at least 0. By default every multiplier is 1.
     apply_decay_param_fun : callable, optional
-        Called once with each parameter's name; it returns whether that parameter decays. If that
-        tells none of Paddle's parameters apart, it is tried on their ``name`` attributes too.
+        A filter for weight decay, as for leaving out biases: a function that is called once with
+        each parameter's name, and returns True if it decays. By default all do. If it gives one
+        answer for all of Paddle's parameters, it is tried on their ``name`` attributes too.
+
+    Raises
+    ------
+    TypeError
+        If ``weight_decay`` is an ``L1Decay`` or ``L2Decay``, and not a number.
+    ValueError
+        If a hyperparameter is out of range, ``parameters`` is empty, or ``apply_decay_param_fun``
+        is given and a parameter has no name.
 
     Examples
     --------

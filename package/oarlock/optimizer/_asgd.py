@@ -20,7 +20,7 @@ def _exact_sum(a: Any, b: Any) -> Any:
 
 
 class ASGD(Optimizer):
-    r"""Step along the mean of the latest gradients: the stochastic average gradient.
+    r"""Stochastic average gradient (SAG): step along the mean of the latest gradients.
 
     .. math::
 
@@ -32,9 +32,15 @@ class ASGD(Optimizer):
     Parameters
     ----------
     batch_num : int, default 1
-        The number :math:`n` of batches in an epoch. A gradient is stored for each.
+        The number :math:`n` of gradients to average, at least 1: usually the batches in an epoch.
+        Each is stored. With 1 this is plain SGD.
     use_lowprecision_moment : bool, default False
         Has no effect: a gradient must leave the sum exactly as it entered.
+
+    Raises
+    ------
+    ValueError
+        If a hyperparameter is out of range, or ``parameters`` is empty.
 
     Examples
     --------

@@ -26,7 +26,7 @@ def _group_decay(name: str, value: Any) -> Any:
 
 
 class Lamb(Optimizer):
-    r"""Adam with each tensor's step scaled to the norm of its weights, for large batches.
+    r"""Layer-wise adaptive moments (LAMB): Adam with a trust ratio, for large batches.
 
     .. math::
 
@@ -36,22 +36,32 @@ class Lamb(Optimizer):
             + \lambda p \\
         p &\leftarrow p - \eta \, \frac{\lVert p \rVert}{\lVert d \rVert} \, d
 
-    The ratio of the norms counts as 1 where either is zero, and for a parameter without decay.
+    The trust ratio is the norm of a tensor's weights over that of its update. It counts as 1 where
+    either is zero, and by default for a parameter without weight decay.
 
     Parameters
     ----------
     lamb_weight_decay : float, default 0.01
-        The strength :math:`\lambda` of the decay. A group may also set it as ``weight_decay``.
+        The weight decay coefficient :math:`\lambda`, at least 0. A parameter group may also set it
+        as ``weight_decay``.
     beta1 : float, default 0.9
-        The exponential decay rate :math:`\beta_1` of the first moment.
+        The exponential decay rate :math:`\beta_1` of the first moment, in [0, 1).
     beta2 : float, default 0.999
-        The exponential decay rate :math:`\beta_2` of the second moment.
+        The exponential decay rate :math:`\beta_2` of the second moment, in [0, 1).
     epsilon : float, default 1e-06
-        A small number :math:`\epsilon` that keeps the divisor above zero.
+        The term :math:`\epsilon` for numerical stability, at least 0, which prevents division by
+        zero.
     exclude_from_weight_decay_fn : callable, optional
-        Called once with each parameter; it returns True if that parameter does not decay.
+        A filter for weight decay: a function that is called once with each parameter, and returns
+        True if it does not decay. By default all decay.
     always_adapt : bool, default False
-        Whether to use the ratio of the norms for parameters without decay too.
+        True applies the trust ratio to every parameter; False only to those with weight decay.
+
+    Raises
+    ------
+    ValueError
+        If a hyperparameter is out of range, ``parameters`` is empty, or a group sets
+        ``weight_decay`` and ``lamb_weight_decay`` to different numbers.
 
     Examples
     --------

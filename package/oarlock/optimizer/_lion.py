@@ -10,7 +10,7 @@ from oarlock.optimizer._declarations import Check, decay_rate
 
 
 class Lion(Optimizer):
-    r"""Step by the sign of a moving average, with half of Adam's state.
+    r"""Evolved sign momentum (Lion): step by the sign of a moving average of the gradient.
 
     .. math::
 
@@ -18,17 +18,25 @@ class Lion(Optimizer):
             - \eta \operatorname{sign}(\beta_1 m + (1 - \beta_1) g) \\
         m &\leftarrow \beta_2 m + (1 - \beta_2) g
 
-    Every element moves by the full rate, so use a smaller one than for AdamW.
+    Every element moves by the full learning rate, so use a smaller one than for AdamW.
 
     Parameters
     ----------
     beta1 : float, default 0.9
-        The share :math:`\beta_1` of the moment in the direction of a step.
+        The interpolation factor :math:`\beta_1`, in [0, 1): the share of the momentum in the
+        direction of a step.
     beta2 : float, default 0.99
-        The exponential decay rate :math:`\beta_2` of the moment.
+        The exponential decay rate :math:`\beta_2` of the momentum, in [0, 1).
     weight_decay : float, default 0.0
-        The strength :math:`\lambda` of the decoupled decay. A parameter's own regularizer
-        replaces it.
+        The decoupled weight decay coefficient :math:`\lambda`, at least 0; 0 turns it off. A
+        parameter's own regularizer replaces it.
+
+    Raises
+    ------
+    TypeError
+        If ``weight_decay`` is an ``L1Decay`` or ``L2Decay``, and not a number.
+    ValueError
+        If a hyperparameter is out of range, or ``parameters`` is empty.
 
     Examples
     --------

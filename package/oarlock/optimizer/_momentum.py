@@ -13,7 +13,7 @@ from oarlock.optimizer._groups import Member
 
 
 class Momentum(Optimizer):
-    r"""Step along a velocity that gathers past gradients.
+    r"""SGD with momentum: step along a velocity that accumulates past gradients.
 
     .. math::
 
@@ -24,11 +24,17 @@ class Momentum(Optimizer):
     Parameters
     ----------
     momentum : float, default 0.9
-        The share :math:`\mu` of the velocity that each step keeps.
+        The momentum factor :math:`\mu`, in [0, 1]: the share of the velocity that each step keeps.
     use_nesterov : bool, default False
-        Whether to use Nesterov momentum, which looks one step ahead.
+        True uses Nesterov momentum, which looks one step ahead; False uses classical momentum.
     rescale_grad : float, default 1.0
-        A factor :math:`s` on the gradient, after clipping and before any penalty.
+        The gradient scaling factor :math:`s`, above 0, applied after clipping and before weight
+        decay.
+
+    Raises
+    ------
+    ValueError
+        If a hyperparameter is out of range, or ``parameters`` is empty.
 
     Examples
     --------

@@ -48,7 +48,7 @@ def _outputs_last(parameter: Any, ndim: int, layout: str | None) -> bool:
 
 
 class Muon(Optimizer):
-    r"""Step along each matrix's momentum with its singular values brought near 1.
+    r"""Muon: step along each matrix's momentum, orthogonalized by Newton-Schulz iteration.
 
     .. math::
 
@@ -67,36 +67,46 @@ class Muon(Optimizer):
     Parameters
     ----------
     weight_decay : float, default 0.1
-        The strength :math:`\lambda` of the decoupled decay. A parameter's own regularizer
-        replaces it.
+        The decoupled weight decay coefficient :math:`\lambda`, at least 0; 0 turns it off. A
+        parameter's own regularizer replaces it.
     momentum : float, default 0.95
-        The exponential decay rate :math:`\mu` of the moment.
+        The momentum factor :math:`\mu`, in [0, 1): the exponential decay rate of the gradient's
+        moving average.
     nesterov : bool, default True
-        Whether to use Nesterov momentum, which looks one step ahead.
+        True uses Nesterov momentum, which looks one step ahead; False uses classical momentum.
     ns_coefficients : tuple of float, default (3.4445, -4.775, 2.0315)
         The coefficients :math:`(a, b, c)` of the Newton-Schulz iteration.
     ns_steps : int, default 5
-        The number of iterations.
+        The number of Newton-Schulz iterations, at least 0. They bring the singular values near 1.
     ns_epsilon : float, default 1e-07
-        A small number :math:`\delta` that keeps the divisor above zero.
+        The lower bound :math:`\delta` on the norm, at least 0, which prevents division by zero.
     ns_dtype : str or dtype, optional
-        The type in which to iterate. By default bfloat16, or float64 for float64 parameters.
+        The floating-point dtype of the Newton-Schulz iteration. By default bfloat16, or float64 for
+        float64 parameters.
     adjust_lr_fn : str, default 'original'
-        The gain :math:`\gamma` for a matrix of :math:`r` outputs and :math:`k` inputs:
-        ``"original"`` is :math:`\sqrt{\max(1, r / k)}`, and ``"match_rms_adamw"`` is
-        :math:`0.2 \sqrt{\max(r, k)}`, which suits a rate tuned for AdamW.
+        The learning rate adjustment :math:`\gamma` for a matrix of :math:`r` outputs and :math:`k`
+        inputs: ``"original"`` is :math:`\sqrt{\max(1, r / k)}`, and ``"match_rms_adamw"`` is
+        :math:`0.2 \sqrt{\max(r, k)}`, which suits a learning rate tuned for AdamW.
     weight_layout : str, optional
         ``"out_in"`` if the first axis is that of the outputs, or ``"in_out"`` if the last is, as in
         JAX. By default the weights of Oarlock's ``Linear`` and ``fc`` and all of Paddle's matrices
         are ``"in_out"``, and all else is ``"out_in"``.
     orthogonalize : bool, default True
-        False updates matrices by AdamW too. Set it in the group of embeddings and output layers.
+        True updates matrices by Muon; False updates them by AdamW too. Set it to False in the
+        parameter group of embeddings and output layers.
     beta1 : float, default 0.9
-        AdamW's ``beta1``.
+        The ``beta1`` of the parameters that AdamW updates, in [0, 1).
     beta2 : float, default 0.999
-        AdamW's ``beta2``.
+        The ``beta2`` of the parameters that AdamW updates, in [0, 1).
     epsilon : float, default 1e-08
-        AdamW's ``epsilon``.
+        The ``epsilon`` of the parameters that AdamW updates, at least 0.
+
+    Raises
+    ------
+    TypeError
+        If ``weight_decay`` is an ``L1Decay`` or ``L2Decay``, and not a number.
+    ValueError
+        If a hyperparameter is out of range, or ``parameters`` is empty.
 
     Examples
     --------

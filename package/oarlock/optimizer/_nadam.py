@@ -11,7 +11,7 @@ from oarlock.optimizer._declarations import Check, decay_rate, non_negative
 
 
 class NAdam(Optimizer):
-    r"""Adam with Nesterov momentum, which grows during training.
+    r"""Nesterov-accelerated Adam (NAdam), whose momentum grows during training.
 
     .. math::
 
@@ -28,13 +28,20 @@ class NAdam(Optimizer):
     Parameters
     ----------
     beta1 : float, default 0.9
-        The exponential decay rate :math:`\beta_1` of the first moment.
+        The exponential decay rate :math:`\beta_1` of the first moment, in [0, 1).
     beta2 : float, default 0.999
-        The exponential decay rate :math:`\beta_2` of the second moment.
+        The exponential decay rate :math:`\beta_2` of the second moment, in [0, 1).
     epsilon : float, default 1e-08
-        A small number :math:`\epsilon` that keeps the divisor above zero.
+        The term :math:`\epsilon` for numerical stability, at least 0, which prevents division by
+        zero.
     momentum_decay : float, default 0.004
-        The speed :math:`\psi` at which the momentum rises from half of ``beta1`` to all of it.
+        The momentum decay :math:`\psi`, at least 0: the speed at which the momentum rises from half
+        of ``beta1`` to all of it.
+
+    Raises
+    ------
+    ValueError
+        If a hyperparameter is out of range, or ``parameters`` is empty.
 
     Examples
     --------

@@ -11,7 +11,7 @@ from oarlock.optimizer._declarations import Check, decay_rate, non_negative
 
 
 class RAdam(Optimizer):
-    r"""Adam that trusts its second moment only once it has seen enough gradients.
+    r"""Rectified Adam (RAdam): use the second moment only once its estimate is reliable.
 
     .. math::
 
@@ -28,11 +28,17 @@ class RAdam(Optimizer):
     Parameters
     ----------
     beta1 : float, default 0.9
-        The exponential decay rate :math:`\beta_1` of the first moment.
+        The exponential decay rate :math:`\beta_1` of the first moment, in [0, 1).
     beta2 : float, default 0.999
-        The exponential decay rate :math:`\beta_2` of the second moment.
+        The exponential decay rate :math:`\beta_2` of the second moment, in [0, 1).
     epsilon : float, default 1e-08
-        A small number :math:`\epsilon` that keeps the divisor above zero.
+        The term :math:`\epsilon` for numerical stability, at least 0, which prevents division by
+        zero.
+
+    Raises
+    ------
+    ValueError
+        If a hyperparameter is out of range, or ``parameters`` is empty.
 
     Examples
     --------

@@ -12,7 +12,7 @@ from oarlock.optimizer._declarations import Check, decay_rate, non_negative, sha
 
 
 class RMSProp(Optimizer):
-    r"""Divide each gradient by the root of a moving average of its square.
+    r"""Root mean square propagation (RMSProp): divide each gradient by its moving RMS.
 
     .. math::
 
@@ -25,13 +25,20 @@ class RMSProp(Optimizer):
     Parameters
     ----------
     rho : float, default 0.95
-        The exponential decay rate :math:`\rho` of the moving averages.
+        The exponential decay rate :math:`\rho` of the moving averages, in [0, 1).
     epsilon : float, default 1e-06
-        A small number :math:`\epsilon` that keeps the divisor above zero.
+        The term :math:`\epsilon` for numerical stability, at least 0, which prevents division by
+        zero.
     momentum : float, default 0.0
-        The share :math:`\mu` of the velocity that each step keeps.
+        The momentum factor :math:`\mu`, in [0, 1]; 0 turns momentum off.
     centered : bool, default False
-        Whether to divide by the gradient's standard deviation, which takes one more array.
+        True uses centered RMSProp, which divides by the gradient's standard deviation and stores
+        one more array; False divides by its root mean square.
+
+    Raises
+    ------
+    ValueError
+        If a hyperparameter is out of range, or ``parameters`` is empty.
 
     Examples
     --------

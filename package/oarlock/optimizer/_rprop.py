@@ -25,7 +25,7 @@ def _etas(name: str, value: Any) -> tuple[float, ...]:
 
 
 class Rprop(Optimizer):
-    r"""Give each element a step that grows while its gradient keeps its sign, for full batches.
+    r"""Resilient backpropagation (Rprop): adapt step sizes by gradient signs, for full batches.
 
     .. math::
 
@@ -40,9 +40,15 @@ class Rprop(Optimizer):
     Parameters
     ----------
     learning_rate_range : tuple of float, default (1e-05, 50)
-        The smallest and the largest step, :math:`(a, b)`.
+        The smallest and the largest step size, :math:`(a, b)`, with ``0 < a <= b``.
     etas : tuple of float, default (0.5, 1.2)
-        The factors :math:`(\kappa_1, \kappa_2)` that shrink and grow a step.
+        The step size factors :math:`(\kappa_1, \kappa_2)`. The first, in (0, 1), applies when a
+        gradient changes sign; the second, above 1, when it keeps its sign.
+
+    Raises
+    ------
+    ValueError
+        If a hyperparameter is out of range, or ``parameters`` is empty.
 
     Examples
     --------

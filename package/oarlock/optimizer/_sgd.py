@@ -8,7 +8,7 @@ from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
 
 
 class SGD(Optimizer):
-    r"""Step against the gradient, keeping no state.
+    r"""Stochastic gradient descent (SGD): step against the gradient, keeping no state.
 
     .. math::
 
@@ -17,7 +17,12 @@ class SGD(Optimizer):
     Parameters
     ----------
     learning_rate : float or LRScheduler, default 0.001
-        The learning rate :math:`\eta`, or a scheduler that gives it.
+        The learning rate :math:`\eta`: a number, at least 0, or a scheduler that gives it.
+
+    Raises
+    ------
+    ValueError
+        If a hyperparameter is out of range, or ``parameters`` is empty.
 
     Examples
     --------

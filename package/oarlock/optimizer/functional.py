@@ -152,34 +152,44 @@ def adam_(
     Parameters
     ----------
     param : array or Tensor
-        The weights, on either device and in any layout. The other arrays share its shape and place.
+        The parameter to update: float16, bfloat16, float32 or float64, on the CPU or a GPU, in any
+        memory layout. The other arrays have its shape and device.
     grad : array_like
         The gradient, which is not modified.
     moment1 : array or Tensor
-        The first moment, zero at first. It is float64 if ``param`` is, else float32 or bfloat16.
+        The first moment, updated in place; start it at zero. It is float64 if ``param`` is, else
+        float32 or bfloat16.
     moment2 : array or Tensor
-        The second moment, likewise.
+        The second moment, updated in place; start it at zero. It takes the same dtypes as
+        ``moment1``.
     step : int
-        The number :math:`t` of this step, counted from 1.
+        The step count :math:`t` for bias correction, which is 1 in the first call.
     learning_rate : float, default 0.001
-        The learning rate :math:`\eta`.
+        The learning rate :math:`\eta`, at least 0.
     beta1 : float, default 0.9
-        The exponential decay rate :math:`\beta_1` of the first moment.
+        The exponential decay rate :math:`\beta_1` of the first moment, in [0, 1).
     beta2 : float, default 0.999
-        The exponential decay rate :math:`\beta_2` of the second moment.
+        The exponential decay rate :math:`\beta_2` of the second moment, in [0, 1).
     epsilon : float, default 1e-08
-        A small number :math:`\epsilon` that keeps the divisor above zero.
+        The term :math:`\epsilon` for numerical stability, at least 0, which prevents division by
+        zero.
     weight_decay : float, default 0.0
-        The strength of an L2 penalty, which is added to the gradient.
+        The L2 regularization coefficient, at least 0, whose penalty is added to the gradient; 0
+        turns it off.
     moment2_max : array or Tensor, optional
-        The largest second moment so far. Passing it turns ``amsgrad`` on.
+        The largest second moment so far, updated in place. Passing it turns AMSGrad on.
     master : array or Tensor, optional
-        The float32 master weights of a 16-bit ``param``. Without them it is rounded stochastically.
+        The float32 master weights of a float16 or bfloat16 ``param``, updated in place. Without
+        them, such a ``param`` is rounded stochastically.
 
     Raises
     ------
-    TypeError, ValueError
-        If the arrays do not fit together, are read-only or overlap. Nothing is changed.
+    TypeError
+        If an array to be updated is not an array or a Tensor, or has the wrong dtype. Nothing is
+        changed.
+    ValueError
+        If the arrays differ in shape or device, are read-only or overlap, or a hyperparameter is
+        out of range. Nothing is changed.
 
     Examples
     --------
@@ -215,34 +225,43 @@ def adamw_(
     Parameters
     ----------
     param : array or Tensor
-        The weights, on either device and in any layout. The other arrays share its shape and place.
+        The parameter to update: float16, bfloat16, float32 or float64, on the CPU or a GPU, in any
+        memory layout. The other arrays have its shape and device.
     grad : array_like
         The gradient, which is not modified.
     moment1 : array or Tensor
-        The first moment, zero at first. It is float64 if ``param`` is, else float32 or bfloat16.
+        The first moment, updated in place; start it at zero. It is float64 if ``param`` is, else
+        float32 or bfloat16.
     moment2 : array or Tensor
-        The second moment, likewise.
+        The second moment, updated in place; start it at zero. It takes the same dtypes as
+        ``moment1``.
     step : int
-        The number :math:`t` of this step, counted from 1.
+        The step count :math:`t` for bias correction, which is 1 in the first call.
     learning_rate : float, default 0.001
-        The learning rate :math:`\eta`.
+        The learning rate :math:`\eta`, at least 0.
     beta1 : float, default 0.9
-        The exponential decay rate :math:`\beta_1` of the first moment.
+        The exponential decay rate :math:`\beta_1` of the first moment, in [0, 1).
     beta2 : float, default 0.999
-        The exponential decay rate :math:`\beta_2` of the second moment.
+        The exponential decay rate :math:`\beta_2` of the second moment, in [0, 1).
     epsilon : float, default 1e-08
-        A small number :math:`\epsilon` that keeps the divisor above zero.
+        The term :math:`\epsilon` for numerical stability, at least 0, which prevents division by
+        zero.
     weight_decay : float, default 0.01
-        The strength :math:`\lambda` of the decoupled decay.
+        The decoupled weight decay coefficient :math:`\lambda`, at least 0; 0 turns it off.
     moment2_max : array or Tensor, optional
-        The largest second moment so far. Passing it turns ``amsgrad`` on.
+        The largest second moment so far, updated in place. Passing it turns AMSGrad on.
     master : array or Tensor, optional
-        The float32 master weights of a 16-bit ``param``. Without them it is rounded stochastically.
+        The float32 master weights of a float16 or bfloat16 ``param``, updated in place. Without
+        them, such a ``param`` is rounded stochastically.
 
     Raises
     ------
-    TypeError, ValueError
-        If the arrays do not fit together, are read-only or overlap. Nothing is changed.
+    TypeError
+        If an array to be updated is not an array or a Tensor, or has the wrong dtype. Nothing is
+        changed.
+    ValueError
+        If the arrays differ in shape or device, are read-only or overlap, or a hyperparameter is
+        out of range. Nothing is changed.
 
     Examples
     --------

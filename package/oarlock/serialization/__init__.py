@@ -77,7 +77,7 @@ def _replacing(path: str) -> Iterator[BinaryIO]:
 
 
 def save(obj: Any, path: str | os.PathLike[str] | BinaryIO) -> None:
-    """Write arrays, tensors and plain values to a checkpoint file.
+    """Save a checkpoint: write state dicts, tensors and plain values to a safetensors file.
 
     An earlier file is replaced only when the new one is complete, so a save that fails or is
     killed loses nothing.
@@ -85,10 +85,12 @@ def save(obj: Any, path: str | os.PathLike[str] | BinaryIO) -> None:
     Parameters
     ----------
     obj : object
-        Arrays, tensors, numbers, strings and None, in any nest of dicts, lists and tuples, such
-        as a ``state_dict()``. Keys are strings or integers.
+        What to save, such as a model's or an optimizer's ``state_dict()``: arrays, tensors,
+        numbers, strings and None, in any nest of dicts, lists and tuples. Keys are strings or
+        integers.
     path : str, path or binary file
-        Where to write. ``~`` is the home folder, and missing folders are created.
+        The file to write: a local path, or a file open in binary mode. ``~`` is the home folder,
+        and missing folders are created.
 
     Raises
     ------
@@ -121,16 +123,16 @@ def save(obj: Any, path: str | os.PathLike[str] | BinaryIO) -> None:
 
 
 def load(path: str | os.PathLike[str] | BinaryIO, *, return_numpy: bool = False) -> Any:
-    """Read a checkpoint that :func:`save` wrote, or any other safetensors file.
+    """Load a checkpoint that :func:`save` wrote, or any other safetensors file.
 
     A checkpoint's checksums are verified, and nothing in a file is run as code.
 
     Parameters
     ----------
     path : str, path or binary file
-        Where to read.
+        The file to read: a local path, or a file open in binary mode.
     return_numpy : bool, default False
-        Whether tensors come back as NumPy arrays.
+        True returns saved tensors as NumPy arrays; False returns them as tensors.
 
     Returns
     -------
@@ -140,9 +142,11 @@ def load(path: str | os.PathLike[str] | BinaryIO, *, return_numpy: bool = False)
 
     Raises
     ------
+    FileNotFoundError
+        If there is no file at ``path``.
     ValueError
-        If the file is truncated, damaged, not an Oarlock checkpoint or of a newer format. The
-        message says which.
+        If the file is truncated, damaged, not a safetensors file or of a newer format, or ``path``
+        is a URL. The message says which.
 
     Examples
     --------

@@ -18,7 +18,7 @@ from oarlock.optimizer._sgd import SGD
 
 
 class LBFGS(Optimizer):
-    r"""A quasi-Newton method for smooth losses on the whole data set.
+    r"""Limited-memory BFGS (L-BFGS): a quasi-Newton method for smooth, full-batch losses.
 
     .. math::
 
@@ -36,24 +36,34 @@ class LBFGS(Optimizer):
     Parameters
     ----------
     max_iter : int, default 20
-        The most iterations in one step.
+        The maximum number of iterations in one ``step()``, at least 1.
     max_eval : int, optional
-        The number of calls of the closure after which a step starts no more iterations. By
-        default, 1.25 times ``max_iter``.
+        The number of closure evaluations, at least 1, after which a step starts no more iterations.
+        By default, 1.25 times ``max_iter``, rounded down.
     tolerance_grad : float, default 1e-07
-        A step ends when no element of the gradient is larger than this.
+        The convergence tolerance on the gradient, at least 0: a step ends when no element is larger
+        than this in magnitude.
     tolerance_change : float, default 1e-09
-        A step ends when the loss or the weights change by less than this.
+        The convergence tolerance on progress, at least 0: a step ends when the loss or the weights
+        change by less than this.
     history_size : int, default 100
-        The number of changes to remember. Each takes two copies of the parameters.
+        The number of past updates that estimate the Hessian, at least 1. Each takes the memory of
+        two copies of the parameters.
     line_search_fn : str, optional
-        ``"strong_wolfe"`` searches for the size of each move, and backs away from where the loss
-        is not finite.
+        The line search. ``"strong_wolfe"`` searches for a step size that meets the strong Wolfe
+        conditions, and backs away from where the loss is not finite. By default there is none, and
+        the learning rate sets the step size.
     weight_decay : float or L1Decay or L2Decay, optional
-        A penalty added to the loss and the gradient; a number means ``L2Decay``. A parameter's own
-        regularizer replaces it.
+        Weight decay, as a regularization penalty added to the loss and the gradient; a number means
+        ``L2Decay``. By default there is none. A parameter's own regularizer replaces it.
     grad_clip : None, optional
-        Must be None: a clipped gradient would give the wrong curvature.
+        Gradient clipping is not supported, since it would give the wrong curvature. Must be None.
+
+    Raises
+    ------
+    ValueError
+        If a hyperparameter is out of range, ``parameters`` is missing or empty, ``grad_clip`` is
+        given, or a parameter has a learning rate multiplier.
 
     Examples
     --------
@@ -126,7 +136,7 @@ class LBFGS(Optimizer):
         return Space(entries)
 
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
-        """Iterate until a tolerance or a limit is reached.
+        """Run L-BFGS iterations until a tolerance or a limit is reached.
 
         If the loss or a gradient is not finite, the weights stay at the last good point, with a
         warning.
@@ -134,13 +144,18 @@ class LBFGS(Optimizer):
         Parameters
         ----------
         closure : callable
-            Computes the loss and the gradients, and returns the loss. Gradients are cleared before
-            each call.
+            A function of no arguments that computes the loss and the gradients, and returns the
+            loss. Gradients are cleared before each call.
 
         Returns
         -------
         Tensor
             What the first call returned: the loss before the step.
+
+        Raises
+        ------
+        TypeError
+            If ``closure`` is not callable.
 
         Examples
         --------

@@ -28,7 +28,7 @@ def _definer(cls: type, method: str) -> type:
 
 
 class LRScheduler:
-    r"""The base class of schedulers, which give a learning rate for each epoch.
+    r"""The base class of learning rate schedulers, which give a learning rate for each epoch.
 
     Pass a scheduler to an optimizer as its ``learning_rate`` and call :meth:`step` after each
     epoch, or after each batch to count in batches. The optimizer never advances it. Calling the
@@ -40,11 +40,17 @@ class LRScheduler:
     Parameters
     ----------
     learning_rate : float, default 0.1
-        The base learning rate :math:`\eta`.
+        The base learning rate :math:`\eta`, at least 0.
     last_epoch : int, default -1
-        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+        The index of the last finished epoch, for resuming. The schedule starts at the next one, so
+        -1 starts it at epoch 0.
     verbose : bool, default False
-        Whether to print the rate at each step.
+        True prints the learning rate at each ``step()``; False prints nothing.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range.
 
     Examples
     --------
@@ -85,12 +91,12 @@ class LRScheduler:
         return f"<{type(self).__name__} at epoch {self.last_epoch}, rate {self.last_lr:g}>"
 
     def step(self, epoch: float | None = None) -> None:
-        """Move to the next epoch, or to a given one, and compute its rate.
+        """Advance the schedule to the next epoch, or to a given one, and compute its learning rate.
 
         Parameters
         ----------
         epoch : float, optional
-            The epoch to move to, which may be a fraction. By default, the next one.
+            The epoch to move to, at least 0, which may be a fraction. By default, the next one.
 
         Raises
         ------
@@ -126,7 +132,7 @@ class LRScheduler:
         print(f"Epoch {self.last_epoch}: {type(self).__name__} gives the rate {self.last_lr:g}")
 
     def get_lr(self) -> float:
-        """Compute the rate of the current epoch.
+        """Compute the learning rate of the current epoch.
 
         An override reads the epoch from ``last_epoch``, the base rate from ``base_lr`` and the
         rate so far from ``last_lr``.
@@ -166,7 +172,7 @@ class LRScheduler:
         self.keys = ["last_epoch", "last_lr"]
 
     def state_dict(self) -> dict[str, Any]:
-        """Return a snapshot of the scheduler's progress, and of what kind it is.
+        """Return the state dict for a checkpoint: the scheduler's kind and its progress.
 
         Returns
         -------
@@ -200,7 +206,7 @@ class LRScheduler:
         return {key: value for key, value in origin.items() if key not in self.keys}
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continue from a snapshot, on the curve of the arguments that this scheduler has now.
+        """Load a state dict to resume, on the curve of this scheduler's own arguments.
 
         Parameters
         ----------

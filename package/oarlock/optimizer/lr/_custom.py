@@ -8,20 +8,28 @@ from oarlock.optimizer.lr._base import LRScheduler
 
 
 class LambdaDecay(LRScheduler):
-    r"""Scale the base rate by your own function of the epoch.
+    r"""Custom schedule: multiply the base learning rate by your own function of the epoch.
 
     .. math:: \eta_t = \eta f(t)
 
     Parameters
     ----------
     learning_rate : float
-        The base learning rate :math:`\eta`.
+        The base learning rate :math:`\eta`, at least 0.
     lr_lambda : callable
-        The function :math:`f` from an epoch to a factor. It is not saved with the state.
+        The function :math:`f` from an epoch to a multiplier, at least 0. It is not saved in the
+        state dict.
     last_epoch : int, default -1
-        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+        The index of the last finished epoch, for resuming. The schedule starts at the next one, so
+        -1 starts it at epoch 0.
     verbose : bool, default False
-        Whether to print the rate at each step.
+        True prints the learning rate at each ``step()``; False prints nothing.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range, or ``lr_lambda`` returns a number that is negative or not
+        finite.
 
     Examples
     --------
@@ -50,20 +58,28 @@ class LambdaDecay(LRScheduler):
 
 
 class MultiplicativeDecay(LRScheduler):
-    r"""Multiply the rate at every epoch by your own function of that epoch.
+    r"""Multiplicative decay: multiply the last learning rate by your own function of the epoch.
 
     .. math:: \eta_t = \eta \prod_{i=1}^{t} f(i)
 
     Parameters
     ----------
     learning_rate : float
-        The base learning rate :math:`\eta`.
+        The base learning rate :math:`\eta`, at least 0.
     lr_lambda : callable
-        The function :math:`f` from an epoch to a factor. It is not saved with the state.
+        The function :math:`f` from an epoch to a multiplier, at least 0. It is not saved in the
+        state dict.
     last_epoch : int, default -1
-        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+        The index of the last finished epoch, for resuming. The schedule starts at the next one, so
+        -1 starts it at epoch 0.
     verbose : bool, default False
-        Whether to print the rate at each step.
+        True prints the learning rate at each ``step()``; False prints nothing.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range, or ``lr_lambda`` returns a number that is negative or not
+        finite.
 
     Examples
     --------

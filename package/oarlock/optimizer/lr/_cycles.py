@@ -21,7 +21,7 @@ def _line(start: float, end: float, done: float) -> float:
 
 
 class CosineAnnealingDecay(LRScheduler):
-    r"""Lower the rate along half a cosine wave.
+    r"""Cosine annealing: lower the learning rate along half a cosine wave.
 
     .. math::
 
@@ -33,15 +33,22 @@ class CosineAnnealingDecay(LRScheduler):
     Parameters
     ----------
     learning_rate : float
-        The base learning rate :math:`\eta`.
+        The base learning rate :math:`\eta`, at least 0.
     T_max : int
-        The number of epochs :math:`T` until the lowest rate.
+        The half period :math:`T`, after which the learning rate is ``eta_min``, in epochs (calls of
+        ``step()``), at least 1.
     eta_min : float, default 0
-        The lowest rate :math:`\eta_{\min}`.
+        The minimum learning rate :math:`\eta_{\min}`, at least 0.
     last_epoch : int, default -1
-        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+        The index of the last finished epoch, for resuming. The schedule starts at the next one, so
+        -1 starts it at epoch 0.
     verbose : bool, default False
-        Whether to print the rate at each step.
+        True prints the learning rate at each ``step()``; False prints nothing.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range.
 
     Examples
     --------
@@ -78,7 +85,7 @@ class CosineAnnealingDecay(LRScheduler):
 
 
 class CosineAnnealingWarmRestarts(LRScheduler):
-    r"""Lower the rate along half a cosine wave, then restart it from the top, again and again.
+    r"""Cosine annealing with warm restarts (SGDR): each cycle starts again from the top.
 
     .. math::
 
@@ -100,17 +107,24 @@ class CosineAnnealingWarmRestarts(LRScheduler):
     Parameters
     ----------
     learning_rate : float
-        The base learning rate :math:`\eta`.
+        The base learning rate :math:`\eta`, at least 0.
     T_0 : int
-        The number of epochs :math:`T` until the first restart.
+        The length :math:`T` of the first cycle, in epochs (calls of ``step()``), at least 1.
     T_mult : int, default 1
-        The factor :math:`m` by which each cycle is longer than the one before.
+        The factor :math:`m` by which each cycle is longer than the one before, at least 1; 1 keeps
+        them equal.
     eta_min : float, default 0
-        The lowest rate :math:`\eta_{\min}`.
+        The minimum learning rate :math:`\eta_{\min}`, at least 0.
     last_epoch : int, default -1
-        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+        The index of the last finished epoch, for resuming. The schedule starts at the next one, so
+        -1 starts it at epoch 0.
     verbose : bool, default False
-        Whether to print the rate at each step.
+        True prints the learning rate at each ``step()``; False prints nothing.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range.
 
     Examples
     --------
@@ -158,7 +172,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
 
 
 class OneCycleLR(LRScheduler):
-    r"""Raise the rate to a peak, then lower it to a final value, which is kept.
+    r"""One-cycle policy (1cycle): raise the learning rate to a peak, then anneal it.
 
     With the default two phases and cosine curves, the rate is:
 
@@ -178,24 +192,33 @@ class OneCycleLR(LRScheduler):
     Parameters
     ----------
     max_learning_rate : float
-        The peak rate :math:`\eta`.
+        The peak learning rate :math:`\eta`, at least 0.
     total_steps : int
-        The number of epochs :math:`T` in the cycle. The last of them has the final rate.
+        The length :math:`T` of the cycle, in epochs (calls of ``step()``), at least 1. The last of
+        them has the final learning rate, which is then kept.
     divide_factor : float, default 25.0
-        The ratio :math:`d` of the peak rate to the first.
+        The ratio :math:`d` of the peak learning rate to the initial one, above 0.
     end_learning_rate : float, default 0.0001
-        The final rate :math:`\eta_{\min}`.
+        The final learning rate :math:`\eta_{\min}`, at least 0.
     phase_pct : float, default 0.3
-        The share :math:`r` of the cycle in which the rate rises.
+        The warm-up fraction :math:`r`, in [0, 1]: the share of the cycle in which the learning rate
+        rises.
     anneal_strategy : str, default 'cos'
-        The curve of each phase, ``"cos"`` or ``"linear"``.
+        The annealing curve of each phase: ``"cos"`` for cosine, or ``"linear"``.
     three_phase : bool, default False
-        Whether the rate first returns to its starting value as fast as it rose, and only then
-        falls to the final one. ``phase_pct`` must then be below 0.5.
+        True first returns to the initial learning rate as fast as it rose, and only then falls to
+        the final one; ``phase_pct`` must be below 0.5. False falls straight from the peak.
     last_epoch : int, default -1
-        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+        The index of the last finished epoch, for resuming. The schedule starts at the next one, so
+        -1 starts it at epoch 0.
     verbose : bool, default False
-        Whether to print the rate at each step.
+        True prints the learning rate at each ``step()``; False prints nothing.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range, or ``end_learning_rate`` is left at its default and that is
+        above ``max_learning_rate``.
 
     Examples
     --------
@@ -256,7 +279,7 @@ class OneCycleLR(LRScheduler):
 
 
 class CyclicLR(LRScheduler):
-    r"""Move the rate up and down between two bounds along straight lines.
+    r"""Cyclical learning rate (CLR): move linearly up and down between two bounds.
 
     .. math::
 
@@ -270,32 +293,41 @@ class CyclicLR(LRScheduler):
         \eta_t &= \eta + h (\eta_{\max} - \eta) \min\left(\frac{s}{U}, \frac{U + D - s}{D}\right)
         \end{aligned}
 
-    The height :math:`h` is set by ``mode``, unless there is a ``scale_fn``.
+    The relative amplitude :math:`h` is set by ``mode``, unless there is a ``scale_fn``.
 
     Parameters
     ----------
     base_learning_rate : float
-        The base learning rate :math:`\eta`.
+        The learning rate :math:`\eta` at the start and the end of each cycle, at least 0.
     max_learning_rate : float
-        The peak rate :math:`\eta_{\max}`.
+        The peak learning rate :math:`\eta_{\max}`, at least 0.
     step_size_up : int
-        The number of epochs :math:`U` in which the rate rises.
+        The length :math:`U` of the rising half of a cycle, in epochs (calls of ``step()``), at
+        least 1.
     step_size_down : int, optional
-        The number of epochs :math:`D` in which the rate falls. By default, ``step_size_up``.
+        The length :math:`D` of the falling half of a cycle, in epochs (calls of ``step()``), at
+        least 1. By default, ``step_size_up``.
     mode : str, default 'triangular'
-        ``"triangular"`` keeps the height, ``"triangular2"`` halves it after each cycle, and
-        ``"exp_range"`` multiplies it by ``exp_gamma`` after each epoch.
+        The amplitude policy: ``"triangular"`` keeps the amplitude, ``"triangular2"`` halves it
+        after each cycle, and ``"exp_range"`` multiplies it by ``exp_gamma`` after each epoch.
     exp_gamma : float, default 1.0
-        The factor :math:`\gamma` for ``"exp_range"``, at most 1.
+        The decay factor :math:`\gamma` of the amplitude for ``"exp_range"``, in (0, 1].
     scale_fn : callable, optional
-        Your own function for the height, used in place of ``mode``.
+        A custom amplitude policy: a function from one number to a multiplier of the amplitude. By
+        default ``mode`` is used.
     scale_mode : str, default 'cycle'
         What ``scale_fn`` receives: ``"cycle"`` for the cycle, counted from 1, or
         ``"iterations"`` for the epoch.
     last_epoch : int, default -1
-        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+        The index of the last finished epoch, for resuming. The schedule starts at the next one, so
+        -1 starts it at epoch 0.
     verbose : bool, default False
-        Whether to print the rate at each step.
+        True prints the learning rate at each ``step()``; False prints nothing.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range.
 
     Examples
     --------

@@ -20,7 +20,7 @@ def _metric(name: str, value: Any) -> float:
 
 
 class ReduceOnPlateau(LRScheduler):
-    r"""Cut the rate when a metric has stopped improving.
+    r"""Reduce the learning rate on a plateau, when a metric has stopped improving.
 
     An epoch is bad if its metric does not beat the best so far by the threshold, or is NaN.
     After more than ``patience`` bad epochs in a row, the rate :math:`\eta` becomes
@@ -29,26 +29,33 @@ class ReduceOnPlateau(LRScheduler):
     Parameters
     ----------
     learning_rate : float
-        The base learning rate :math:`\eta`.
+        The base learning rate :math:`\eta`, at least 0.
     mode : str, default 'min'
         ``"min"`` if a lower metric is better, or ``"max"`` if a higher one is.
     factor : float, default 0.1
-        The factor :math:`\gamma` of each drop, below 1.
+        The decay factor :math:`\gamma` that multiplies the learning rate, in [0, 1).
     patience : int, default 10
-        The number of bad epochs in a row that pass without a cut.
+        The number of epochs in a row without improvement that pass without a reduction, at least 0.
     threshold : float, default 0.0001
-        The margin by which a metric must beat the best.
+        The smallest improvement that counts, at least 0: a metric must beat the best by more than
+        this margin.
     threshold_mode : str, default 'rel'
         ``"rel"`` if the margin is a share of the best metric's magnitude, or ``"abs"`` if it is
         in the metric's own units.
     cooldown : int, default 0
-        The number of epochs after a cut whose metrics are ignored.
+        The number of epochs after a reduction whose metrics are ignored, at least 0.
     min_lr : float, default 0
-        The lowest rate :math:`\eta_{\min}`.
+        The minimum learning rate :math:`\eta_{\min}`, at least 0.
     epsilon : float, default 1e-08
-        A cut that would change the rate by no more than this is not made.
+        The smallest reduction, at least 0: one that would change the learning rate by no more than
+        this is skipped.
     verbose : bool, default False
-        Whether to print the rate at each cut.
+        True prints the learning rate at each reduction; False prints nothing.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range.
 
     Examples
     --------
@@ -96,14 +103,20 @@ class ReduceOnPlateau(LRScheduler):
         self.last_epoch = 0
 
     def step(self, metrics: Any, epoch: float | None = None) -> None:  # type: ignore[override]
-        """Record one epoch's metric, and cut the rate if patience has run out.
+        """Record one epoch's metric, and reduce the learning rate if patience has run out.
 
         Parameters
         ----------
         metrics : float or Tensor
-            The metric, such as the validation loss: one number.
+            The monitored metric, such as the validation loss: a number, or a tensor or array of one
+            element.
         epoch : float, optional
             The number to give this epoch, which does not affect the rate. By default, the next one.
+
+        Raises
+        ------
+        ValueError
+            If ``metrics`` has more than one element, or ``epoch`` is negative.
 
         Examples
         --------

@@ -8,20 +8,26 @@ from oarlock.optimizer.lr._base import LRScheduler
 
 
 class ExponentialDecay(LRScheduler):
-    r"""Multiply the rate by the same factor at every epoch.
+    r"""Exponential decay: multiply the learning rate by the same factor at every epoch.
 
     .. math:: \eta_t = \eta \gamma^t
 
     Parameters
     ----------
     learning_rate : float
-        The base learning rate :math:`\eta`.
+        The base learning rate :math:`\eta`, at least 0.
     gamma : float
-        The factor :math:`\gamma` of each drop, below 1.
+        The decay factor :math:`\gamma` that multiplies the learning rate, in (0, 1).
     last_epoch : int, default -1
-        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+        The index of the last finished epoch, for resuming. The schedule starts at the next one, so
+        -1 starts it at epoch 0.
     verbose : bool, default False
-        Whether to print the rate at each step.
+        True prints the learning rate at each ``step()``; False prints nothing.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range.
 
     Examples
     --------
@@ -46,20 +52,26 @@ class ExponentialDecay(LRScheduler):
 
 
 class NaturalExpDecay(LRScheduler):
-    r"""Let the rate fall as the natural exponential of the epoch.
+    r"""Natural exponential decay: lower the learning rate as a power of e.
 
     .. math:: \eta_t = \eta \exp(-\gamma t)
 
     Parameters
     ----------
     learning_rate : float
-        The base learning rate :math:`\eta`.
+        The base learning rate :math:`\eta`, at least 0.
     gamma : float
-        The speed :math:`\gamma` of the decay.
+        The decay rate :math:`\gamma` per epoch, above 0. A larger one decays faster.
     last_epoch : int, default -1
-        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+        The index of the last finished epoch, for resuming. The schedule starts at the next one, so
+        -1 starts it at epoch 0.
     verbose : bool, default False
-        Whether to print the rate at each step.
+        True prints the learning rate at each ``step()``; False prints nothing.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range.
 
     Examples
     --------
@@ -84,20 +96,26 @@ class NaturalExpDecay(LRScheduler):
 
 
 class InverseTimeDecay(LRScheduler):
-    r"""Let the rate fall in inverse proportion to the epoch.
+    r"""Inverse time decay: lower the learning rate in inverse proportion to the epoch.
 
     .. math:: \eta_t = \frac{\eta}{1 + \gamma t}
 
     Parameters
     ----------
     learning_rate : float
-        The base learning rate :math:`\eta`.
+        The base learning rate :math:`\eta`, at least 0.
     gamma : float
-        The speed :math:`\gamma` of the decay.
+        The decay rate :math:`\gamma` per epoch, at least 0. A larger one decays faster.
     last_epoch : int, default -1
-        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+        The index of the last finished epoch, for resuming. The schedule starts at the next one, so
+        -1 starts it at epoch 0.
     verbose : bool, default False
-        Whether to print the rate at each step.
+        True prints the learning rate at each ``step()``; False prints nothing.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range.
 
     Examples
     --------
@@ -122,7 +140,7 @@ class InverseTimeDecay(LRScheduler):
 
 
 class PolynomialDecay(LRScheduler):
-    r"""Lower the rate to a final value along a power curve, by default a straight line.
+    r"""Polynomial decay: lower the learning rate to a final value, by default linearly.
 
     .. math::
 
@@ -137,20 +155,27 @@ class PolynomialDecay(LRScheduler):
     Parameters
     ----------
     learning_rate : float
-        The base learning rate :math:`\eta`.
+        The base learning rate :math:`\eta`, at least 0.
     decay_steps : int
-        The number of epochs :math:`T` until the final rate.
+        The length :math:`T` of the decay, in epochs (calls of ``step()``), at least 1.
     end_lr : float, default 0.0001
-        The final rate :math:`\eta_{\min}`.
+        The final learning rate :math:`\eta_{\min}`, at least 0.
     power : float, default 1.0
-        The exponent :math:`k` of the curve.
+        The exponent :math:`k` of the polynomial, above 0; 1 gives linear decay.
     cycle : bool, default False
-        Whether to extend the decay by ``decay_steps`` each time it ends, which raises the rate
-        again. By default the final rate is kept.
+        True extends the decay by ``decay_steps`` each time it ends, which raises the learning rate
+        again; False stays at ``end_lr``.
     last_epoch : int, default -1
-        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+        The index of the last finished epoch, for resuming. The schedule starts at the next one, so
+        -1 starts it at epoch 0.
     verbose : bool, default False
-        Whether to print the rate at each step.
+        True prints the learning rate at each ``step()``; False prints nothing.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range, or ``end_lr`` is left at its default and that is above
+        ``learning_rate``.
 
     Examples
     --------

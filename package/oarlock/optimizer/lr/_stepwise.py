@@ -10,22 +10,28 @@ from oarlock.optimizer.lr._base import LRScheduler
 
 
 class StepDecay(LRScheduler):
-    r"""Multiply the rate by a factor at regular intervals.
+    r"""Step decay: multiply the learning rate by a factor at regular intervals.
 
     .. math:: \eta_t = \eta \gamma^{\lfloor t / T \rfloor}
 
     Parameters
     ----------
     learning_rate : float
-        The base learning rate :math:`\eta`.
+        The base learning rate :math:`\eta`, at least 0.
     step_size : int
-        The number of epochs :math:`T` between drops.
+        The interval :math:`T` between decays, in epochs (calls of ``step()``), at least 1.
     gamma : float, default 0.1
-        The factor :math:`\gamma` of each drop, below 1.
+        The decay factor :math:`\gamma` that multiplies the learning rate, in [0, 1).
     last_epoch : int, default -1
-        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+        The index of the last finished epoch, for resuming. The schedule starts at the next one, so
+        -1 starts it at epoch 0.
     verbose : bool, default False
-        Whether to print the rate at each step.
+        True prints the learning rate at each ``step()``; False prints nothing.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range.
 
     Examples
     --------
@@ -58,7 +64,7 @@ class StepDecay(LRScheduler):
 
 
 class MultiStepDecay(LRScheduler):
-    r"""Multiply the rate by a factor at each of the given epochs.
+    r"""Multi-step decay: multiply the learning rate by a factor at each milestone.
 
     .. math:: \eta_t = \eta \gamma^{\sum_i [t \ge m_i]}
 
@@ -67,15 +73,21 @@ class MultiStepDecay(LRScheduler):
     Parameters
     ----------
     learning_rate : float
-        The base learning rate :math:`\eta`.
+        The base learning rate :math:`\eta`, at least 0.
     milestones : list of int
-        The epochs :math:`m` at which the rate changes, in ascending order.
+        The epochs :math:`m` at which the learning rate changes, counted from 0, in ascending order.
     gamma : float, default 0.1
-        The factor :math:`\gamma` of each drop, below 1.
+        The decay factor :math:`\gamma` that multiplies the learning rate, in [0, 1).
     last_epoch : int, default -1
-        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+        The index of the last finished epoch, for resuming. The schedule starts at the next one, so
+        -1 starts it at epoch 0.
     verbose : bool, default False
-        Whether to print the rate at each step.
+        True prints the learning rate at each ``step()``; False prints nothing.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range, or ``milestones`` is not in ascending order.
 
     Examples
     --------
@@ -108,7 +120,7 @@ class MultiStepDecay(LRScheduler):
 
 
 class PiecewiseDecay(LRScheduler):
-    r"""Take the rate from a list, moving to the next value at each of the given epochs.
+    r"""Piecewise constant schedule: take the next learning rate of a list at each boundary.
 
     .. math:: \eta_t = v_{\sum_i [t \ge m_i]}
 
@@ -117,13 +129,20 @@ class PiecewiseDecay(LRScheduler):
     Parameters
     ----------
     boundaries : list of int
-        The epochs :math:`m` at which the rate changes, in ascending order.
+        The epochs :math:`m` at which the learning rate changes, counted from 0, in ascending order.
     values : list of float
-        The rates :math:`v`, one more than there are boundaries.
+        The learning rates :math:`v`, each at least 0: one more than there are boundaries.
     last_epoch : int, default -1
-        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+        The index of the last finished epoch, for resuming. The schedule starts at the next one, so
+        -1 starts it at epoch 0.
     verbose : bool, default False
-        Whether to print the rate at each step.
+        True prints the learning rate at each ``step()``; False prints nothing.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range, ``boundaries`` is not in ascending order, or ``values`` has
+        the wrong length.
 
     Examples
     --------

@@ -13,7 +13,7 @@ _INNER_STATE = "LinearWarmup_LR"
 
 
 class LinearWarmup(LRScheduler):
-    r"""Raise the rate along a straight line, then hand over to a constant or another scheduler.
+    r"""Linear warm-up: raise the learning rate, then hand over to a constant or a scheduler.
 
     .. math::
 
@@ -25,23 +25,26 @@ class LinearWarmup(LRScheduler):
     Parameters
     ----------
     learning_rate : float or LRScheduler
-        The rate :math:`\eta` after the warm-up. A scheduler starts from its epoch 0 when the
-        warm-up ends, and is stepped and saved by this one.
+        The learning rate :math:`\eta` after the warm-up. A scheduler starts from its epoch 0 when
+        the warm-up ends, and is stepped and saved by this one.
     warmup_steps : int
-        The number of epochs :math:`T` of warm-up.
+        The length :math:`T` of the warm-up, in epochs (calls of ``step()``), at least 1.
     start_lr : float
-        The rate :math:`a` at which the warm-up starts.
+        The learning rate :math:`a` at which the warm-up starts, at least 0.
     end_lr : float
-        The rate :math:`b` towards which the warm-up rises.
+        The learning rate :math:`b` towards which the warm-up rises, above ``start_lr``.
     last_epoch : int, default -1
-        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+        The index of the last finished epoch, for resuming. The schedule starts at the next one, so
+        -1 starts it at epoch 0.
     verbose : bool, default False
-        Whether to print the rate at each step.
+        True prints the learning rate at each ``step()``; False prints nothing.
 
     Raises
     ------
     TypeError
         If ``learning_rate`` is a :class:`ReduceOnPlateau`, whose steps need a metric.
+    ValueError
+        If an argument is out of range, or ``end_lr`` is not above ``start_lr``.
 
     Examples
     --------
@@ -105,24 +108,30 @@ class LinearWarmup(LRScheduler):
 
 
 class LinearLR(LRScheduler):
-    r"""Scale the rate by a factor that moves along a straight line and then stays.
+    r"""Linear schedule: scale the learning rate by a factor that changes linearly, then stays.
 
     .. math:: \eta_t = \eta \left(a + (b - a) \frac{\min(t, T)}{T}\right)
 
     Parameters
     ----------
     learning_rate : float
-        The base learning rate :math:`\eta`.
+        The base learning rate :math:`\eta`, at least 0.
     total_steps : int
-        The number of epochs :math:`T` until the final rate.
+        The length :math:`T` of the change, in epochs (calls of ``step()``), at least 1.
     start_factor : float, default 0.3333333333333333
-        The first factor :math:`a`, from 0 to 1.
+        The multiplier :math:`a` of the learning rate at epoch 0, in [0, 1].
     end_factor : float, default 1.0
-        The final factor :math:`b`, from 0 to 1.
+        The multiplier :math:`b` of the learning rate from ``total_steps`` on, in [0, 1].
     last_epoch : int, default -1
-        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+        The index of the last finished epoch, for resuming. The schedule starts at the next one, so
+        -1 starts it at epoch 0.
     verbose : bool, default False
-        Whether to print the rate at each step.
+        True prints the learning rate at each ``step()``; False prints nothing.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range.
 
     Examples
     --------
@@ -159,7 +168,7 @@ class LinearLR(LRScheduler):
 
 
 class NoamDecay(LRScheduler):
-    r"""Raise the rate from zero along a straight line, then lower it as the inverse square root.
+    r"""Noam schedule of the Transformer: linear warm-up, then inverse square root decay.
 
     .. math::
 
@@ -171,15 +180,22 @@ class NoamDecay(LRScheduler):
     Parameters
     ----------
     d_model : int
-        The width :math:`d` of the model.
+        The hidden size :math:`d` of the model, above 0.
     warmup_steps : int
-        The number of epochs :math:`T` of warm-up.
+        The length :math:`T` of the warm-up, in epochs (calls of ``step()``), at least 1.
     learning_rate : float, default 1.0
-        The base learning rate :math:`\eta`.
+        The multiplier :math:`\eta` of the whole schedule, at least 0. It is not the peak learning
+        rate, which is this over the square root of ``d_model * warmup_steps``.
     last_epoch : int, default -1
-        The last epoch already done. The schedule starts at the next one, by default epoch 0.
+        The index of the last finished epoch, for resuming. The schedule starts at the next one, so
+        -1 starts it at epoch 0.
     verbose : bool, default False
-        Whether to print the rate at each step.
+        True prints the learning rate at each ``step()``; False prints nothing.
+
+    Raises
+    ------
+    ValueError
+        If an argument is out of range.
 
     Examples
     --------
