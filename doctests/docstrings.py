@@ -27,14 +27,20 @@ def parameters(name: Name) -> list[_docstrings.Entry]:
     return _docstrings.entries("Parameters", text)
 
 
+def _arguments(name: Name) -> list[inspect.Parameter]:
+    """What a caller passes: not a method's first parameter, whatever it is called."""
+    found = list(inspect.signature(name.value).parameters.values())
+    stored = inspect.getattr_static(name.owner.value, name.short) if name.owner else None
+    return found[1:] if inspect.isfunction(stored) else found
+
+
 def signature_problems(name: Name) -> Iterator[str]:
     """Yield each way in which the Parameters section disagrees with the signature."""
     if isinstance(name.value, property):
         return
     actual = {
         _STARS.get(parameter.kind, "") + parameter.name: parameter.default
-        for parameter in inspect.signature(name.value).parameters.values()
-        if parameter.name != "self"
+        for parameter in _arguments(name)
     }
     listed = [
         (word.replace("\\", ""), entry)

@@ -1,4 +1,4 @@
-"""The graph that autograd walks and static mode runs: values, operations and programs."""
+"""The intermediate representation (IR): the graph that autograd walks and static mode runs."""
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -40,7 +40,9 @@ class Shape(list[int]):
 
 
 class Value:
-    """One result of an operation; every :class:`~oarlock.Tensor` is a value.
+    """A value of the intermediate representation (IR): one result of an operation.
+
+    Every :class:`~oarlock.Tensor` is a value.
 
     Examples
     --------
@@ -59,23 +61,41 @@ class Value:
 
     @property
     def shape(self) -> list[int]:
-        """The length of each axis, or -1 where a program does not know it yet."""
+        """The shape: a list of the length of each axis, -1 where a program does not know it yet."""
         return Shape(self._data.shape)
 
     @property
     def dtype(self) -> DType:
-        """The type of the elements."""
+        """The data type of the elements, as a NumPy dtype."""
         dtype: DType = self._data.dtype
         return dtype
 
     @property
     def ndim(self) -> int:
-        """The number of axes."""
+        """The number of dimensions (axes), also called the rank."""
         return len(self._data.shape)
 
     @property
     def stop_gradient(self) -> bool:
-        """Whether gradients stop here: a view of the defining operation's attribute."""
+        """Whether backpropagation stops here; the opposite of PyTorch's ``requires_grad``.
+
+        It is True by default for a new tensor and False for a parameter. The result of an operation
+        has False if it is a float and a gradient can flow to one of its inputs. Setting it to False
+        on integers or bools raises ``TypeError``.
+
+        The flag is stored in the intermediate representation (:mod:`oarlock.ir`): the
+        :class:`~oarlock.ir.Operation` that defines the value has a ``stop_gradient`` attribute, a
+        list with one bool for each result. This property reads and writes its own entry of that
+        list, so the two always agree.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> y = ol.Parameter([1.0, 2.0]) * 2
+        >>> y.stop_gradient = True
+        >>> y.get_defining_op().attribute("stop_gradient")
+        [True]
+        """
         return self._stop_flags[self._index]
 
     @stop_gradient.setter
@@ -106,7 +126,7 @@ def _stop_flag(stop: Any, dtype: DType) -> bool:
 
 
 class Operation:
-    """A named computation with operands, results and attributes.
+    """An operation of the IR: a node of the computation graph, with operands and attributes.
 
     An operation that has results has the attribute ``stop_gradient``, with one bool for each.
     In eager mode a stopped operation does not keep its operands alive, and a backward pass makes
@@ -115,13 +135,14 @@ class Operation:
     Parameters
     ----------
     name : str
-        What the operation computes.
+        The name of the operator, such as ``"add"``.
     operands : sequence of Value, default ()
         The values that it reads.
     result_types : sequence of (shape, dtype), default ()
         The type of each result.
     attributes : dict, optional
-        Its settings, by name.
+        Its attributes, by name. By default it has only ``stop_gradient``, which is False for a
+        float result if it is False for any operand.
 
     Examples
     --------
@@ -190,7 +211,7 @@ class Operation:
         return self._name
 
     def operands(self) -> list[Value]:
-        """Return the values that the operation reads.
+        """Return the operands: the input values of the operation.
 
         Examples
         --------
@@ -207,7 +228,7 @@ class Operation:
         ]
 
     def results(self) -> list[Value]:
-        """Return the values that the operation produces.
+        """Return the results: the output values of the operation.
 
         Examples
         --------
@@ -373,7 +394,9 @@ class Block:
 
 
 class Program:
-    """A list of operations that an :class:`~oarlock.static.Executor` can run.
+    """A static computation graph: the operations that an :class:`~oarlock.static.Executor` runs.
+
+    Build it under :func:`~oarlock.static.program_guard`, and print it to see its IR.
 
     Examples
     --------
@@ -429,12 +452,14 @@ class Program:
         return [results[0] for op, results in self._ops.items() if op._name == "parameter"]
 
     def clone(self, for_test: bool = False) -> "Program":
-        """Return a program that shares the operations so far, and can grow apart from this one.
+        """Clone the program; the clone shares its parameters and the operations so far.
+
+        What is appended later to either one does not appear in the other.
 
         Parameters
         ----------
         for_test : bool, default False
-            Leave out the gradient and update operations.
+            True leaves out the gradient and update operations, for evaluation; False keeps them.
 
         Examples
         --------

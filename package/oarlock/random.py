@@ -1,4 +1,4 @@
-"""Seeds, and the streams of random numbers that follow from them."""
+"""Random seeds and random number generators."""
 
 import reprlib
 import secrets
@@ -24,7 +24,7 @@ def _derive(purpose: bytes, seed: int, number: int) -> int:
 
 
 class Generator:
-    """A stream of random numbers that is independent of the global seed.
+    """A random number generator with its own seed, independent of the global one.
 
     Each call of :func:`~oarlock.randperm` takes one draw from the stream. A sampler takes one when
     it is built, and derives all its epochs from that.
@@ -32,7 +32,7 @@ class Generator:
     Parameters
     ----------
     seed : int, optional
-        Where the stream starts. By default it comes from the operating system's entropy.
+        The random seed. By default it comes from the operating system's entropy.
 
     Examples
     --------
@@ -54,7 +54,7 @@ class Generator:
         return f"<Generator seed={self._seed} position={self._position}>"
 
     def state_dict(self) -> dict[str, int]:
-        """Return the seed and the number of draws taken so far.
+        """Return the random state: the seed and the number of draws taken so far.
 
         Returns
         -------
@@ -72,7 +72,7 @@ class Generator:
         return {"seed": self._seed, "position": self._position}
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continue the stream from a saved state.
+        """Restore the random state, so that the stream continues from where it was saved.
 
         Parameters
         ----------
@@ -122,7 +122,7 @@ _seeding: _Seeding | None = None
 
 
 def seed(seed: int) -> Generator:
-    """Set the global seed, which every random function and sampler follows by default.
+    """Set the global random seed, to make random functions and samplers reproducible.
 
     It also restarts, at epoch 0, the samplers that were built without a ``generator``.
     :class:`~oarlock.io.DistributedBatchSampler` ignores it. The seeds of NumPy and of Python's
@@ -137,6 +137,11 @@ def seed(seed: int) -> Generator:
     -------
     Generator
         The global generator, whose state can be saved and restored.
+
+    Raises
+    ------
+    TypeError
+        If ``seed`` is not an integer.
 
     Examples
     --------

@@ -100,7 +100,7 @@ def check_output(
     max_relative_error: float | None = None,
     place: str = "cpu",
 ) -> float:
-    """Check what a function of tensors returns.
+    """Check an operator's output against a reference, within a relative tolerance.
 
     Each error is relative to the larger of its element's size and the mean size of the elements.
 
@@ -113,7 +113,8 @@ def check_output(
     expected : array_like or callable
         The right result, or a function that computes it from the inputs as float64 NumPy arrays.
     max_relative_error : float, optional
-        The largest error that passes. By default it follows from the dtype.
+        The relative tolerance. By default it follows the output's dtype: 1e-12 for float64, 1e-5
+        for float32, ``2**-9`` for float16, ``2**-6`` for bfloat16, and 0 for integers.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
 
@@ -125,7 +126,7 @@ def check_output(
     Raises
     ------
     AssertionError
-        If the check fails.
+        If the shapes differ or an error is above the tolerance.
 
     Examples
     --------
@@ -198,7 +199,7 @@ def check_grad(
     no_grad_set: Iterable[int | str] | None = None,
     place: str = "cpu",
 ) -> float:
-    """Check a function's gradients against central differences.
+    """Gradient check: compare gradients with numerical ones, from central finite differences.
 
     The differences call the function on the CPU with float64 inputs, whatever the type and place
     being checked. Each error is relative to the larger of its element's size and the mean size
@@ -214,11 +215,14 @@ def check_grad(
         Your own gradient, to check in place of autograd's. It takes the output's gradient and the
         inputs, and returns one gradient for each input. Both functions then get arrays.
     numeric_grad_delta : float, optional
-        How far each element is moved. By default, a millionth of the input's mean size.
+        The finite difference step. By default, a millionth of the input's mean absolute value.
     max_relative_error : float, optional
-        The largest error that passes. By default it follows from the dtype.
+        The relative tolerance. By default it follows the less precise of the input's and the
+        output's dtypes: 1e-6 for float64, 1e-4 for float32, ``2**-9`` for float16 and ``2**-6`` for
+        bfloat16.
     no_grad_set : iterable of int or str, optional
-        The positions or names of inputs to stop, and not check.
+        The positions or names of inputs to leave unchecked. By default every float input is
+        checked.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
 
@@ -230,7 +234,11 @@ def check_grad(
     Raises
     ------
     AssertionError
-        If the check fails.
+        If the shapes differ or an error is above the tolerance.
+    TypeError
+        If ``function`` does not return float64 for float64 inputs.
+    ValueError
+        If there is no float input to check, or if the output is not finite.
 
     Examples
     --------

@@ -17,9 +17,10 @@ static = False
 
 
 class no_grad:
-    """A context or decorator in which results record nothing for a backward pass.
+    """Disable gradient computation, as a context manager or a decorator.
 
-    It affects only the thread that enters it.
+    Results computed inside it have ``stop_gradient=True`` and keep no graph, which saves memory in
+    inference and evaluation. It affects only the thread that enters it.
 
     Parameters
     ----------

@@ -165,20 +165,24 @@ def backward(
 
 @method("backward")
 def _backward(self: Tensor, grad_tensor: Any = None, retain_graph: bool = False) -> None:
-    """Add this tensor's gradient to the ``grad`` of each unstopped leaf that it depends on.
+    """Run backpropagation from this tensor.
+
+    Gradients accumulate in the ``grad`` of each leaf tensor that it depends on and whose
+    ``stop_gradient`` is False, until they are cleared.
 
     Parameters
     ----------
     grad_tensor : array_like, optional
-        The gradient with respect to this tensor. By default, ones.
+        The gradient with respect to this tensor, in its shape. By default, ones, so the tensor need
+        not be a scalar.
     retain_graph : bool, default False
-        Keep the graph for another backward pass.
+        True keeps the graph for another backward pass; False frees it.
 
     Raises
     ------
     RuntimeError
-        If the tensor is stopped, its graph has been freed, or a value that the gradient needs
-        has been overwritten.
+        If the tensor has ``stop_gradient=True`` or belongs to a static program, if its graph has
+        been freed, or if a value that the gradient needs has been overwritten.
 
     Examples
     --------

@@ -72,7 +72,9 @@ LOG_SOFTMAX = _along_axis("log_softmax", _log_softmax, _log_softmax_grad, RESULT
 
 
 def relu(x: Any, *, name: str | None = None) -> Tensor:
-    """Replace each negative element by zero; the slope at zero is zero.
+    """Rectified linear unit (ReLU) activation: ``max(x, 0)``, element-wise.
+
+    A float input keeps its dtype; integers and bools give float32. The gradient at zero is zero.
 
     Parameters
     ----------
@@ -91,7 +93,9 @@ def relu(x: Any, *, name: str | None = None) -> Tensor:
 
 
 def sigmoid(x: Any, *, name: str | None = None) -> Tensor:
-    """Return :math:`1 / (1 + e^{-x})` for each element.
+    """Sigmoid (logistic) activation: :math:`1 / (1 + e^{-x})`, element-wise.
+
+    A float input keeps its dtype; integers and bools give float32.
 
     Parameters
     ----------
@@ -110,18 +114,26 @@ def sigmoid(x: Any, *, name: str | None = None) -> Tensor:
 
 
 def softmax(x: Any, axis: int = -1, dtype: Any = None, *, name: str | None = None) -> Tensor:
-    """Turn scores into probabilities that are in proportion to their exponentials.
+    """Softmax activation: turn logits into probabilities that sum to 1 along an axis.
+
+    The maximum is subtracted first, so large logits do not overflow. A float input keeps its dtype;
+    integers and bools give float32.
 
     Parameters
     ----------
     x : Tensor or array_like
-        The input.
+        The logits.
     axis : int, default -1
         The axis of the classes.
     dtype : str or dtype, optional
-        A type to which the input is cast first.
+        A float type to which the input is cast first. By default it is not cast.
     name : str, optional
         A label, which has no effect.
+
+    Raises
+    ------
+    ValueError
+        If ``axis`` is out of range.
 
     Examples
     --------

@@ -36,27 +36,36 @@ def create_parameter(
     *,
     place: str = "cpu",
 ) -> Parameter:
-    r"""Return a new parameter.
+    r"""Create a trainable parameter of a given shape.
 
     Unless an initializer is given, a bias starts at zero, and a weight with :math:`m` inputs and
-    :math:`n` outputs is drawn evenly from :math:`\pm\sqrt{6 / (m + n)}`.
+    :math:`n` outputs gets Xavier (Glorot) uniform initialization, between
+    :math:`\pm\sqrt{6 / (m + n)}`.
 
     Parameters
     ----------
     shape : sequence of int
         The length of each axis.
     dtype : str or dtype, default "float32"
-        The type of the elements.
+        The data type: float64, float32, float16 or bfloat16.
     name : str, optional
         The name by which checkpoints and callbacks know the parameter.
     attr : ParamAttr, optional
-        The parameter's name, first values and training settings.
+        The parameter's name, initializer and training settings. A str stands for the name, and an
+        ``Assign`` for the initializer.
     is_bias : bool, default False
-        Start at zero.
+        Without an initializer, True starts from zeros and False from Xavier uniform values.
     default_initializer : Assign, optional
-        The first values, unless ``attr`` gives them.
+        The initializer, unless ``attr`` gives one.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
+
+    Raises
+    ------
+    TypeError
+        If ``dtype`` is not a float type.
+    ValueError
+        If the initializer's values do not fit ``shape``.
 
     Examples
     --------

@@ -23,17 +23,18 @@ def _takes_name(parameter: Parameter, path: str) -> bool:
 
 
 class Layer:
-    """A part of a model, which finds the parameters and layers among its attributes.
+    """The base class of neural network layers and models, like PyTorch's ``Module``.
 
-    Subclass it and define ``forward``. A parameter that has no name is named by its path from the
-    outermost layer, such as ``hidden.bias``.
+    Subclass it and define ``forward``. Parameters and sublayers are registered by assigning them to
+    attributes, alone or in lists, tuples and dicts. A parameter that has no name is named by its
+    path from the outermost layer, such as ``hidden.bias``.
 
     Parameters
     ----------
     name_scope : str, optional
         Accepted as in Paddle, and not used.
     dtype : str or dtype, default "float32"
-        The type of the parameters that ``create_parameter`` makes.
+        The float type of the parameters that ``create_parameter`` makes.
 
     Examples
     --------
@@ -61,7 +62,7 @@ class Layer:
         return self.forward(*inputs, **options)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
-        """Compute the output; calling the layer calls this.
+        """Run the forward pass; calling the layer calls this.
 
         Parameters
         ----------
@@ -69,6 +70,11 @@ class Layer:
             The positional arguments of the call.
         **options : object
             The keyword arguments of the call.
+
+        Raises
+        ------
+        NotImplementedError
+            If the subclass does not define it.
 
         Examples
         --------
@@ -96,20 +102,23 @@ class Layer:
         is_bias: bool = False,
         default_initializer: Any = None,
     ) -> Parameter:
-        """Return a new parameter, as :func:`~oarlock.create_parameter` does.
+        """Create a parameter, as :func:`~oarlock.create_parameter` does.
+
+        Assign it to an attribute to register it.
 
         Parameters
         ----------
         shape : sequence of int
             The length of each axis.
         attr : ParamAttr, optional
-            The parameter's name, first values and training settings.
+            The parameter's name, initializer and training settings. A str stands for the name, and
+            an ``Assign`` for the initializer.
         dtype : str or dtype, optional
-            The type of the elements. By default, the layer's.
+            The data type: float64, float32, float16 or bfloat16. By default, the layer's.
         is_bias : bool, default False
-            Start at zero.
+            Without an initializer, True starts from zeros and False from Xavier uniform values.
         default_initializer : Assign, optional
-            The first values, unless ``attr`` gives them.
+            The initializer, unless ``attr`` gives one.
 
         Examples
         --------
@@ -123,14 +132,19 @@ class Layer:
         return create_parameter(shape, dtype, None, attr, is_bias, default_initializer)
 
     def add_parameter(self, name: str, parameter: Parameter) -> Parameter:
-        """Set a parameter as an attribute, and return it.
+        """Register a parameter as an attribute, and return it.
 
         Parameters
         ----------
         name : str
             The name of the attribute.
         parameter : Parameter
-            Its value.
+            The parameter to register.
+
+        Raises
+        ------
+        TypeError
+            If ``parameter`` is neither a Parameter nor None.
 
         Examples
         --------
@@ -144,14 +158,19 @@ class Layer:
         return parameter
 
     def add_sublayer(self, name: str, sublayer: "Layer") -> "Layer":
-        """Set a layer as an attribute, and return it.
+        """Register a sublayer as an attribute, and return it.
 
         Parameters
         ----------
         name : str
             The name of the attribute.
         sublayer : Layer
-            Its value.
+            The layer to register.
+
+        Raises
+        ------
+        TypeError
+            If ``sublayer`` is not a Layer.
 
         Examples
         --------
@@ -167,14 +186,15 @@ class Layer:
     def named_parameters(
         self, prefix: str = "", include_sublayers: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
-        """Yield each parameter once, with its path.
+        """Iterate over ``(path, parameter)`` pairs; a shared parameter appears once.
 
         Parameters
         ----------
         prefix : str, default ""
-            A first part for every path.
+            A prefix for every path, joined to it by a dot.
         include_sublayers : bool, default True
-            Include the parameters of the layers inside this one.
+            True includes the parameters of sublayers, at any depth; False gives only this layer's
+            own.
 
         Examples
         --------
@@ -187,12 +207,13 @@ class Layer:
         return ((path, member) for path, member in members if isinstance(member, Parameter))
 
     def parameters(self, include_sublayers: bool = True) -> list[Parameter]:
-        """Return each parameter once.
+        """List the parameters, as an optimizer takes them; a shared one appears once.
 
         Parameters
         ----------
         include_sublayers : bool, default True
-            Include the parameters of the layers inside this one.
+            True includes the parameters of sublayers, at any depth; False gives only this layer's
+            own.
 
         Examples
         --------
@@ -203,12 +224,12 @@ class Layer:
         return [parameter for _, parameter in self.named_parameters("", include_sublayers)]
 
     def sublayers(self, include_self: bool = False) -> list["Layer"]:
-        """Return each layer inside this one, at any depth.
+        """List the sublayers, at any depth.
 
         Parameters
         ----------
         include_self : bool, default False
-            Start the list with this layer.
+            True starts the list with this layer.
 
         Examples
         --------
@@ -222,7 +243,9 @@ class Layer:
         return [self, *inside] if _checks.flag("include_self", include_self) else inside
 
     def train(self) -> Self:
-        """Set ``training`` to True here and in every sublayer, and return this layer.
+        """Switch to training mode, and return this layer.
+
+        It sets ``training`` to True here and in every sublayer.
 
         Examples
         --------
@@ -235,7 +258,10 @@ class Layer:
         return self
 
     def eval(self) -> Self:
-        """Set ``training`` to False here and in every sublayer, and return this layer.
+        """Switch to evaluation (inference) mode, and return this layer.
+
+        It sets ``training`` to False here and in every sublayer. Gradients are still computed;
+        :class:`~oarlock.no_grad` turns them off.
 
         Examples
         --------
@@ -248,12 +274,12 @@ class Layer:
         return self
 
     def clear_gradients(self, set_to_zero: bool = False) -> None:
-        """Forget the gradient of every parameter.
+        """Clear the gradient of every parameter.
 
         Parameters
         ----------
         set_to_zero : bool, default False
-            Leave a gradient of zeros in place of None.
+            False sets the gradient to None; True fills an existing gradient with zeros.
 
         Examples
         --------
@@ -268,7 +294,7 @@ class Layer:
             parameter.clear_grad(set_to_zero)
 
     def to(self, device: str | None = None, dtype: Any = None) -> Self:
-        """Move or convert every parameter, and return this layer.
+        """Move every parameter to a device or cast it to a dtype, and return this layer.
 
         Do this before making an optimizer for the parameters.
 
@@ -277,7 +303,13 @@ class Layer:
         device : str, optional
             The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``. By default, where the data already is.
         dtype : str or dtype, optional
-            The new type of the parameters.
+            The data type: float64, float32, float16 or bfloat16. By default each parameter keeps
+            its own.
+
+        Raises
+        ------
+        TypeError
+            If ``dtype`` is not a float type.
 
         Examples
         --------
@@ -294,7 +326,7 @@ class Layer:
         return self
 
     def state_dict(self) -> dict[str, Any]:
-        """Return a copy of every parameter's values, as NumPy arrays by path.
+        """Return the state dict for a checkpoint: a NumPy copy of each parameter, by path.
 
         Examples
         --------
@@ -305,14 +337,15 @@ class Layer:
         return {path: parameter.numpy() for path, parameter in self.named_parameters()}
 
     def set_state_dict(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> Any:
-        """Copy saved values into the parameters, after checking all of them.
+        """Load a state dict into the parameters, in place.
 
         Parameters
         ----------
         state_dict : dict
             What ``state_dict()`` returned.
         strict : bool, default True
-            False allows missing and unexpected keys.
+            True requires exactly the layer's keys; False loads those that match and returns the
+            rest.
 
         Returns
         -------

@@ -18,20 +18,25 @@ from oarlock.tensor._convert import check_range
 
 
 class Linear(Layer):
-    """The affine map ``x @ weight + bias``, over the last axis.
+    """A fully connected (dense) layer: ``x @ weight + bias``, over the last axis.
+
+    ``weight`` has shape ``[in_features, out_features]``, the transpose of PyTorch's, and ``bias``
+    has shape ``[out_features]``.
 
     Parameters
     ----------
     in_features : int
-        The length of an input row.
+        The number of input features.
     out_features : int
-        The length of an output row.
+        The number of output features.
     weight_attr : ParamAttr, optional
-        The weight's name, first values and training settings.
+        The weight's name, initializer and training settings. A str stands for the name, and an
+        ``Assign`` for the initializer. By default the weight is Xavier uniform.
     bias_attr : ParamAttr or bool, optional
-        The same for the bias; False leaves it out.
+        The bias's name, initializer and training settings; False leaves the bias out. By default it
+        starts at zero.
     dtype : str or dtype, default "float32"
-        The type of the parameters.
+        The data type: float64, float32, float16 or bfloat16.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
     name : str, optional
@@ -66,12 +71,17 @@ class Linear(Layer):
             self.bias = create_parameter([columns], dtype, None, bias_attr, True, place=place)
 
     def forward(self, input: Any) -> Tensor:
-        """Compute the output; calling the layer calls this.
+        """Run the forward pass; calling the layer calls this.
 
         Parameters
         ----------
         input : Tensor or array_like
-            The input.
+            The input, of shape ``[..., in_features]``.
+
+        Raises
+        ------
+        ValueError
+            If the last axis does not have length ``in_features``.
 
         Examples
         --------
@@ -128,27 +138,34 @@ EMBEDDING = Primitive(
 
 
 class Embedding(Layer):
-    """A table that gives a vector for each integer id.
+    """An embedding layer: a lookup table with a trainable vector for each integer id.
 
     Parameters
     ----------
     num_embeddings : int
-        The number of rows in the table.
+        The vocabulary size: the number of rows in the table.
     embedding_dim : int
-        The length of each vector.
+        The embedding dimension: the length of each vector.
     padding_idx : int, optional
-        An id whose vector is zero and is never trained. A negative one counts from the end.
+        The padding id, whose vector is zero and gets no gradient. A negative one counts from the
+        end. By default there is none.
     sparse : bool, default False
-        Give the weight's gradient as :class:`~oarlock.SparseRows`, whose size does not depend on
-        the table's.
+        True gives the weight a sparse gradient, as :class:`~oarlock.SparseRows`, whose size does
+        not depend on the table's; False gives a dense one.
     weight_attr : ParamAttr, optional
-        The weight's name, first values and training settings.
+        The weight's name, initializer and training settings. A str stands for the name, and an
+        ``Assign`` for the initializer. By default the weight is Xavier uniform.
     dtype : str or dtype, default "float32"
-        The type of the parameters.
+        The data type: float64, float32, float16 or bfloat16.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
     name : str, optional
         A label, which has no effect.
+
+    Raises
+    ------
+    ValueError
+        If ``padding_idx`` is outside the table.
 
     Examples
     --------
@@ -186,12 +203,20 @@ class Embedding(Layer):
                 self.weight._data[padding_idx] = 0
 
     def forward(self, x: Any) -> Tensor:
-        """Compute the output; calling the layer calls this.
+        """Run the forward pass; calling the layer calls this.
 
         Parameters
         ----------
         x : Tensor or array_like
-            The ids, in any shape.
+            The integer ids, in any shape. The result has one more axis, of length
+            ``embedding_dim``.
+
+        Raises
+        ------
+        TypeError
+            If an id is not an integer.
+        ValueError
+            If an id is negative, or is ``num_embeddings`` or more.
 
         Examples
         --------
@@ -209,7 +234,7 @@ class Embedding(Layer):
 
 
 class ReLU(Layer):
-    """The layer form of :func:`~oarlock.nn.functional.relu`.
+    """A rectified linear unit (ReLU) activation layer; see :func:`~oarlock.nn.functional.relu`.
 
     Parameters
     ----------
@@ -227,7 +252,7 @@ class ReLU(Layer):
         super().__init__()
 
     def forward(self, x: Any) -> Tensor:
-        """Compute the output; calling the layer calls this.
+        """Run the forward pass; calling the layer calls this.
 
         Parameters
         ----------
@@ -244,12 +269,21 @@ class ReLU(Layer):
 
 
 class Sequential(Layer):
-    """Layers that are applied one after another. Index it by position, slice or name.
+    """A sequential container, which feeds each layer's output to the next.
+
+    Index it by position, slice or name.
 
     Parameters
     ----------
     *layers : Layer or (str, Layer)
         The layers, in order. One without a name is named by its position.
+
+    Raises
+    ------
+    TypeError
+        If an argument is neither a Layer nor a ``(name, Layer)`` pair.
+    ValueError
+        If two layers have the same name.
 
     Examples
     --------
@@ -280,12 +314,12 @@ class Sequential(Layer):
         return {name: layer for name, layer in vars(self).items() if isinstance(layer, Layer)}
 
     def forward(self, input: Any) -> Any:
-        """Compute the output; calling the layer calls this.
+        """Run the forward pass; calling the layer calls this.
 
         Parameters
         ----------
         input : Tensor or array_like
-            The input.
+            The input of the first layer.
 
         Examples
         --------

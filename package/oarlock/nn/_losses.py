@@ -43,7 +43,9 @@ SQUARED_ERROR.infer = _infer_squared_error
 
 
 def mse_loss(input: Any, label: Any, reduction: str = "mean", *, name: str | None = None) -> Tensor:
-    """Return the squared difference between predictions and targets.
+    """Mean squared error (MSE) loss between predictions and targets, for regression.
+
+    16-bit inputs are computed in float32, and the loss is rounded once.
 
     Parameters
     ----------
@@ -52,7 +54,8 @@ def mse_loss(input: Any, label: Any, reduction: str = "mean", *, name: str | Non
     label : Tensor or array_like
         The targets, of the same shape, or one number.
     reduction : str, default "mean"
-        How the losses are combined: ``"mean"``, ``"sum"`` or ``"none"``.
+        The reduction: ``"mean"`` averages the losses, ``"sum"`` adds them, and ``"none"`` returns
+        each one.
     name : str, optional
         A label, which has no effect.
 
@@ -176,33 +179,43 @@ def cross_entropy(
     *,
     name: str | None = None,
 ) -> Tensor:
-    """Return minus the log of the probability that a softmax gives to the right class.
+    """Softmax cross-entropy loss between logits and class labels, for classification.
+
+    16-bit inputs are computed in float32, and the loss is rounded once.
 
     Parameters
     ----------
     input : Tensor or array_like
-        The score of each class.
+        The logits: an unnormalized score for each class, along ``axis``.
     label : Tensor or array_like
-        The right classes, in the shape of ``input`` with ``axis`` left out or of length 1.
+        The integer class indices, from 0, in the shape of ``input`` with ``axis`` left out or of
+        length 1.
     weight : Tensor or array_like, optional
-        A weight for each class. The mean is then a weighted one.
+        The class weights, one for each class; the mean is then a weighted one. By default all
+        classes count equally.
     ignore_index : int, default -100
-        A label whose rows count for nothing.
+        A label, such as padding, whose samples add nothing to the loss or its gradient, and are not
+        counted in the mean.
     reduction : str, default "mean"
-        How the losses are combined: ``"mean"``, ``"sum"`` or ``"none"``.
+        The reduction: ``"mean"`` averages the losses, ``"sum"`` adds them, and ``"none"`` returns
+        each one.
     soft_label : bool, default False
-        ``label`` holds a probability for each class, in the shape of ``input``.
+        True takes soft labels: a probability for each class, in the shape of ``input``. False takes
+        class indices.
     axis : int, default -1
         The axis of the classes.
     use_softmax : bool, default True
-        False means that ``input`` holds probabilities already.
+        True applies softmax to ``input``; False takes it as probabilities.
     label_smoothing : float, default 0.0
-        The share of each label that is spread evenly over all the classes.
+        Label smoothing, from 0 to 1: the share of each label that is spread evenly over all the
+        classes. 0 turns it off.
     name : str, optional
         A label, which has no effect.
 
     Raises
     ------
+    TypeError
+        If a label is not an integer and ``soft_label`` is False.
     ValueError
         If a label is out of range or the shapes do not fit.
 

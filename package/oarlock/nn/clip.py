@@ -1,4 +1,4 @@
-"""Limits on gradients, which an optimizer applies inside its step without changing them."""
+"""Gradient clipping, which an optimizer applies inside its step, leaving ``grad`` as it is."""
 
 from oarlock import _checks
 
@@ -14,9 +14,11 @@ class Clip:
 
 
 class ClipGradByValue(Clip):
-    r"""Keep each element of a gradient within a range.
+    r"""Gradient clipping by value: clamp each element of a gradient to a range.
 
     .. math:: g \leftarrow \min(\max(g, a), b)
+
+    Pass it as an optimizer's ``grad_clip``.
 
     Parameters
     ----------
@@ -24,6 +26,11 @@ class ClipGradByValue(Clip):
         The upper limit :math:`b`.
     min : float, optional
         The lower limit :math:`a`. By default, ``-max``.
+
+    Raises
+    ------
+    ValueError
+        If ``min`` is above ``max``, or if ``max`` is given alone and is not positive.
 
     Examples
     --------
@@ -46,16 +53,23 @@ class ClipGradByValue(Clip):
 
 
 class ClipGradByNorm(Clip):
-    r"""Shorten each gradient whose own norm is above a limit.
+    r"""Gradient clipping by norm: scale down each gradient whose own L2 norm is above a limit.
 
     .. math:: g \leftarrow g \, \frac{c}{\max(\lVert g \rVert, c)}
 
     If any gradient is not finite, the whole step is skipped, with a warning.
 
+    Pass it as an optimizer's ``grad_clip``.
+
     Parameters
     ----------
     clip_norm : float
-        The largest norm :math:`c` that is left as it is.
+        The clipping threshold :math:`c`: the largest L2 norm that is left as it is.
+
+    Raises
+    ------
+    ValueError
+        If ``clip_norm`` is not positive and finite.
 
     Examples
     --------
@@ -73,17 +87,24 @@ class ClipGradByNorm(Clip):
 
 
 class ClipGradByGlobalNorm(Clip):
-    r"""Shorten all gradients by one factor when their joint norm is above a limit.
+    r"""Gradient clipping by global norm: scale all gradients by one factor to limit their L2 norm.
 
     .. math:: g \leftarrow g \, \frac{c}{\max(\sqrt{\sum_i \lVert g_i \rVert^2}, c)}
 
     The norm spans all parameter groups and is summed in float64, so it does not overflow. If any
     gradient is not finite, the whole step is skipped, with a warning.
 
+    Pass it as an optimizer's ``grad_clip``.
+
     Parameters
     ----------
     clip_norm : float
-        The largest norm :math:`c` that is left as it is.
+        The clipping threshold :math:`c`: the largest L2 norm that is left as it is.
+
+    Raises
+    ------
+    ValueError
+        If ``clip_norm`` is not positive and finite.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""The first values of parameters."""
+"""Initializers, which set the initial values of parameters."""
 
 import math
 from typing import Any
@@ -12,13 +12,13 @@ __all__ = ["Assign"]
 
 
 class Assign:
-    """Start a parameter from given values.
+    """An initializer that sets a parameter to the given values.
 
     Parameters
     ----------
     value : array_like
-        The values, which are copied. They have the parameter's shape, or are its elements in one
-        row.
+        The initial values, which are copied and cast to the parameter's dtype. They have its shape,
+        or are its elements in one row; otherwise creating the parameter raises ``ValueError``.
     name : str, optional
         A label, which has no effect.
 

@@ -41,19 +41,28 @@ def _number(name: str, value: Any) -> Any:
 def to_tensor(
     data: Any, dtype: Any = None, place: str | None = None, stop_gradient: bool = True
 ) -> Tensor:
-    """Copy numbers, lists, arrays or tensors into a new Tensor.
+    """Create a Tensor from a copy of a number, list, array or tensor.
 
     Parameters
     ----------
     data : array_like
-        The values, which are copied.
+        A number, a nested list, a Tensor, or an array from NumPy, CuPy or DLPack. It is copied.
     dtype : str or dtype, optional
-        The type of the elements. By default an array keeps its type and Python floats become
-        float32.
+        The data type: a float type, an integer type or bool. By default an array keeps its own,
+        Python floats become float32 and Python integers int64.
     place : str, optional
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``. By default, where the data already is.
     stop_gradient : bool, default True
-        False makes backward passes compute this tensor's gradient.
+        True computes no gradient for this tensor. False makes a backward pass fill its ``grad``,
+        and needs a float dtype.
+
+    Raises
+    ------
+    TypeError
+        If ``data`` does not hold real numbers, or if ``stop_gradient`` is False and the dtype is
+        not a float type.
+    ValueError
+        If nested lists differ in length, or if a Python number does not fit an integer ``dtype``.
 
     Examples
     --------
@@ -68,7 +77,7 @@ def to_tensor(
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, *, place: str = "cpu", name: str | None = None
 ) -> Tensor:
-    """Return a tensor in which every element has the same value.
+    """Create a tensor filled with a constant.
 
     Parameters
     ----------
@@ -77,11 +86,17 @@ def full(
     fill_value : number
         The value of every element.
     dtype : str or dtype, optional
-        The type of the elements. By default, bool for a bool and otherwise float32.
+        The data type: a float type, an integer type or bool. By default, bool for a bool and
+        otherwise float32.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
     name : str, optional
         A label, which has no effect.
+
+    Raises
+    ------
+    ValueError
+        If a length is negative, or if ``fill_value`` does not fit an integer ``dtype``.
 
     Examples
     --------
@@ -104,7 +119,7 @@ def zeros(shape: Any, dtype: Any = None, *, place: str = "cpu", name: str | None
     shape : sequence of int
         The length of each axis.
     dtype : str or dtype, optional
-        The type of the elements. By default, float32.
+        The data type: a float type, an integer type or bool. By default, float32.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
     name : str, optional
@@ -127,7 +142,7 @@ def ones(shape: Any, dtype: Any = None, *, place: str = "cpu", name: str | None 
     shape : sequence of int
         The length of each axis.
     dtype : str or dtype, optional
-        The type of the elements. By default, float32.
+        The data type: a float type, an integer type or bool. By default, float32.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
     name : str, optional
@@ -158,15 +173,21 @@ def arange(
     start : number, default 0
         The first value. Given alone, it is the end, and the first value is 0.
     end : number, optional
-        Where the values stop.
+        The end of the range, which is left out. By default ``start`` is the end.
     step : number, default 1
-        The distance between values.
+        The spacing between values; a negative one counts down.
     dtype : str or dtype, optional
-        The type of the elements. By default, int64 for integers and otherwise float32.
+        The data type. By default, int64 if ``start``, ``end`` and ``step`` are integers, and
+        otherwise float32.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
     name : str, optional
         A label, which has no effect.
+
+    Raises
+    ------
+    ValueError
+        If ``step`` is 0, or if a value does not fit an integer ``dtype``.
 
     Examples
     --------

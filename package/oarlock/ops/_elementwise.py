@@ -153,7 +153,9 @@ def _negative(x: Tensor) -> Tensor:
 
 @method("exp")
 def exp(x: Any, *, name: str | None = None) -> Tensor:
-    """Return the exponential of each element.
+    """Compute the exponential, element-wise.
+
+    A float input keeps its dtype; integers and bools give float32.
 
     Parameters
     ----------
@@ -167,13 +169,17 @@ def exp(x: Any, *, name: str | None = None) -> Tensor:
     >>> import oarlock as ol
     >>> ol.exp(ol.to_tensor([0.0, 1.0], "float64")).numpy()
     array([1.        , 2.71828183])
+    >>> ol.zeros([2]).exp().tolist()
+    [1.0, 1.0]
     """
     return apply(EXP, floating("x", x))
 
 
 @method("log")
 def log(x: Any, *, name: str | None = None) -> Tensor:
-    """Return the natural logarithm of each element.
+    """Compute the natural logarithm, element-wise.
+
+    A float input keeps its dtype; integers and bools give float32. A negative element gives NaN.
 
     Parameters
     ----------
@@ -187,13 +193,17 @@ def log(x: Any, *, name: str | None = None) -> Tensor:
     >>> import oarlock as ol
     >>> ol.log(ol.to_tensor([1.0, 2.0], "float64")).numpy()
     array([0.        , 0.69314718])
+    >>> ol.to_tensor([0.0, -1.0]).log().tolist()
+    [-inf, nan]
     """
     return apply(LOG, floating("x", x))
 
 
 @method("sqrt")
 def sqrt(x: Any, *, name: str | None = None) -> Tensor:
-    """Return the square root of each element.
+    """Compute the square root, element-wise.
+
+    A float input keeps its dtype; integers and bools give float32. A negative element gives NaN.
 
     Parameters
     ----------
@@ -207,13 +217,17 @@ def sqrt(x: Any, *, name: str | None = None) -> Tensor:
     >>> import oarlock as ol
     >>> ol.sqrt(ol.to_tensor([4.0, 2.25], "float64")).numpy()
     array([2. , 1.5])
+    >>> ol.to_tensor([4, 9]).sqrt().tolist()
+    [2.0, 3.0]
     """
     return apply(SQRT, floating("x", x))
 
 
 @method("abs", "__abs__")
 def abs(x: Any, *, name: str | None = None) -> Tensor:
-    """Return the absolute value of each element; its slope at zero is zero.
+    """Compute the absolute value, element-wise.
+
+    The result has the dtype of the input. The gradient at zero is zero.
 
     Parameters
     ----------
@@ -227,13 +241,17 @@ def abs(x: Any, *, name: str | None = None) -> Tensor:
     >>> import oarlock as ol
     >>> ol.abs(ol.to_tensor([-1.5, 2.0], "float64")).numpy()
     array([1.5, 2. ])
+    >>> ol.to_tensor([-3, 4]).abs().tolist()
+    [3, 4]
     """
     return apply(ABS, operand("x", x))
 
 
 @method("tanh")
 def tanh(x: Any, *, name: str | None = None) -> Tensor:
-    """Return the hyperbolic tangent of each element.
+    """Compute the hyperbolic tangent (tanh activation), element-wise.
+
+    A float input keeps its dtype; integers and bools give float32.
 
     Parameters
     ----------
@@ -247,5 +265,7 @@ def tanh(x: Any, *, name: str | None = None) -> Tensor:
     >>> import oarlock as ol
     >>> ol.tanh(ol.to_tensor([0.0, 1.0], "float64")).numpy()
     array([0.        , 0.76159416])
+    >>> ol.to_tensor([-100.0, 100.0]).tanh().tolist()
+    [-1.0, 1.0]
     """
     return apply(TANH, floating("x", x))

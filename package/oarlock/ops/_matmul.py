@@ -189,11 +189,16 @@ def _split(name: str, split: Any, factor: Tensor) -> int:
 def matmul_with_flatten(
     x: Any, y: Any, x_num_col_dims: int = 1, y_num_col_dims: int = 1, *, name: str | None = None
 ) -> Tensor:
-    r"""Flatten two tensors into matrices and multiply them.
+    r"""Matrix multiplication of two tensors, each first flattened into a matrix.
 
-    With :math:`X` and :math:`Y` the flattened inputs, the product is :math:`XY`. Given its
-    gradient :math:`G`, that of ``x`` is :math:`GY^\top` and that of ``y`` is :math:`X^\top G`; a
-    stopped input costs no gradient work. 16-bit inputs accumulate in float32 and are rounded once.
+    The dtype of a factor may be float64, float32, float16 or bfloat16. Two different float types
+    give float64 if either is float64, and otherwise float32; an integer factor takes the float type
+    of the other. 16-bit inputs accumulate in float32 and are rounded once.
+
+    With :math:`X` and :math:`Y` the flattened inputs, the product is :math:`XY`. Given its gradient
+    :math:`G`, that of ``x`` is :math:`GY^\top` and that of ``y`` is :math:`X^\top G`; none is
+    computed for an input whose ``stop_gradient`` is True. To check them numerically with
+    :func:`~oarlock.testing.check_grad`, see :doc:`/guides/gradient_check`.
 
     Parameters
     ----------
@@ -215,8 +220,11 @@ def matmul_with_flatten(
 
     Raises
     ------
+    TypeError
+        If neither factor has a float dtype.
     ValueError
-        If the columns of ``x`` and the rows of ``y`` differ in number.
+        If the columns of ``x`` and the rows of ``y`` differ in number, or if ``x_num_col_dims`` or
+        ``y_num_col_dims`` leaves no axis on one side.
 
     Examples
     --------
@@ -241,28 +249,41 @@ def matmul_with_flatten(
 def matmul(
     x: Any, y: Any, transpose_x: bool = False, transpose_y: bool = False, *, name: str | None = None
 ) -> Tensor:
-    """Multiply vectors, matrices or stacks of matrices, as ``x @ y`` does in NumPy.
+    """Matrix multiplication of vectors, matrices or batches of matrices: the ``@`` operator.
 
-    16-bit inputs accumulate in float32 and are rounded once.
+    As in NumPy, the last two axes are the matrix and the batch axes before them broadcast.
+
+    The dtype of a factor may be float64, float32, float16 or bfloat16. Two different float types
+    give float64 if either is float64, and otherwise float32; an integer factor takes the float type
+    of the other. 16-bit inputs accumulate in float32 and are rounded once.
 
     Parameters
     ----------
     x : Tensor or array_like
-        The left factor.
+        The left factor, with at least one axis.
     y : Tensor or array_like
-        The right factor.
+        The right factor, with at least one axis.
     transpose_x : bool, default False
-        Swap the last two axes of ``x`` first.
+        True swaps the last two axes of the left factor first. A vector is left as it is.
     transpose_y : bool, default False
-        Swap the last two axes of ``y`` first.
+        True swaps the last two axes of the right factor first. A vector is left as it is.
     name : str, optional
         A label, which has no effect.
+
+    Raises
+    ------
+    TypeError
+        If neither factor has a float dtype.
+    ValueError
+        If a factor is a scalar, the inner lengths differ, or the batch axes do not broadcast.
 
     Examples
     --------
     >>> import oarlock as ol
     >>> ol.matmul([[1.0, 2.0]], [[3.0, 4.0], [5.0, 6.0]], transpose_y=True).tolist()
     [[11.0, 17.0]]
+    >>> ol.ones([5, 2, 3]).matmul(ol.ones([3, 4])).shape
+    [5, 2, 4]
     """
     x, y = _factors(x, y)
     if not (x._data.ndim and y._data.ndim):

@@ -92,14 +92,14 @@ def uniform(
     place: str = "cpu",
     name: str | None = None,
 ) -> Tensor:
-    """Return values drawn evenly from an interval.
+    """Draw random numbers from the uniform distribution on ``[min, max)``.
 
     Parameters
     ----------
     shape : sequence of int
         The length of each axis.
     dtype : str or dtype, optional
-        The type of the elements. By default, float32.
+        The data type: float64, float32, float16 or bfloat16. By default, float32.
     min : float, default -1.0
         The lower bound, which can be drawn.
     max : float, default 1.0
@@ -110,6 +110,13 @@ def uniform(
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
     name : str, optional
         A label, which has no effect.
+
+    Raises
+    ------
+    TypeError
+        If ``dtype`` is not a float type.
+    ValueError
+        If ``max`` is below ``min``, or if the interval overflows ``dtype``.
 
     Examples
     --------
@@ -126,18 +133,26 @@ def uniform(
 
 
 def rand(shape: Any, dtype: Any = None, *, place: str = "cpu", name: str | None = None) -> Tensor:
-    """Return values drawn evenly from 0 up to, but not including, 1.
+    """Draw random numbers from the uniform distribution on ``[0, 1)``.
+
+    The values follow the global seed, which :func:`~oarlock.seed` sets, and are the same on every
+    device.
 
     Parameters
     ----------
     shape : sequence of int
         The length of each axis.
     dtype : str or dtype, optional
-        The type of the elements. By default, float32.
+        The data type: float64, float32, float16 or bfloat16. By default, float32.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
     name : str, optional
         A label, which has no effect.
+
+    Raises
+    ------
+    TypeError
+        If ``dtype`` is not a float type.
 
     Examples
     --------
@@ -150,18 +165,26 @@ def rand(shape: Any, dtype: Any = None, *, place: str = "cpu", name: str | None 
 
 
 def randn(shape: Any, dtype: Any = None, *, place: str = "cpu", name: str | None = None) -> Tensor:
-    """Return values drawn from the standard normal distribution.
+    """Draw random numbers from the standard normal (Gaussian) distribution.
+
+    The values follow the global seed, which :func:`~oarlock.seed` sets, and are the same on every
+    device.
 
     Parameters
     ----------
     shape : sequence of int
         The length of each axis.
     dtype : str or dtype, optional
-        The type of the elements. By default, float32.
+        The data type: float64, float32, float16 or bfloat16. By default, float32.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
     name : str, optional
         A label, which has no effect.
+
+    Raises
+    ------
+    TypeError
+        If ``dtype`` is not a float type.
 
     Examples
     --------
@@ -182,22 +205,30 @@ def randint(
     place: str = "cpu",
     name: str | None = None,
 ) -> Tensor:
-    """Return integers drawn evenly from a range.
+    """Draw random integers uniformly from ``[low, high)``.
+
+    The values follow the global seed, which :func:`~oarlock.seed` sets, and are the same on every
+    device.
 
     Parameters
     ----------
     low : int, default 0
         The lower bound, which can be drawn. Given alone, it is the upper bound, and the lower is 0.
     high : int, optional
-        The upper bound, which is never drawn.
+        The upper bound, which is never drawn. By default ``low`` is the upper bound.
     shape : sequence of int, default (1,)
         The length of each axis.
     dtype : str or dtype, optional
-        The type of the elements. By default, int64.
+        The data type: a float type, an integer type or bool. By default, int64.
     place : str, default "cpu"
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``.
     name : str, optional
         A label, which has no effect.
+
+    Raises
+    ------
+    ValueError
+        If the range is empty, or if ``dtype`` cannot hold every integer in it exactly.
 
     Examples
     --------
@@ -222,7 +253,7 @@ def randperm(
     place: str = "cpu",
     name: str | None = None,
 ) -> Tensor:
-    """Return the integers from 0 to ``n - 1`` in a random order.
+    """Draw a random permutation: the integers from 0 to ``n - 1``, shuffled.
 
     A seed gives the same order on every device and for any number of threads.
 
@@ -231,7 +262,7 @@ def randperm(
     n : int
         How many integers to shuffle.
     dtype : str or dtype, default "int64"
-        The type of the elements.
+        The data type: a float type, an integer type or bool.
     generator : Generator, numpy.random.Generator or int, optional
         The source of randomness. By default, the global seed.
     place : str, default "cpu"
@@ -242,7 +273,7 @@ def randperm(
     Raises
     ------
     ValueError
-        If ``dtype`` cannot hold every one of the integers exactly.
+        If ``n`` is negative, or if ``dtype`` cannot hold every one of the integers exactly.
 
     Examples
     --------

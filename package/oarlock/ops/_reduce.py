@@ -68,26 +68,36 @@ def _reduce(primitive: Primitive, x: Tensor, axis: Any, keepdim: Any) -> Tensor:
 def sum(
     x: Any, axis: Any = None, dtype: Any = None, keepdim: bool = False, *, name: str | None = None
 ) -> Tensor:
-    """Add up elements; 16-bit floats accumulate in float32.
+    """Sum the elements, over all axes or the given ones.
+
+    16-bit floats accumulate in float32.
 
     Parameters
     ----------
     x : Tensor or array_like
         The input.
     axis : int or sequence of int, optional
-        The axes to reduce. By default, all of them.
+        The axes to reduce; a negative one counts from the end. By default, all of them.
     dtype : str or dtype, optional
-        The type of the result. By default floats keep their type and the rest become int64.
+        The data type to which the input is cast, and that of the result. By default floats keep
+        their own, and integers and bools become int64.
     keepdim : bool, default False
-        Keep the reduced axes, with length 1.
+        True keeps each reduced axis, with length 1; False removes it.
     name : str, optional
         A label, which has no effect.
+
+    Raises
+    ------
+    ValueError
+        If an axis is out of range or is repeated.
 
     Examples
     --------
     >>> import oarlock as ol
     >>> ol.sum(ol.ones([4096, 2], "bfloat16"), axis=0).tolist()
     [4096.0, 4096.0]
+    >>> ol.ones([2, 3]).sum(axis=1, keepdim=True).tolist()
+    [[3.0], [3.0]]
     """
     x = operand("x", x)
     dtype = as_dtype(dtype) if dtype is not None else x.dtype if x.dtype in COMPUTE else int64
@@ -97,38 +107,53 @@ def sum(
 
 @method("mean")
 def mean(x: Any, axis: Any = None, keepdim: bool = False, *, name: str | None = None) -> Tensor:
-    """Average elements; 16-bit floats accumulate in float32.
+    """Compute the arithmetic mean (average), over all axes or the given ones.
+
+    A float input keeps its dtype; integers and bools give float32. 16-bit floats accumulate in
+    float32.
 
     Parameters
     ----------
     x : Tensor or array_like
         The input.
     axis : int or sequence of int, optional
-        The axes to reduce. By default, all of them.
+        The axes to reduce; a negative one counts from the end. By default, all of them.
     keepdim : bool, default False
-        Keep the reduced axes, with length 1.
+        True keeps each reduced axis, with length 1; False removes it.
     name : str, optional
         A label, which has no effect.
+
+    Raises
+    ------
+    ValueError
+        If an axis is out of range or is repeated.
 
     Examples
     --------
     >>> import oarlock as ol
     >>> ol.mean([[1.0, 2.0], [3.0, 6.0]], axis=1).tolist()
     [1.5, 4.5]
+    >>> ol.to_tensor([1, 2]).mean().item()
+    1.5
     """
     return _reduce(MEAN, floating("x", x), axis, keepdim)
 
 
 @method("argmax")
 def _argmax(self: Tensor, axis: int | None = None, keepdim: bool = False) -> Tensor:
-    """Return the index of the first largest element.
+    """Return the index of the maximum, as int64; of equal maxima, the first.
 
     Parameters
     ----------
     axis : int, optional
         The axis to search. By default the tensor is flattened.
     keepdim : bool, default False
-        Keep the reduced axes, with length 1.
+        True keeps each reduced axis, with length 1; False removes it.
+
+    Raises
+    ------
+    ValueError
+        If ``axis`` is out of range.
 
     Examples
     --------

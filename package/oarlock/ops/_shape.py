@@ -113,22 +113,30 @@ DETACH = Primitive("detach", like(0), lambda xp, x: x, takes="raw")
 
 @method("reshape")
 def reshape(x: Any, shape: Any, *, name: str | None = None) -> Tensor:
-    """Return the same elements in another shape, sharing their memory where possible.
+    """Reshape a tensor, as a view of its memory where possible.
 
     Parameters
     ----------
     x : Tensor or array_like
         The input.
     shape : sequence of int
-        The new lengths. One may be -1, to be worked out; 0 keeps the length of that axis.
+        The new shape. One length may be -1, which is inferred from the rest; 0 keeps the length of
+        that axis.
     name : str, optional
         A label, which has no effect.
+
+    Raises
+    ------
+    ValueError
+        If the number of elements would change, or if -1 appears more than once.
 
     Examples
     --------
     >>> import oarlock as ol
     >>> ol.reshape(ol.ones([5, 2, 3]), [0, -1]).shape
     [5, 6]
+    >>> ol.arange(4).reshape([2, 2]).tolist()
+    [[0, 1], [2, 3]]
     """
     lengths = integers("shape", shape, at_least=-1)
     if lengths.count(-1) > 1:
@@ -138,22 +146,29 @@ def reshape(x: Any, shape: Any, *, name: str | None = None) -> Tensor:
 
 @method("transpose")
 def transpose(x: Any, perm: Any, *, name: str | None = None) -> Tensor:
-    """Reorder the axes, with no copy.
+    """Transpose a tensor: permute its axes, as a view of its memory.
 
     Parameters
     ----------
     x : Tensor or array_like
         The input.
     perm : sequence of int
-        For each new axis, the old axis that it takes.
+        The permutation: axis ``i`` of the result is axis ``perm[i]`` of the input.
     name : str, optional
         A label, which has no effect.
+
+    Raises
+    ------
+    ValueError
+        If ``perm`` does not list each axis exactly once.
 
     Examples
     --------
     >>> import oarlock as ol
     >>> ol.transpose(ol.ones([5, 2, 3]), [2, 0, 1]).shape
     [3, 5, 2]
+    >>> ol.to_tensor([[1, 2]]).transpose([1, 0]).tolist()
+    [[1], [2]]
     """
     x = operand("x", x)
     axes = axes_of("perm", perm, x.ndim)
@@ -163,7 +178,7 @@ def transpose(x: Any, perm: Any, *, name: str | None = None) -> Tensor:
 
 
 def _reversed_axes(self: Tensor) -> Tensor:
-    """The tensor with its axes reversed."""
+    """The transpose: a view of the tensor with its axes reversed."""
     return transpose(self, range(self.ndim)[::-1])
 
 
@@ -171,16 +186,24 @@ Tensor.T = property(_reversed_axes)  # type: ignore[attr-defined]
 
 
 def concat(x: Any, axis: int = 0, *, name: str | None = None) -> Tensor:
-    """Join tensors along an axis that they have.
+    """Concatenate tensors along an existing axis.
 
     Parameters
     ----------
     x : sequence of Tensor or array_like
-        The parts, whose shapes may differ only along ``axis``.
+        The parts, whose shapes may differ only along ``axis``. Different dtypes are promoted to a
+        common one.
     axis : int, default 0
-        The axis along which they are joined.
+        The axis along which they are joined; a negative one counts from the end.
     name : str, optional
         A label, which has no effect.
+
+    Raises
+    ------
+    TypeError
+        If ``x`` is one tensor or array, and not a list of them.
+    ValueError
+        If ``x`` is empty, ``axis`` is out of range, or the shapes differ along another axis.
 
     Examples
     --------
@@ -205,14 +228,22 @@ def concat(x: Any, axis: int = 0, *, name: str | None = None) -> Tensor:
 
 @method("cast", "astype")
 def cast(x: Any, dtype: Any) -> Tensor:
-    """Return the values in another type; gradients pass between float types.
+    """Cast a tensor to another data type (dtype).
+
+    Gradients pass between float types. A float becomes an integer by truncation toward zero. A
+    Tensor that has the dtype already is returned as it is, with no copy.
 
     Parameters
     ----------
     x : Tensor or array_like
         The input.
     dtype : str or dtype
-        The type of the elements.
+        The data type: a float type, an integer type or bool.
+
+    Raises
+    ------
+    TypeError
+        If ``dtype`` is not a float type, an integer type or bool.
 
     Examples
     --------
@@ -244,7 +275,7 @@ def _clone(self: Tensor) -> Tensor:
 
 @method("detach")
 def _detach(self: Tensor) -> Tensor:
-    """Return a tensor that shares these values and passes no gradient back.
+    """Detach from the graph: return a tensor that shares this memory and has no gradient.
 
     Examples
     --------
@@ -260,7 +291,7 @@ def _detach(self: Tensor) -> Tensor:
 
 @method("cpu")
 def _cpu(self: Tensor) -> Tensor:
-    """Return the values on the CPU; gradients pass back to where they came from.
+    """Copy the tensor to the CPU, unless it is there already; gradients pass back.
 
     Examples
     --------
@@ -273,7 +304,7 @@ def _cpu(self: Tensor) -> Tensor:
 
 @method("cuda")
 def _cuda(self: Tensor, device_id: int | None = None) -> Tensor:
-    """Return the values on a GPU; gradients pass back to where they came from.
+    """Copy the tensor to a CUDA GPU, unless it is there already; gradients pass back.
 
     Parameters
     ----------

@@ -1,4 +1,4 @@
-"""Static mode: describe a program once, then run it on each batch."""
+"""Static graph mode: build a program once, then run it on each batch."""
 
 from oarlock.ir import Program
 from oarlock.static import nn as nn

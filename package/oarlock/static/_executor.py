@@ -137,7 +137,7 @@ def _fetched(value: Any, tensor: Tensor, return_numpy: bool) -> Any:
 
 
 class Executor:
-    """Runs programs.
+    """The executor, which runs a static graph :class:`~oarlock.static.Program` on one device.
 
     Parameters
     ----------
@@ -167,7 +167,7 @@ class Executor:
         *,
         return_numpy: bool = True,
     ) -> list[Any]:
-        """Run a program once.
+        """Run a program once: feed its inputs and fetch its results.
 
         Updates come last, so every value and gradient is computed from the old parameters. A
         fetched parameter has its new values.
@@ -179,13 +179,13 @@ class Executor:
         feed : dict, optional
             The values of the inputs, by name. Each is converted to its declared type.
         fetch_list : list, optional
-            The tensors to return, or their names. What ``minimize`` returned may be listed too:
-            it returns nothing, and turns pruning on.
+            The tensors to return, or their names. What ``minimize`` returned may be listed too: it
+            returns nothing, and turns pruning on. By default nothing is fetched.
         use_prune : bool, default False
-            Run only what ``fetch_list`` needs, and require only those feeds. An update then runs
-            only if it is listed.
+            True prunes the program: it runs only what ``fetch_list`` needs and requires only those
+            feeds, so an update runs only if it is listed. False runs every operation.
         return_numpy : bool, default True
-            False returns Tensors, on the device of the run.
+            True returns NumPy arrays; False returns Tensors, on the device of the run.
 
         Returns
         -------
@@ -195,7 +195,8 @@ class Executor:
         Raises
         ------
         ValueError
-            If a feed is missing, unknown or of the wrong shape. Nothing is changed.
+            If a feed is missing, unknown or of the wrong shape, or if a fetch is not in the
+            program. Nothing is changed.
 
         Examples
         --------

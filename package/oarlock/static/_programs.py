@@ -19,7 +19,10 @@ def check_program(name: str, program: Any) -> Program:
 
 
 def enable_static() -> None:
-    """Make operations join the default main program, in every thread, in place of running.
+    """Switch to static graph mode, in every thread.
+
+    Operations are then appended to the default main program, for an
+    :class:`~oarlock.static.Executor` to run later.
 
     Examples
     --------
@@ -33,7 +36,7 @@ def enable_static() -> None:
 
 
 def disable_static() -> None:
-    """Return to eager mode, in which operations run at once.
+    """Switch to eager (dynamic graph) mode, the default, in which operations run at once.
 
     Examples
     --------
@@ -47,7 +50,10 @@ def disable_static() -> None:
 
 
 def default_main_program() -> Program:
-    """Return the program that operations join: the one being guarded, or else a global one.
+    """Return the default main program, to which operations are appended in static mode.
+
+    Inside :func:`~oarlock.static.program_guard` it is the guard's program, and otherwise a global
+    one.
 
     Examples
     --------
@@ -74,14 +80,21 @@ def default_startup_program() -> Program:
 
 @contextlib.contextmanager
 def program_guard(main_program: Program, startup_program: Program | None = None) -> Iterator[None]:
-    """Make this thread's operations join a program, with or without ``enable_static``.
+    """Set the default main program inside a ``with`` block, in this thread.
+
+    Operations in the block are appended to it, with or without :func:`~oarlock.enable_static`.
 
     Parameters
     ----------
     main_program : Program
-        The program that operations join.
+        The program to which operations are appended.
     startup_program : Program, optional
-        What ``default_startup_program`` returns meanwhile.
+        The default startup program inside the block. By default it is unchanged.
+
+    Raises
+    ------
+    TypeError
+        If an argument is not a Program.
 
     Examples
     --------
@@ -102,7 +115,7 @@ def program_guard(main_program: Program, startup_program: Program | None = None)
 
 
 def data(name: str, shape: Any, dtype: Any = None) -> Tensor:
-    """Declare an input of the program, to be given in each run's ``feed``.
+    """Declare an input (a placeholder) of the program, to be given in each run's ``feed``.
 
     Parameters
     ----------
@@ -111,7 +124,14 @@ def data(name: str, shape: Any, dtype: Any = None) -> Tensor:
     shape : sequence of int
         The length of each axis; None or -1 where it may vary between runs.
     dtype : str or dtype, optional
-        The type of the elements. By default, float32.
+        The data type: a float type, an integer type or bool. By default, float32.
+
+    Raises
+    ------
+    RuntimeError
+        If it is called in eager mode, outside ``program_guard``.
+    ValueError
+        If the program has an input of this name already.
 
     Examples
     --------

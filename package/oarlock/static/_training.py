@@ -59,21 +59,31 @@ def _training(program: Program) -> Iterator[None]:
 
 
 def append_backward(loss: Tensor, parameter_list: Any = None, no_grad_set: Any = None) -> Pairs:
-    """Append the operations that compute the gradients of a loss.
+    """Append the backward pass to a static program: the gradient operations of a loss.
 
     Parameters
     ----------
     loss : Tensor
-        What to differentiate. If it has several elements, their sum is meant.
+        The loss to differentiate. If it has several elements, their sum is meant.
     parameter_list : iterable of Tensor or str, optional
         The tensors whose gradients are wanted. By default, all the program's parameters.
     no_grad_set : iterable of Tensor or str, optional
-        Tensors to treat as stopped.
+        Tensors, or their names, to treat as if ``stop_gradient`` were True. By default, none.
 
     Returns
     -------
     list of (Tensor, Tensor)
-        Each unstopped parameter that the loss depends on, with its gradient, which can be fetched.
+        A ``(parameter, gradient)`` pair for each trainable parameter that the loss depends on. The
+        gradients can be fetched.
+
+    Raises
+    ------
+    TypeError
+        If ``loss`` is not a Tensor of a static program.
+    ValueError
+        If a name matches no tensor of the program.
+    RuntimeError
+        If ``loss`` has ``stop_gradient=True``.
 
     Examples
     --------

@@ -26,25 +26,36 @@ def fc(
     activation: str | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """Apply a new fully connected layer, built on :func:`~oarlock.matmul_with_flatten`.
+    """Fully connected (dense) layer, built on :func:`~oarlock.matmul_with_flatten`.
+
+    Each call creates new parameters, in the float type of the input.
 
     Parameters
     ----------
     x : Tensor or list of Tensor
         The input. Each of several gets a weight of its own, and the products are added.
     size : int
-        The length of an output row.
+        The number of output features.
     num_flatten_dims : int, default 1
         How many leading axes are kept; the rest are flattened. -1 keeps all but the last.
     weight_attr : ParamAttr, optional
-        The weight's name, first values and training settings.
+        The weight's name, initializer and training settings. A str stands for the name, and an
+        ``Assign`` for the initializer. By default the weight is Xavier uniform.
     bias_attr : ParamAttr or bool, optional
-        The same for the bias; False leaves it out.
+        The bias's name, initializer and training settings; False leaves the bias out. By default it
+        starts at zero.
     activation : str, optional
-        ``"relu"``, ``"sigmoid"``, ``"softmax"`` or ``"tanh"``.
+        The activation function: ``"relu"``, ``"sigmoid"``, ``"softmax"`` or ``"tanh"``. By default
+        there is none.
     name : str, optional
         The first part of the parameters' names. By default ``fc_0``, ``fc_1`` and so on within
         the program.
+
+    Raises
+    ------
+    ValueError
+        If ``activation`` is unknown, or if ``num_flatten_dims`` leaves no axis on one side or would
+        flatten an axis of unknown length.
 
     Examples
     --------

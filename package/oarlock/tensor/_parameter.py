@@ -26,24 +26,33 @@ def _name(name: Any) -> str | None:
 
 
 class Parameter(Tensor):
-    """A trainable tensor that shares the memory of an array you already have.
+    """A trainable tensor (a model's weight), which shares the memory of the given array.
 
     Parameters
     ----------
     data : array_like
-        A writable float array of any layout, from NumPy, CuPy or DLPack. A list becomes float32.
+        A writable array of float64, float32, float16 or bfloat16, in any layout, from NumPy, CuPy
+        or DLPack. A list becomes float32.
     name : str, optional
         The name by which checkpoints and callbacks know the parameter.
     learning_rate : float, default 1.0
-        A factor on the optimizer's rate for this parameter.
+        The learning rate multiplier: the optimizer's rate is scaled by it for this parameter.
     regularizer : L1Decay or L2Decay, optional
-        A penalty that replaces the optimizer's ``weight_decay`` for this parameter.
+        A regularizer that replaces the optimizer's ``weight_decay`` for this parameter. By default
+        the optimizer's applies.
     trainable : bool, default True
-        False freezes the parameter.
+        True computes a gradient for the parameter; False freezes it.
     need_clip : bool, default True
-        False exempts the parameter from gradient clipping.
+        True lets the optimizer's gradient clipping apply to the parameter; False exempts it.
     place : str, optional
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``. By default, where the data already is.
+
+    Raises
+    ------
+    TypeError
+        If ``data`` is an array that does not have a float dtype.
+    ValueError
+        If ``data`` is read-only, or if ``learning_rate`` is negative.
 
     Examples
     --------
@@ -96,7 +105,7 @@ class Parameter(Tensor):
 
     @property
     def trainable(self) -> bool:
-        """The opposite of ``stop_gradient``."""
+        """Whether the parameter is trained or frozen: the opposite of ``stop_gradient``."""
         return not self.stop_gradient
 
     @trainable.setter
@@ -105,7 +114,7 @@ class Parameter(Tensor):
 
     @property
     def need_clip(self) -> bool:
-        """False exempts the parameter from gradient clipping."""
+        """True lets the optimizer's gradient clipping apply to the parameter; False exempts it."""
         return self._settings[0]
 
     @need_clip.setter
@@ -114,7 +123,7 @@ class Parameter(Tensor):
 
     @property
     def regularizer(self) -> Regularizer | None:
-        """A penalty that replaces the optimizer's ``weight_decay`` for this parameter."""
+        """The regularizer that replaces the optimizer's ``weight_decay`` here, or None."""
         regularizer: Regularizer | None = self._settings[1]
         return regularizer
 
@@ -124,7 +133,7 @@ class Parameter(Tensor):
 
     @property
     def learning_rate(self) -> float:
-        """A factor on the optimizer's rate for this parameter."""
+        """The learning rate multiplier: the optimizer's rate is scaled by it for this parameter."""
         return self._settings[2]
 
     @learning_rate.setter
@@ -133,22 +142,25 @@ class Parameter(Tensor):
 
 
 class ParamAttr:
-    """How a layer should make one of its parameters.
+    """Parameter attributes: the name, initializer and training settings of a layer's parameter.
+
+    Pass it as a layer's ``weight_attr`` or ``bias_attr``.
 
     Parameters
     ----------
     name : str, optional
         The name by which checkpoints and callbacks know the parameter.
     initializer : Assign, optional
-        The first values. By default the layer chooses them.
+        The initializer. By default a weight is Xavier uniform and a bias is zero.
     learning_rate : float, default 1.0
-        A factor on the optimizer's rate for this parameter.
+        The learning rate multiplier: the optimizer's rate is scaled by it for this parameter.
     regularizer : L1Decay or L2Decay, optional
-        A penalty that replaces the optimizer's ``weight_decay`` for this parameter.
+        A regularizer that replaces the optimizer's ``weight_decay`` for this parameter. By default
+        the optimizer's applies.
     trainable : bool, default True
-        False freezes the parameter.
+        True computes a gradient for the parameter; False freezes it.
     need_clip : bool, default True
-        False exempts the parameter from gradient clipping.
+        True lets the optimizer's gradient clipping apply to the parameter; False exempts it.
 
     Examples
     --------

@@ -11,14 +11,23 @@ from oarlock.tensor._convert import as_array, as_indices, check_range, convert, 
 
 
 class SparseRows:
-    """A gradient that is zero outside a few rows.
+    """A sparse gradient, such as an embedding's: row indices and the values of those rows.
+
+    Every other row is zero.
 
     Parameters
     ----------
     rows : array_like of int
         The index of each row. Rows that repeat are summed.
     values : array_like
-        The contents of those rows, with shape ``(len(rows), ...)``. An array is not copied.
+        The contents of those rows, with shape ``(len(rows), ...)``. A float array is not copied;
+        integers become float32.
+
+    Raises
+    ------
+    ValueError
+        If ``rows`` is not 1-D or has a negative index, or if ``values`` does not have one row for
+        each index.
 
     Examples
     --------
@@ -43,12 +52,17 @@ class SparseRows:
         self.values: Any = values if values.dtype in COMPUTE else convert(values, float32)
 
     def to_dense(self, height: int) -> Any:
-        """Return the same gradient as an ordinary array.
+        """Convert to a dense array, with the dtype and device of ``values``.
 
         Parameters
         ----------
         height : int
             The number of rows in the whole table.
+
+        Raises
+        ------
+        ValueError
+            If a row index is ``height`` or more.
 
         Examples
         --------

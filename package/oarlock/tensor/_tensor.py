@@ -1,9 +1,13 @@
 """The Tensor class. Its arithmetic is attached by ``oarlock.ops``, which builds on it."""
 
+import functools
+import inspect
 import math
 import operator
+import re
 import weakref
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -41,7 +45,7 @@ _REFLECTED: dict[np.ufunc, str] = {
 
 
 class Tensor(Value):
-    """An array that remembers how it was computed, so that gradients can flow back.
+    """A multidimensional array with automatic differentiation (autograd).
 
     It supports ``+ - * / ** @``, comparisons and NumPy's indexing. On the CPU,
     ``numpy.asarray(tensor)`` shares its memory. NumPy's functions take it as a plain array, and
@@ -50,14 +54,23 @@ class Tensor(Value):
     Parameters
     ----------
     data : array_like
-        The values, which are copied.
+        A number, a nested list, a Tensor, or an array from NumPy, CuPy or DLPack. It is copied.
     dtype : str or dtype, optional
-        The type of the elements. By default an array keeps its type and Python floats become
-        float32.
+        The data type: a float type, an integer type or bool. By default an array keeps its own,
+        Python floats become float32 and Python integers int64.
     place : str, optional
         The device: ``"cpu"``, ``"gpu"`` or ``"gpu:N"``. By default, where the data already is.
     stop_gradient : bool, default True
-        False makes backward passes compute this tensor's gradient.
+        True computes no gradient for this tensor. False makes a backward pass fill its ``grad``,
+        and needs a float dtype.
+
+    Raises
+    ------
+    TypeError
+        If ``data`` does not hold real numbers, or if ``stop_gradient`` is False and the dtype is
+        not a float type.
+    ValueError
+        If nested lists differ in length, or if a Python number does not fit an integer ``dtype``.
 
     Examples
     --------
@@ -129,7 +142,11 @@ class Tensor(Value):
 
     @property
     def grad(self) -> "Tensor | SparseRows | None":
-        """The accumulated gradient, or None. An array assigned to it is not copied."""
+        """The gradient that backward passes have accumulated, or None.
+
+        It is a Tensor, or :class:`~oarlock.SparseRows` for a sparse gradient. You may assign one: a
+        float array is not copied, and a wrong shape or device raises ``ValueError``.
+        """
         gradient = self._grad
         return gradient if gradient is None or type(gradient) is SparseRows else wrap(gradient)
 
@@ -164,12 +181,12 @@ class Tensor(Value):
         self._grad, self._grad_source = gradient, "given"
 
     def clear_grad(self, set_to_zero: bool = False) -> None:
-        """Forget the accumulated gradient.
+        """Clear the accumulated gradient.
 
         Parameters
         ----------
         set_to_zero : bool, default False
-            Leave a gradient of zeros in place of None.
+            False sets the gradient to None; True fills an existing gradient with zeros.
 
         Examples
         --------
@@ -195,7 +212,12 @@ class Tensor(Value):
     clear_gradient = clear_grad
 
     def numpy(self) -> Array:
-        """Return a copy of the values as a NumPy array.
+        """Convert to a NumPy array, which is always a copy on the CPU.
+
+        Raises
+        ------
+        RuntimeError
+            If the tensor belongs to a static program, and so has no values.
 
         Examples
         --------
@@ -217,7 +239,12 @@ class Tensor(Value):
         return self.__array__().tolist()
 
     def item(self) -> Any:
-        """Return the only element as a Python number.
+        """Return the only element as a Python scalar: a float, an int or a bool.
+
+        Raises
+        ------
+        ValueError
+            If the tensor does not have exactly one element.
 
         Examples
         --------
@@ -237,7 +264,12 @@ class Tensor(Value):
         Parameters
         ----------
         value : array_like
-            The new values, of the same shape.
+            The new values, which are converted to the tensor's dtype and device.
+
+        Raises
+        ------
+        ValueError
+            If ``value`` does not have the tensor's shape; it is not broadcast.
 
         Examples
         --------
@@ -360,12 +392,33 @@ def _restore(kind: type[Tensor], array: Any, stop: bool, name: str, settings: Se
     return tensor
 
 
+def _as_method(function: Any, name: str) -> Any:
+    """Return a copy of ``function`` whose signature and docstring treat its first argument as self.
+
+    The copy runs the same code, where a wrapper would add a call to every operation.
+    """
+    signature = inspect.signature(function)
+    first, *rest = signature.parameters.values()
+    if first.name == "self" or not function.__doc__:
+        return function
+    copy: Any = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    functools.update_wrapper(copy, function)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    copy.__qualname__ = f"Tensor.{name}"
+    copy.__signature__ = signature.replace(parameters=[first.replace(name="self"), *rest])
+    first_entry = re.compile(rf"^{first.name} : .*\n(?: .*\n)+", re.MULTILINE)
+    copy.__doc__ = first_entry.sub("", inspect.cleandoc(function.__doc__))
+    return copy
+
+
 def method(*names: str) -> Callable[[Function], Function]:
     """Make a function, whose first argument is a tensor, a method of Tensor under ``names``."""
 
     def attach(function: Function) -> Function:
         for name in names:
-            setattr(Tensor, name, function)
+            setattr(Tensor, name, _as_method(function, name))
         return function
 
     return attach
