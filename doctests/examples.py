@@ -13,7 +13,7 @@ from decimal import Decimal
 import numpy as np
 from markdown_it import MarkdownIt
 
-from doctests import public
+from doctests import inherited, public
 
 PYTHON_LANGUAGES = frozenset({"default", "ipython", "py", "py3", "pycon", "python", "python3"})
 PYTHON_LINE = re.compile(r"^\s*(>>>|import \w|from [\w.]+ import )", re.MULTILINE)
@@ -67,8 +67,10 @@ def sessions() -> list[Session]:
     modules = sorted({name.parent for name in public.names()})
     pages = [public.ROOT / "README.md", *sorted(public.ROOT.glob("docs/[!_]*.md"))]
     pages += sorted(public.ROOT.glob("docs/[!_]*/**/*.md"))
+    inherited_members = inherited.members().items()
     found = [
         *(Session(name.path, name.docstring) for name in public.documented()),
+        *(Session(path, inherited.docstring(member)) for path, member in inherited_members),
         *(Session(module, inspect.getdoc(sys.modules[module]) or "") for module in modules),
         *(
             from_markdown(page.relative_to(public.ROOT).as_posix(), page.read_text("utf-8"))

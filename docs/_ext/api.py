@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sphinx.application import Sphinx
 
-from doctests import public
+from doctests import inherited, public
 from oarlock import _docstrings
 
 # The order of the reference. A module that is not listed follows, under its own name.
@@ -112,5 +112,15 @@ def write_pages(app: Sphinx) -> None:
         draft.replace(folder / f"{name}.rst")
 
 
+def adapt_example(
+    app: Sphinx, what: str, path: str, value: object, _: object, lines: list[str]
+) -> None:
+    if member := inherited.members().get(path):
+        lines[:] = [*inherited.docstring(member).splitlines(), ""]
+
+
 def setup(app: Sphinx) -> None:
+    app.setup_extension("docs._ext.advice")
+    app.setup_extension("docs._ext.porting")
+    app.connect("autodoc-process-docstring", adapt_example, priority=100)
     app.connect("builder-inited", write_pages)

@@ -44,30 +44,45 @@ class Optimizer:
     Parameters
     ----------
     learning_rate : float or LRScheduler
-        The learning rate :math:`\eta`, or a scheduler that gives it.
+        The learning rate :math:`\eta`: a number of at least 0, or a scheduler whose current rate is
+        read at each step.
     parameters : iterable, optional
-        What to update: tensors, arrays, ``(name, parameter)`` pairs, a dict by name, or groups.
-        A group is a dict with ``params`` and options of its own, in which ``learning_rate`` is a
+        The parameters to optimize: tensors or arrays of float16, bfloat16, float32 or float64,
+        given as a list, ``(name, parameter)`` pairs, a dict by name, or parameter groups. A group
+        is a dict with ``params`` and options of its own, in which ``learning_rate`` is a
         multiplier. If omitted, :meth:`minimize` or a static program chooses them.
     weight_decay : float or L1Decay or L2Decay, optional
-        A penalty added to the gradient; a number means ``L2Decay``. A parameter's own regularizer
-        replaces it.
+        Weight decay, as L1 or L2 regularization added to the gradient; a number is the coefficient
+        of ``L2Decay``. A parameter's own regularizer replaces it. By default there is no decay.
     grad_clip : ClipGradByValue or ClipGradByNorm or ClipGradByGlobalNorm, optional
-        A limit on the gradients.
+        Gradient clipping, by value, by each gradient's norm or by the global norm, applied before
+        weight decay. By default gradients are not clipped.
     lazy_mode : bool, default False
-        Whether a sparse gradient updates only its own rows. Otherwise it acts as its dense form.
+        Lazy sparse updates. If True, a sparse gradient updates only the rows that it holds, and
+        their state. If False, it acts as a dense gradient with zeros in the other rows.
     multi_precision : bool, default True
-        Whether 16-bit parameters have float32 master weights. Otherwise they are rounded
-        stochastically.
+        Master weights for mixed precision. If True, each float16 or bfloat16 parameter is updated
+        in a float32 copy, which takes 4 more bytes per weight. If False, it is updated directly,
+        with stochastic rounding.
     use_lowprecision_moment : bool, default False
-        Whether moments are stored as bfloat16, rounded stochastically. It has no effect on float64
-        parameters.
+        16-bit optimizer state. If True, moments are stored as bfloat16 with stochastic rounding,
+        which halves their memory. If False, they are float32. Those of float64 parameters are
+        always float64.
     offload : bool, default False
-        Whether the state of GPU parameters lives in host memory and is updated by the CPU.
+        CPU offload. If True, the state of GPU parameters is kept in host memory and updated by the
+        CPU, which saves GPU memory. If False, it is kept on the parameter's device.
     name : str, optional
-        A label, which has no effect.
+        A name, accepted for compatibility with Paddle. It has no effect.
     **settings : float
-        Values for the arguments of ``coefficients``.
+        The hyperparameters of a subclass: values for the arguments of ``coefficients``.
+
+    Raises
+    ------
+    TypeError
+        If an argument has the wrong type, or a hyperparameter is unknown or missing.
+    ValueError
+        If the learning rate is negative, a group has an unknown key, or two parameters share a
+        name.
 
     Examples
     --------
@@ -174,51 +189,57 @@ class Optimizer:
         return not type(self).step.__module__.startswith("oarlock.")
 
     def step(self) -> None:
-        """Update each parameter from the gradient that it holds.
+        """Take one optimization step: update each parameter in place from its ``grad``.
 
         A parameter that is frozen or has no gradient is left alone: it neither decays nor counts
-        a step.
-
-        Examples
-        --------
-        >>> import oarlock as ol
-        >>> w = ol.Parameter([1.0, 2.0])
-        >>> opt = ol.optimizer.SGD(0.25, parameters=[w])
-        >>> (w * w).sum().backward()
-        >>> opt.step()
-        >>> w.tolist()
-        [0.5, 1.0]
-        """
-        self._update()
-
-    def apply_gradients(self, params_grads: Iterable[tuple[Any, Any]]) -> Any:
-        """Update parameters from gradients that you give.
-
-        Parameters
-        ----------
-        params_grads : iterable
-            ``(parameter, gradient)`` pairs. A gradient is an array of any float type and layout,
-            a ``SparseRows`` or None.
-
-        Returns
-        -------
-        list or None
-            In static mode, the update operations.
+        a step. Gradients are kept, so call :meth:`clear_grad` before the next backward pass.
 
         Raises
         ------
         ValueError
-            If ``params_grads`` is a used-up iterator, or holds a parameter of another optimizer.
+            If the optimizer has no parameters.
 
         Examples
         --------
-        >>> import numpy as np
         >>> import oarlock as ol
-        >>> w = np.array([1.0, 2.0])
-        >>> opt = ol.optimizer.SGD(0.25, parameters=[w])
-        >>> opt.apply_gradients([(w, np.array([2.0, 4.0]))])
-        >>> w
-        array([0.5, 1. ])
+        >>> w = ol.Parameter([[1.0, 2.0]])
+        >>> opt = ol.optimizer.SGD(0.1, parameters=[w])
+        >>> (w * w).sum().backward()
+        >>> opt.step()
+        >>> w.numpy().round(4)
+        array([[0.8, 1.6]], dtype=float32)
+        """
+        self._update()
+
+    def apply_gradients(self, params_grads: Iterable[tuple[Any, Any]]) -> Any:
+        """Take one optimization step with the given gradients, in place of each ``grad``.
+
+        Parameters
+        ----------
+        params_grads : iterable
+            ``(parameter, gradient)`` pairs. A gradient is a tensor or array of the parameter's
+            shape, in any float dtype and memory layout, a ``SparseRows``, or None to leave that
+            parameter alone.
+
+        Returns
+        -------
+        list or None
+            In static mode, the update operations appended to the program. In eager mode, None.
+
+        Raises
+        ------
+        ValueError
+            If ``params_grads`` is an exhausted iterator, holds a parameter that this optimizer
+            lacks, or holds a gradient of the wrong shape.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> w = ol.Parameter([[1.0, 2.0]])
+        >>> opt = ol.optimizer.SGD(0.1, parameters=[w])
+        >>> opt.apply_gradients([(w, ol.to_tensor([[2.0, 4.0]]))])
+        >>> w.numpy().round(4)
+        array([[0.8, 1.6]], dtype=float32)
         """
         unstarted = inspect.isgenerator(params_grads) and params_grads.gi_frame is not None
         pairs = list(params_grads)
@@ -262,29 +283,43 @@ class Optimizer:
         parameters: Iterable[Any] | None = None,
         no_grad_set: Iterable[Any] | None = None,
     ) -> Pairs:
-        """Compute the gradients of a loss, unless a backward pass has already gone through it.
+        """Run backpropagation from a loss, and return the gradients without updating anything.
+
+        If ``loss.backward()`` has already run, its gradients are used. In static mode, the gradient
+        operations are appended to the program.
 
         Parameters
         ----------
         loss : Tensor
-            The value to make smaller.
+            The loss to minimize. For a PyTorch or Paddle tensor, call ``loss.backward()`` first.
         startup_program : Program, optional
-            Has no effect, since state is made at the first step.
+            Has no effect, since the optimizer's state is created at the first step. It is accepted
+            for compatibility with Paddle.
         parameters : iterable, optional
-            The parameters to use, or their names. By default, all of them.
+            The parameters to train, or their names. By default, all of the optimizer's.
         no_grad_set : iterable, optional
-            Tensors, or their names, to treat as constants.
+            Tensors, or their names, to treat as constants: no gradient flows to or through them.
+            By default there are none.
 
         Returns
         -------
         list
             ``(parameter, gradient)`` pairs for :meth:`apply_gradients`.
 
+        Raises
+        ------
+        TypeError
+            If ``loss`` is not a tensor.
+        ValueError
+            If ``parameters`` holds one that this optimizer lacks.
+        RuntimeError
+            If ``loss`` is PyTorch's or Paddle's and no parameter has a gradient.
+
         Examples
         --------
         >>> import oarlock as ol
         >>> w = ol.Parameter([1.0, 2.0])
-        >>> opt = ol.optimizer.SGD(0.25, parameters=[w])
+        >>> opt = ol.optimizer.SGD(0.1, parameters=[w])
         >>> [gradient.tolist() for _, gradient in opt.backward((w * w).sum())]
         [[2.0, 4.0]]
         """
@@ -317,33 +352,46 @@ class Optimizer:
         parameters: Iterable[Any] | None = None,
         no_grad_set: Iterable[Any] | None = None,
     ) -> tuple[list[Any], Pairs]:
-        """Call :meth:`backward` and update the parameters, or in static mode append those steps.
+        """Minimize a loss by one step: run :meth:`backward`, then update the parameters.
+
+        In static mode, the gradient and update operations are appended to the program instead.
 
         Parameters
         ----------
         loss : Tensor
-            The value to make smaller.
+            The loss to minimize. For a PyTorch or Paddle tensor, call ``loss.backward()`` first.
         startup_program : Program, optional
-            Has no effect, since state is made at the first step.
+            Has no effect, since the optimizer's state is created at the first step. It is accepted
+            for compatibility with Paddle.
         parameters : iterable, optional
-            The parameters to use, or their names. By default, all of them.
+            The parameters to train, or their names. By default, all of the optimizer's.
         no_grad_set : iterable, optional
-            Tensors, or their names, to treat as constants.
+            Tensors, or their names, to treat as constants: no gradient flows to or through them.
+            By default there are none.
 
         Returns
         -------
         tuple
-            The update operations, of which eager mode has none, and the ``(parameter, gradient)``
-            pairs.
+            ``(optimize_ops, params_grads)``: the list of update operations, which is empty in
+            eager mode, and the list of ``(parameter, gradient)`` pairs.
+
+        Raises
+        ------
+        TypeError
+            If ``loss`` is not a tensor.
+        ValueError
+            If no trainable parameter gets a gradient from ``loss``.
 
         Examples
         --------
         >>> import oarlock as ol
-        >>> w = ol.Parameter([1.0, 2.0])
-        >>> opt = ol.optimizer.SGD(0.25, parameters=[w])
-        >>> _, params_grads = opt.minimize((w * w).sum())
-        >>> w.tolist(), params_grads[0][1].tolist()
-        ([0.5, 1.0], [2.0, 4.0])
+        >>> w = ol.Parameter([[1.0, 2.0]])
+        >>> opt = ol.optimizer.SGD(0.1, parameters=[w])
+        >>> optimize_ops, params_grads = opt.minimize((w * w).sum())
+        >>> params_grads[0][1].tolist()
+        [[2.0, 4.0]]
+        >>> w.numpy().round(4)
+        array([[0.8, 1.6]], dtype=float32)
         """
         if isinstance(loss, Tensor) and _training.is_symbolic(loss):
             chosen = self._chosen(parameters)
@@ -357,18 +405,19 @@ class Optimizer:
         return [], pairs
 
     def clear_grad(self, set_to_zero: bool = False) -> None:
-        """Forget the gradient of every parameter.
+        """Clear the gradient of every parameter, so that the next backward pass starts afresh.
 
         Parameters
         ----------
         set_to_zero : bool, default False
-            Leave a gradient of zeros in place of None.
+            If True, gradients are filled with zeros, so the next step still applies momentum and
+            weight decay. If False, they become None, and a step skips those parameters.
 
         Examples
         --------
         >>> import oarlock as ol
         >>> w = ol.Parameter([1.0, 2.0])
-        >>> opt = ol.optimizer.SGD(0.25, parameters=[w])
+        >>> opt = ol.optimizer.SGD(0.1, parameters=[w])
         >>> w.sum().backward()
         >>> opt.clear_grad()
         >>> print(w.grad)
@@ -377,19 +426,21 @@ class Optimizer:
         self._stepper.holder.clear(set_to_zero)
 
     def clear_gradients(self, set_to_zero: bool = False) -> None:
-        """Another name for :meth:`clear_grad`.
+        """Clear the gradient of every parameter: an alias of :meth:`clear_grad`.
 
         Parameters
         ----------
         set_to_zero : bool, default False
-            Leave a gradient of zeros in place of None.
+            If True, gradients are filled with zeros, so the next step still applies momentum and
+            weight decay. If False, they become None, and a step skips those parameters.
 
         Examples
         --------
         >>> import oarlock as ol
         >>> w = ol.Parameter([1.0, 2.0])
+        >>> opt = ol.optimizer.SGD(0.1, parameters=[w])
         >>> w.sum().backward()
-        >>> ol.optimizer.SGD(parameters=[w]).clear_gradients(set_to_zero=True)
+        >>> opt.clear_gradients(set_to_zero=True)
         >>> w.grad.tolist()
         [0.0, 0.0]
         """
@@ -401,7 +452,7 @@ class Optimizer:
         Returns
         -------
         float
-            The rate, before any multiplier of a group or a parameter.
+            The current learning rate, before any multiplier of a group or a parameter.
 
         Examples
         --------
@@ -416,17 +467,19 @@ class Optimizer:
         return non_negative("the scheduler's rate", rate()) if callable(rate) else rate
 
     def set_lr(self, value: float) -> None:
-        """Set the learning rate.
+        """Set the learning rate to a constant, from the next step on.
 
         Parameters
         ----------
         value : float
-            The new rate.
+            The new learning rate, a finite number of at least 0.
 
         Raises
         ------
         RuntimeError
-            If a scheduler gives the rate.
+            If a scheduler controls the learning rate.
+        ValueError
+            If ``value`` is negative or not finite.
 
         Examples
         --------
@@ -441,12 +494,18 @@ class Optimizer:
         self._rate = non_negative("value", value)
 
     def set_lr_scheduler(self, scheduler: LRScheduler) -> None:
-        """Take the learning rate from a scheduler from now on.
+        """Set the learning rate scheduler, which replaces the current rate or scheduler.
 
         Parameters
         ----------
         scheduler : LRScheduler
-            The scheduler, which the optimizer reads and never advances.
+            The learning rate scheduler. The optimizer only reads its rate, so call its ``step()``
+            yourself.
+
+        Raises
+        ------
+        TypeError
+            If ``scheduler`` is not an ``LRScheduler``.
 
         Examples
         --------
@@ -462,39 +521,43 @@ class Optimizer:
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps were skipped for a gradient that was not finite.
+        """The number of steps that were skipped because a gradient held NaN or Inf.
 
         Examples
         --------
         >>> import oarlock as ol
-        >>> w = ol.Parameter([1.0])
-        >>> opt, scaler = ol.optimizer.SGD(0.1, parameters=[w]), ol.amp.GradScaler()
-        >>> w.grad = [float("inf")]
-        >>> scaler.step(opt)
+        >>> w = ol.Parameter([1.0, 2.0])
+        >>> opt = ol.optimizer.SGD(0.1, parameters=[w])
+        >>> w.grad = [float("inf"), 4.0]
+        >>> ol.amp.GradScaler().step(opt)
         >>> opt.skipped_steps, w.tolist()
-        (1, [1.0])
+        (1, [1.0, 2.0])
         """
         self._stepper.settle()
         return self._stepper.skipped
 
     def state_dict(self) -> dict[str, Any]:
-        """Return a snapshot from which training continues exactly.
+        """Return the optimizer's state dict, for a checkpoint from which training resumes exactly.
+
+        It includes the learning rate or the scheduler's state, but not the parameters themselves.
 
         Returns
         -------
         dict
-            Copies, as plain arrays and numbers. ``"state"`` is keyed by the parameters' names,
-            or by position where they have none. ``"kind"`` and ``"settings"`` say what saved it.
+            A copy of the state, as plain arrays and numbers. ``"state"`` is keyed by the
+            parameters' names, or by position where they have none. ``"kind"`` and ``"settings"``
+            record the optimizer and its hyperparameters.
 
         Examples
         --------
-        >>> import numpy as np
         >>> import oarlock as ol
-        >>> w = np.zeros(2)
+        >>> w = ol.Parameter([[1.0, 2.0]])
         >>> opt = ol.optimizer.Momentum(0.1, parameters={"w": w})
-        >>> opt.apply_gradients([(w, np.array([1.0, 2.0]))])
-        >>> opt.state_dict()["state"]
-        {'w': {'step': 1, 'velocity': array([1., 2.])}}
+        >>> (w * w).sum().backward()
+        >>> opt.step()
+        >>> state = opt.state_dict()
+        >>> state["learning_rate"], list(state["state"]["w"])
+        (0.1, ['step', 'velocity'])
         """
         rate, stepper = self._rate, self._stepper
         with stepper.lock:
@@ -508,15 +571,15 @@ class Optimizer:
         return {**origin, **pace, "skipped_steps": stepper.skipped, "state": state}
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Continue from a snapshot, whose arrays are copied.
+        """Load a state dict, to resume training from a checkpoint.
 
-        The optimizer keeps the settings that it was built with, and warns of any that differ from
-        the saved ones.
+        Its arrays are copied. The optimizer keeps the hyperparameters that it was built with, and
+        warns of any that differ from the saved ones.
 
         Parameters
         ----------
         state_dict : dict
-            What :meth:`state_dict` returned, or that of PyTorch's or Paddle's Adam, AdamW or
+            A state dict from :meth:`state_dict`, or from PyTorch's or Paddle's Adam, AdamW or
             momentum SGD.
 
         Raises
@@ -527,14 +590,15 @@ class Optimizer:
 
         Examples
         --------
-        >>> import numpy as np
         >>> import oarlock as ol
-        >>> w = np.zeros(2)
-        >>> opt = ol.optimizer.Momentum(0.1, momentum=0.5, parameters={"w": w})
-        >>> opt.set_state_dict({"state": {"w": {"step": 1, "velocity": np.array([2.0, 4.0])}}})
-        >>> opt.apply_gradients([(w, np.zeros(2))])
-        >>> w
-        array([-0.1, -0.2])
+        >>> w = ol.Parameter([[1.0, 2.0]])
+        >>> opt = ol.optimizer.Momentum(0.1, parameters={"w": w})
+        >>> (w * w).sum().backward()
+        >>> opt.step()
+        >>> resumed = ol.optimizer.Momentum(0.5, parameters={"w": ol.Parameter(w.tolist())})
+        >>> resumed.set_state_dict(opt.state_dict())
+        >>> resumed.get_lr(), list(resumed.state_dict()["state"]["w"])
+        (0.1, ['step', 'velocity'])
         """
         with _signals.deferred():
             self._rate = _checkpoint.restore(

@@ -1,5 +1,6 @@
 """Every row of the porting guide's tables, run against the real libraries."""
 
+import ast
 import inspect
 import math
 import re
@@ -113,6 +114,106 @@ def test_every_class_that_torch_also_has_is_listed():
     assert listed == {*ol.optimizer.__all__, *ol.optimizer.lr.__all__} - others
     assert not hasattr(torch.optim, "Lamb")
     assert not hasattr(torch.optim, "Lion")
+
+
+#: PyTorch's name for an argument of ours, where it has none of the same name.
+RENAMED = {
+    "learning_rate": "lr",
+    "base_learning_rate": "base_lr",
+    "max_learning_rate": "max_lr",
+    "learning_rate_range": "step_sizes",
+    "epsilon": "eps",
+    "ns_epsilon": "eps",
+    "rho": "alpha",
+    "use_nesterov": "nesterov",
+    "decay_steps": "total_iters",
+    "total_steps": "total_iters",
+    "exp_gamma": "gamma",
+    "divide_factor": "div_factor",
+    "phase_pct": "pct_start",
+}
+REQUIRED = inspect.Parameter.empty
+#: What None stands for, on either side.
+NONE_MEANS = {"weight_decay": 0, "adjust_lr_fn": "original"}
+COUNTERPARTS = {
+    name_of(row[0]): name_of(row[1])
+    for heading in ("Optimizers", "Schedulers", "Rules that differ")
+    for row in rows(heading)
+}
+
+
+def defaults_of(library, name):
+    optimizers = torch.optim if library is torch else library.optimizer
+    schedulers = optimizers.lr_scheduler if library is torch else optimizers.lr
+    cls = getattr(optimizers, name, None) or getattr(schedulers, name)
+    found = {key: each.default for key, each in inspect.signature(cls).parameters.items()}
+    found |= {key: value for key, value in NONE_MEANS.items() if found.get(key, REQUIRED) is None}
+    return found | dict(zip(("beta1", "beta2"), found.get("betas", ()), strict=False))
+
+
+def written(call):
+    """Return the arguments of a call in the table of defaults, each with its value."""
+    node = ast.parse(call, mode="eval").body
+    required = [(each.id, REQUIRED) for each in node.args]
+    return required + [(each.arg, ast.literal_eval(each.value)) for each in node.keywords]
+
+
+@pytest.mark.parametrize(("name", "counterpart"), COUNTERPARTS.items())
+def test_the_defaults_that_differ_are_all_given_with_their_values(name, counterpart):
+    ours, theirs = defaults_of(ol, name), defaults_of(torch, counterpart)
+    actual = []
+    for key, value in ours.items():
+        other = key if key in theirs else RENAMED.get(key)
+        if other in theirs:
+            other_value = theirs.pop(other)
+            if value != other_value:
+                actual.append(((key, value), (other, other_value)))
+    listed = [
+        pair
+        for left, right in rows("Defaults that differ")
+        if (name_of(left), name_of(right)) == (name, counterpart)
+        for pair in zip(written(left), written(right), strict=True)
+    ]
+    assert listed == actual
+    for (key, value), _ in listed:
+        assert defaults_of(paddle, name)[key] == value
+
+
+def test_whatever_is_marked_as_differing_is_explained():
+    defaults = {name_of(row[0]) for row in rows("Defaults that differ")}
+    rules = {row[0] for row in rows("Rules that differ")}
+    assert defaults <= COUNTERPARTS.keys()
+    for call, _, result, *_ in rows("Optimizers") + rows("Schedulers"):
+        assert result == "same" or name_of(call) in rules
+    for call, _, _, verdict_on_defaults in rows("Optimizers"):
+        assert (name_of(call) in defaults) == (verdict_on_defaults == "differs")
+
+
+@pytest.mark.parametrize("shape", [(3,), (4, 3, 2, 2)])
+def test_muon_takes_shapes_that_torch_refuses(shape):
+    with pytest.raises(ValueError, match="2D"):
+        torch.optim.Muon([torch.ones(shape, requires_grad=True)])
+    weight = np.zeros(shape, np.float32)
+    ol.optimizer.Muon(parameters=[weight]).apply_gradients([(weight, np.ones(shape, np.float32))])
+    assert (weight < 0).all()
+
+
+@pytest.mark.parametrize(
+    ("library", "call", "last"),
+    [
+        (ol, "PolynomialDecay(0.1, 10)", 1e-4),
+        (torch, "PolynomialLR(opt, 10)", 0),
+        (ol, "OneCycleLR(0.1, 20)", 1e-4),
+        (torch, "OneCycleLR(opt, 0.1, 20)", 0.1 / 25 / 10000),
+    ],
+)
+def test_where_a_schedule_ends_by_default(library, call, last):
+    assert rates(library, call)[0, -2] == pytest.approx(last, abs=1e-11)
+
+
+def test_only_torch_cycles_the_momentum():
+    cycled = rates(torch, "CyclicLR(opt, 0.01, 0.1, 4)")
+    assert verdict(rates(ol, "CyclicLR(0.01, 0.1, 4)"), cycled) == "differs"
 
 
 def stepped(optimizer, *pairs):
