@@ -1,4 +1,4 @@
-"""Adapt the examples of ``Optimizer``'s methods to each optimizer, with the output that it gives."""
+"""Adapt the examples of ``Optimizer``'s methods to each optimizer, and run them for the output."""
 
 import contextlib
 import doctest

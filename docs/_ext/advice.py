@@ -71,7 +71,7 @@ def _lines(page: Page, name: public.Name) -> Iterator[str]:
     def line(label: str, guide: str, text: str) -> str:
         url = relative_uri(f"{page.name}.html", "guides/") + guide
         link = f'<a href="{url}"><strong>{label}</strong></a>'
-        return say("{label}: {text}", label=link, text=text)
+        return say("{label}: {answer}", label=link, answer=text)
 
     is_scheduler = name in public.schedulers()
     choosing = "choosing.html#schedules" if is_scheduler else "choosing.html#optimizers"
