@@ -44,8 +44,7 @@ class Optimizer:
     Parameters
     ----------
     learning_rate : float or LRScheduler
-        The learning rate :math:`\eta`: a number of at least 0, or a scheduler whose current rate is
-        read at each step.
+        The learning rate :math:`\eta`: a number of at least 0, or a scheduler that gives it.
     parameters : iterable, optional
         The parameters to optimize: tensors or arrays of float16, bfloat16, float32 or float64,
         given as a list, ``(name, parameter)`` pairs, a dict by name, or parameter groups. A group
