@@ -14,17 +14,19 @@ version = release = oarlock.__version__
 extensions = [
     "myst_parser",
     "sphinx.ext.autodoc",
-    "sphinx.ext.viewcode",
     "docs._ext.api",
     "docs._ext.benchmarks",
     "docs._ext.docstrings",
     "docs._ext.formulas",
     "docs._ext.messages",
     "docs._ext.optimizers",
+    "docs._ext.outline",
     "docs._ext.pages",
     "docs._ext.pictures",
     "docs._ext.references",
+    "docs._ext.related",
     "docs._ext.search",
+    "docs._ext.sources",
 ]
 exclude_patterns = ["_*"]
 nitpicky = True
@@ -36,7 +38,7 @@ trim_doctest_flags = False
 
 add_module_names = True
 autodoc_typehints = "none"
-toc_object_entries_show_parents = "hide"
+toc_object_entries = False
 add_function_parentheses = False
 python_maximum_signature_line_length = 400
 

@@ -1,9 +1,16 @@
+import functools
+import inspect
+import re
+from itertools import islice
+
 import pytest
 from bs4 import BeautifulSoup
 from sphinx.util.inventory import InventoryFile
 
+from docs._ext.usage import Usage
 from docs.build import LANGUAGES
 from doctests import examples, pages, public
+from oarlock import _docstrings
 
 
 @pytest.fixture(scope="module")
@@ -67,11 +74,86 @@ def test_raw_markup_and_english_labels_are_seen_in_prose_but_not_in_code():
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
-def test_each_language_has_llms_txt_an_inventory_and_source_links(site, articles, language):
+def test_each_language_has_llms_txt_and_an_inventory(site, language):
     listed = (site / language / "llms.txt").read_text("utf-8")
     inventory = InventoryFile.loads((site / language / "objects.inv").read_bytes(), uri="").data
     known = {path for objects in inventory.values() for path in objects}
     for name in public.names():
         assert f"(api/{name.path}.html)" in listed
         assert name.path in known
-        assert articles[language][f"api/{name.path}.html"].select(".viewcode-link"), name.path
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_every_parameter_links_to_an_anchor_of_its_own(articles, language):
+    for name in public.names():
+        article = articles[language][f"api/{name.path}.html"]
+        anchors = [tag["id"] for tag in article(id=True)]
+        assert len(anchors) == len(set(anchors)), name.path
+        links = {
+            (link["href"].removesuffix("-parameters"), link.text.lstrip("*"))
+            for link in article.select(".entries dt > a")
+            if link["href"].removeprefix("#") in anchors
+        }
+        for each in (name, *public.members(name)):
+            section = _docstrings.sections(each.docstring).get("Parameters", "")
+            for entry in _docstrings.entries("Parameters", section):
+                for word in re.findall(r"\w+", entry.name):
+                    assert (f"#{each.path}.{word}", word) in links
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_every_signature_leads_to_its_source_and_back(site, articles, language):
+    values = {x.path: x.value for name in public.names() for x in (name, *public.members(name))}
+    read = functools.cache(lambda path: html(path.read_text("utf-8")))
+    for article in articles[language].values():
+        for signature in article.select(".sig"):
+            value = values[signature["id"]]
+            file, line = signature.select_one("a.source")["href"].split("#")
+            definition = read(site / language / "api" / file).find(id=line)
+            shown = "".join(each.text for each in islice(definition.next_siblings, 100))
+            assert shown.startswith(inspect.getsource(getattr(value, "fget", value))[:60])
+            assert value in [values[link["href"].partition("#")[2]] for link in definition("a")]
+
+
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_next_passes_through_every_page_and_previous_returns(site, articles, language):
+    def follow(path, direction):
+        link = html(path.read_text("utf-8")).select_one(f".pager [rel={direction}]")
+        return link and (path.parent / link["href"]).resolve()
+
+    folder = (site / language).resolve()
+    visited = [folder / "index.html"]
+    while following := follow(visited[-1], "next"):
+        assert follow(following, "prev") == visited[-1]
+        visited.append(following)
+    assert set(visited) == {folder / page for page in articles[language] if page != "search.html"}
+
+
+@pytest.mark.parametrize(
+    ("path", "target"),
+    [
+        ("oarlock.matmul_with_flatten", "../guides/gradient_check.html#"),
+        ("oarlock.testing.check_grad", "../guides/gradient_check.html#"),
+        ("oarlock.optimizer.AdamW", "../guides/checkpoints.html#saving-and-resuming"),
+        ("oarlock.optimizer.RMSProp", "oarlock.optimizer.Optimizer.html#"),
+        ("oarlock.optimizer.RMSProp", "oarlock.optimizer.Adagrad.html#"),
+        ("oarlock.optimizer.Optimizer", "oarlock.optimizer.RMSProp.html#"),
+        ("oarlock.Tensor.stop_gradient", "oarlock.ir.Value.html#oarlock.ir.Value.stop_gradient"),
+        ("oarlock.Tensor.stop_gradient", "../guides/autograd.html#"),
+    ],
+)
+@pytest.mark.parametrize("language", LANGUAGES)
+def test_a_name_links_to_its_guides_and_relatives(articles, language, path, target):
+    (signature,) = filter(None, (x.find(id=path) for x in articles[language].values()))
+    links = signature.parent.select(":scope > dd > .related a")
+    assert any(link["href"].startswith(target) for link in links)
+
+
+def test_examples_use_the_names_that_they_import_and_not_those_that_they_quote():
+    usage = Usage()
+    usage.read(">>> import oarlock as ol\n>>> from oarlock.optimizer import SGD as S", "first")
+    usage.read('>>> S(ol.optimizer.lr.StepDecay(1, 1)).step("ol.save", np.load)', "second")
+    assert usage.paths == dict.fromkeys(
+        ["oarlock.optimizer.SGD", "oarlock.optimizer.lr.StepDecay"], "second"
+    )
+    assert usage.attributes["step"] == "second"

@@ -9,6 +9,7 @@ from sphinx.application import Sphinx
 from sphinx.transforms.post_transforms import SphinxPostTransform
 from sphinx.util.docutils import SphinxDirective
 
+from docs._ext import signatures
 from docs._ext.messages import translate
 from doctests import public
 from oarlock import _docstrings
@@ -47,6 +48,7 @@ class LayOutEntries(SphinxPostTransform):
 
     def run(self) -> None:
         self.links = {name.short for name in public.names() if name.short[0].isupper()}
+        self.anchors = set(signatures.names())
         for section in list(self.document.findall(nodes.container)):
             if "entries" in section["classes"]:
                 title = section["title"]
@@ -73,10 +75,31 @@ class LayOutEntries(SphinxPostTransform):
             elif head.default:
                 details += nodes.Text(translate(_docstrings.DEFAULT).format(type="", value=""))
                 details += nodes.literal("", head.default)
-            name = [nodes.literal("", head.name.replace("\\", "")), nodes.Text(" ")]
-            term = nodes.term("", "", *(name if head.name else ()), details)
+            term = self.term(title, each)
+            term += details
             items += nodes.definition_list_item("", term, nodes.definition("", *each.children))
-        return [nodes.rubric("", translate(title)), items]
+        return [nodes.rubric(title, translate(title)), items]
+
+    def term(self, title: str, described: entry) -> nodes.term:
+        """The names of an entry, each as a link to an anchor of its own."""
+        term = nodes.term()
+        names = re.findall(r"[*\w]+", described["entry"].name.replace("\\", ""))
+        for name in names:
+            anchor = self.anchor(title, described, name.lstrip("*"))
+            term["ids"].append(anchor)
+            term += nodes.reference("", "", nodes.literal("", name), refid=anchor)
+            term += nodes.Text(" " if name == names[-1] else ", ")
+        return term
+
+    def anchor(self, title: str, node: nodes.Element, name: str) -> str:
+        """``path.name``, or ``path.name-parameters`` if a member or an earlier entry has that."""
+        while not isinstance(node, addnodes.desc):
+            node = node.parent
+        anchor = f"{node[0]['ids'][0]}.{name}"
+        if anchor in self.anchors:
+            anchor += f"-{title.lower()}"
+        self.anchors.add(anchor)
+        return anchor
 
     def type(self, kind: str) -> list[nodes.Node]:
         text = _docstrings.translate_type(kind, translate)

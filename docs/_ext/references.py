@@ -2,7 +2,6 @@
 
 import builtins
 import pkgutil
-import re
 
 from docutils import nodes
 from sphinx.addnodes import pending_xref
@@ -13,7 +12,7 @@ from sphinx.util.nodes import make_refnode
 from doctests import public
 
 
-def _paths(target: str) -> list[str]:
+def paths(target: str) -> list[str]:
     """The documented paths that a target may mean, the likeliest first."""
     canonical = {id(name.value): name.path for name in public.names()}
     aliases = [
@@ -37,19 +36,12 @@ def resolve(
     if node.get("refdomain") != "py":
         return None
     objects = env.domains.python_domain.objects
-    for path in _paths(node["reftarget"]):
+    for path in paths(node["reftarget"]):
         if found := objects.get(path):
             page = node.get("refdoc", env.docname)
             return make_refnode(app.builder, page, found.docname, found.node_id, content, path)
     return content if _is_foreign(node["reftarget"]) else None
 
 
-def drop_back_links(app: Sphinx, page: str, _: str, context: dict, doctree: object) -> None:
-    """Sphinx links a source listing back as if all its names had one public module."""
-    if page.startswith("_modules/"):
-        context["body"] = re.sub(r'<a class="viewcode-back".*?</a>\n?', "", context["body"])
-
-
 def setup(app: Sphinx) -> None:
-    app.connect("html-page-context", drop_back_links)
     app.connect("missing-reference", resolve)

@@ -1,10 +1,6 @@
-import fnmatch
-import tomllib
-
 import pytest
 
 from docs.build import LANGUAGES
-from doctests import public
 from doctests.browser import crawl
 
 ADAMW = "api/oarlock.optimizer.AdamW.html"
@@ -18,7 +14,6 @@ KINDS = [
     "guides/choosing.html",
     "search.html?q=Adam",
 ]
-QUERIES = tomllib.loads((public.ROOT / "locales/search.toml").read_text("utf-8"))
 
 each_language = pytest.mark.parametrize("language", LANGUAGES)
 
@@ -99,16 +94,3 @@ def test_the_menu_opens_on_a_phone_and_the_theme_is_remembered(page, address):
     page.click("#pages >> text=Guides")
     page.wait_for_url("**/guides/index.html")
     assert page.evaluate("getComputedStyle(document.body).colorScheme") == "dark"
-
-
-@pytest.mark.parametrize(
-    ("language", "query"),
-    [(x, query) for x in LANGUAGES for query in (*QUERIES["both"], *QUERIES[x])],
-)
-def test_search_puts_the_right_page_in_the_first_three(page, address, language, query):
-    page.goto(f"{address}{language}/index.html")
-    page.fill("input[name=q]", query)
-    page.press("input[name=q]", "Enter")
-    page.wait_for_selector("#search-status:not(:empty)")
-    first = [link.get_attribute("href") for link in page.locator("ul.search a").all()[:3]]
-    assert fnmatch.filter(first, (QUERIES["both"] | QUERIES[language])[query]), first

@@ -1,0 +1,53 @@
+"""Outline a page: its sections, or the parts of a docstring and the members of its class."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from docutils import nodes
+from sphinx import addnodes
+from sphinx.application import Sphinx
+
+
+@dataclass(frozen=True)
+class Heading:
+    """A line of the outline."""
+
+    anchor: str
+    text: str
+    is_nested: bool = False
+
+
+def _depth(node: nodes.Node, kind: type) -> int:
+    return isinstance(node, kind) + (_depth(node.parent, kind) if node.parent else 0)
+
+
+def name_rubrics(app: Sphinx, doctree: nodes.document, docname: str) -> None:
+    """Take each anchor from the English text, so that both languages have the same."""
+    for index, rubric in enumerate(doctree.findall(nodes.rubric)):
+        if not rubric["ids"] and _depth(rubric, addnodes.desc) == 1:
+            rubric["ids"] = [f"part-{nodes.make_id(rubric.rawsource) or index}"]
+
+
+def _headings(doctree: nodes.document) -> Iterator[Heading]:
+    for node in doctree.findall(nodes.Element):
+        if not node["ids"]:
+            continue
+        if isinstance(node, nodes.section) and (depth := _depth(node, nodes.section)) > 1:
+            yield Heading(node["ids"][0], node[0].astext(), is_nested=depth > 2)
+        elif isinstance(node, nodes.rubric):
+            yield Heading(node["ids"][0], node.astext())
+        elif isinstance(node, addnodes.desc_signature):
+            is_member = _depth(node, addnodes.desc) > 1
+            yield Heading(node["ids"][0], node.next_node(addnodes.desc_name).astext(), is_member)
+
+
+def offer_to_theme(
+    app: Sphinx, page: str, template: str, context: dict, doctree: nodes.document | None
+) -> None:
+    if doctree is not None:
+        context["outline"] = list(_headings(doctree))
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("doctree-resolved", name_rubrics, priority=800)  # after others add rubrics
+    app.connect("html-page-context", offer_to_theme)
