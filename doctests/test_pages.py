@@ -118,8 +118,8 @@ def test_every_signature_leads_to_its_source_and_back(site, articles, language):
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_next_passes_through_every_page_and_previous_returns(site, articles, language):
     def follow(path, direction):
-        link = html(path.read_text("utf-8")).select_one(f".pager [rel={direction}]")
-        return link and (path.parent / link["href"]).resolve()
+        link = re.search(f'<a rel="{direction}" href="(.+?)"', path.read_text("utf-8"))
+        return link and (path.parent / link[1]).resolve()
 
     folder = (site / language).resolve()
     visited = [folder / "index.html"]
@@ -136,7 +136,8 @@ def test_next_passes_through_every_page_and_previous_returns(site, articles, lan
         ("oarlock.testing.check_grad", "../guides/gradient_check.html#"),
         ("oarlock.optimizer.AdamW", "../guides/checkpoints.html#saving-and-resuming"),
         ("oarlock.optimizer.RMSProp", "oarlock.optimizer.Optimizer.html#"),
-        ("oarlock.optimizer.RMSProp", "oarlock.optimizer.Adagrad.html#"),
+        ("oarlock.optimizer.RMSProp", "oarlock.optimizer.AdamW.html#"),
+        ("oarlock.optimizer.RMSProp", "../guides/"),
         ("oarlock.optimizer.Optimizer", "oarlock.optimizer.RMSProp.html#"),
         ("oarlock.Tensor.stop_gradient", "oarlock.ir.Value.html#oarlock.ir.Value.stop_gradient"),
         ("oarlock.Tensor.stop_gradient", "../guides/autograd.html#"),

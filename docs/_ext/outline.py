@@ -7,6 +7,9 @@ from docutils import nodes
 from sphinx import addnodes
 from sphinx.application import Sphinx
 
+from docs._ext.messages import translate
+from oarlock import _docstrings
+
 
 @dataclass(frozen=True)
 class Heading:
@@ -38,6 +41,8 @@ def _headings(doctree: nodes.document) -> Iterator[Heading]:
             yield Heading(node["ids"][0], node.astext())
         elif isinstance(node, addnodes.desc_signature):
             is_member = _depth(node, addnodes.desc) > 1
+            if is_member and node.parent is node.parent.parent.next_node(addnodes.desc):
+                yield Heading(node["ids"][0], translate(_docstrings.MEMBERS))
             yield Heading(node["ids"][0], node.next_node(addnodes.desc_name).astext(), is_member)
 
 

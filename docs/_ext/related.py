@@ -15,6 +15,8 @@ from docs._ext.messages import translate
 from docs._ext.usage import Usage
 from doctests import public
 
+GUIDES = ("guides/", "quickstart")
+
 _guides: dict[str, Usage] = {}
 
 
@@ -23,11 +25,11 @@ def _section(node: nodes.Element) -> str:
 
 
 def read_guide(app: Sphinx, doctree: nodes.document) -> None:
-    """A guide is any other page with examples. It uses what they use, and what it refers to."""
+    """A guide uses the names in its examples, and those that its text refers to."""
     docname = app.env.docname
-    blocks = [x for x in doctree.findall(nodes.literal_block) if x.get("language") == "pycon"]
-    if not blocks or docname.startswith("api/") or docname == app.config.root_doc:
+    if not docname.startswith(GUIDES):
         return
+    blocks = [x for x in doctree.findall(nodes.literal_block) if x.get("language") == "pycon"]
     usage = _guides[docname] = Usage()
     for block in blocks:
         usage.read(block.astext(), _section(block))
@@ -62,9 +64,9 @@ def _guide_links(app: Sphinx, page: Page, name: public.Name) -> list[str]:
 
 
 def _family(name: public.Name) -> object:
-    """Classes are alike if they share a base class, and other names if they share a file."""
+    """Classes are alike if they share a root class, and other names if they share a file."""
     bases = signatures.bases(name)
-    return bases[0] if bases else (name.value.__module__, inspect.isclass(name.value))
+    return bases[-1] if bases else (name.value.__module__, inspect.isclass(name.value))
 
 
 def _relatives(name: public.Name) -> dict[str, list[public.Name]]:

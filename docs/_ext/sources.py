@@ -81,7 +81,7 @@ def list_sources(app: Sphinx) -> Iterator[tuple[str, dict, str]]:
             "title": file.as_posix(),
             "code": _code(file, names[file]),
             "outline": [
-                Heading(f"L{line}", signatures.label(defined[0]))
+                Heading(f"L{line}", defined[0].short, is_nested=bool(defined[0].owner))
                 for line, defined in names[file].items()
             ],
         }

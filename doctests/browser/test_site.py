@@ -12,6 +12,7 @@ KINDS = [
     "api/oarlock.optimizer.lr.OneCycleLR.html",
     "api/oarlock.matmul_with_flatten.html",
     "guides/choosing.html",
+    "_modules/oarlock/optimizer/_base.html",
     "search.html?q=Adam",
 ]
 
