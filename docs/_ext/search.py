@@ -1,60 +1,58 @@
-"""Index the pages' text for the search page and for ``llms.txt``.
+"""Write the index that the search loads, and ``llms.txt``.
 
 Sphinx's own index needs words, which Chinese does not separate, and ranks all pages that hold
-a word alike. The site is small enough to search its whole text for substrings instead.
+a word alike. The site is small enough for the browser to search its whole text instead.
 """
 
 import json
+import re
+import tomllib
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 from docutils import nodes
-from sphinx import addnodes
 from sphinx.application import Sphinx
 
+from docs._ext.messages import translate
+from docs._ext.search_records import Record, plain, records
 from doctests import public
+from oarlock import _docstrings
 
-_UNREAD = (
-    addnodes.desc_signature,
-    nodes.doctest_block,
-    nodes.Invisible,
-    nodes.literal_block,
-    nodes.math,
-    nodes.math_block,
-    nodes.raw,
-)
+VOCABULARY = public.ROOT / "locales/vocabulary.toml"
+PORTING_GUIDE = "guides/porting"
+SCRIPTS = ("search-text.js", "search-query.js", "search-rank.js", "search.js")
+LABELS = {
+    "found": "Results: {count}",
+    "all": "Show all results",
+    "nothing": "Nothing matches \N{LEFT DOUBLE QUOTATION MARK}{query}"
+    "\N{RIGHT DOUBLE QUOTATION MARK}. Try fewer words, or one of these pages:",
+}
 
-_records: dict[str, list[dict[str, str]]] = {}
-
-
-def _pieces(node: nodes.Node) -> Iterator[str]:
-    if isinstance(node, nodes.Text):
-        yield node.astext()
-    for child in node.children:
-        is_member = isinstance(child, addnodes.desc) and isinstance(node, addnodes.desc_content)
-        if not is_member and not isinstance(child, _UNREAD):
-            yield from _pieces(child)
-            yield "" if isinstance(child, nodes.Inline | nodes.Text) else " "
+_pages: dict[str, list[Record]] = {}
+_torch_names: dict[str, set[str]] = defaultdict(set)
 
 
-def _text(node: nodes.Node) -> str:
-    return " ".join("".join(_pieces(node)).split())
+def _names_in(cell: nodes.entry) -> list[str]:
+    """What a cell calls or sets: ``a=B(1), c=`` gives B and c, and a sentence gives nothing."""
+    text = plain(cell)
+    while (shorter := re.sub(r"\([^()]*\)", "", text)) != text:
+        text = shorter
+    parts = re.split("[,\N{IDEOGRAPHIC COMMA}\N{FULLWIDTH COMMA}]", text)
+    found = [re.fullmatch(r"(?:\w+[=.])*(\w+)=?", part.strip(), re.ASCII) for part in parts]
+    return [name[1] for name in found] if all(found) else []
 
 
-def _record(url: str, title: str, node: nodes.Element) -> dict[str, str]:
-    prose = (each for each in node.findall(nodes.paragraph) if "module" not in each["classes"])
-    signature = next(node.findall(addnodes.desc_signature), nodes.Element())
-    return {
-        "url": url,
-        "title": title,
-        "summary": _text(next(prose, nodes.paragraph())),
-        "headings": " ".join(map(_text, node.findall(nodes.title))),
-        "arguments": " ".join(
-            argument.astext().partition("=")[0]
-            for argument in signature.findall(addnodes.desc_parameter)
-        ),
-        "text": _text(node),
-    }
+def _read_torch_names(doctree: nodes.document) -> None:
+    for table in doctree.findall(nodes.table):
+        head, *rows = table.findall(nodes.row)
+        if len(head) < 2 or plain(head[1]) != "PyTorch":
+            continue
+        for row in rows:
+            ours, theirs = _names_in(row[0]), _names_in(row[1])
+            if len(ours) == len(theirs):
+                for our_name, their_name in zip(ours, theirs, strict=True):
+                    _torch_names[our_name].add(their_name)
 
 
 def index_page(
@@ -62,13 +60,26 @@ def index_page(
 ) -> None:
     if doctree is None:
         return
-    _records[page] = [_record(f"{page}.html", app.env.titles[page].astext(), doctree)]
-    # An inherited method is found once, on the class that it comes from.
-    members = {name.path: name for name in public.documented() if name.owner}
-    for signature in doctree.findall(addnodes.desc_signature):
-        for member in filter(None, map(members.get, signature["ids"])):
-            title = f"{member.owner.short}.{member.short}"
-            _records[page].append(_record(f"{page}.html#{member.path}", title, signature.parent))
+    path = page.removeprefix("api/") if page.startswith("api/oarlock") else ""
+    _pages[page] = records(doctree, app.env.titles[page].astext(), path)
+    if page == PORTING_GUIDE:
+        _read_torch_names(doctree)
+
+
+def _annotate(page: list[Record], documented: dict[str, public.Name]) -> None:
+    """Add PyTorch's names and the English summaries, and shorten what a class inherits."""
+    inherited = False
+    for record in page:
+        if record.kind != "parameter":
+            inherited = record.kind == "member" and record.path not in documented
+        record.aliases = sorted(_torch_names[record.path.rpartition(".")[2]])
+        if inherited:
+            # It is found by its name here, and by its text on the class that it comes from.
+            record.inherited = True
+            record.text = record.text[:1] if record.kind == "member" else []
+            record.code = ""
+        elif record.path in documented:
+            record.keywords = _docstrings.summary(documented[record.path].docstring)
 
 
 def _reading_order(app: Sphinx, page: str) -> Iterator[str]:
@@ -77,26 +88,57 @@ def _reading_order(app: Sphinx, page: str) -> Iterator[str]:
         yield from _reading_order(app, child)
 
 
+def _labels() -> dict[str, str]:
+    return {key: translate(text) for key, text in LABELS.items()}
+
+
+def _search_script(pages: dict[str, list[Record]]) -> str:
+    documented = {name.path: name for name in public.documented()}
+    for page in pages.values():
+        _annotate(page, documented)
+    index = {
+        "labels": _labels(),
+        "vocabulary": tomllib.loads(VOCABULARY.read_text("utf-8")),
+        "pages": {
+            name: [{key: value for key, value in vars(each).items() if value} for each in page]
+            for name, page in pages.items()
+        },
+    }
+    text = json.dumps(index, ensure_ascii=False, separators=(",", ":"))
+    return f"const SEARCH_INDEX = {text};\n"
+
+
+def _llms_text(project: str, pages: dict[str, list[Record]]) -> str:
+    lines = []
+    for name, (page, *parts) in pages.items():
+        summary = next((text for record in (page, *parts) for text in record.text), "")
+        if name == "index":
+            lines += [f"# {project}", "", f"> {summary}"]
+            continue
+        if name.endswith("index") or "/" not in name:
+            lines += ["", f"## {page.title}", ""]
+        lines.append(f"- [{page.title}]({name}.html): {summary}")
+    return "\n".join(lines) + "\n"
+
+
 def write_indexes(app: Sphinx, error: Exception | None) -> None:
     if app.builder.format != "html" or error:
         return
-    pages = [_records[page] for page in _reading_order(app, "index")]
+    pages = {name: _pages[name] for name in _reading_order(app, "index")}
+    Path(app.outdir, "llms.txt").write_text(_llms_text(app.config.project, pages), "utf-8")
     # A script, because a page opened from disk may not fetch JSON.
-    index = json.dumps([record for page in pages for record in page], ensure_ascii=False)
-    Path(app.outdir, "searchindex.js").write_text(f"const PAGES = {index};\n", "utf-8")
-    lines = [f"# {app.config.project}", "", f"> {pages[0][0]['summary']}"]
-    for page, *_ in pages[1:]:
-        if page["url"].endswith("index.html") or "/" not in page["url"]:
-            lines += ["", f"## {page['title']}", ""]
-        lines.append("- [{title}]({url}): {summary}".format(**page))
-    Path(app.outdir, "llms.txt").write_text("\n".join(lines) + "\n", "utf-8")
+    Path(app.outdir, "searchindex.js").write_text(_search_script(pages), "utf-8")
 
 
 def replace_stock_search(app: Sphinx) -> None:
     app.builder.search = False
+    _labels()  # notes them for the catalog, which is written before the index
 
 
 def setup(app: Sphinx) -> None:
+    app.setup_extension("docs._ext.messages")
+    for script in SCRIPTS:
+        app.add_js_file(script, loading_method="defer")
     app.connect("builder-inited", replace_stock_search)
     app.connect("html-collect-pages", lambda app: [("search", {}, "search.html")])
     app.connect("html-page-context", index_page)

@@ -1,0 +1,154 @@
+"use strict";
+
+// Rank the pages for a query, and choose the record of each at which its result opens.
+class SearchRanker {
+  static KIND_WEIGHTS = { page: 1, section: 0.9, member: 0.65, parameter: 0.5 };
+  static FIELD_WEIGHTS = { title: 2.4, summary: 1, keywords: 0.7, text: 1.6, code: 0.4 };
+  // These mention everything and explain little.
+  static PAGE_WEIGHTS = { changelog: 0.55, contributing: 0.75, performance: 0.85 };
+  static SYNONYM_WEIGHT = 0.5;
+  static HOME_WEIGHT = 4;
+  static WHOLE_NAME_SCORE = 60;
+  static PART_NAME_SCORE = 22;
+  static STARTING_PAGES = ["quickstart", "guides/index", "api/index"];
+
+  constructor({ pages, vocabulary }) {
+    this.pages = Object.entries(pages).map(([name, records]) => ({
+      name,
+      title: records[0].title,
+      records: records.map((record) => SearchRanker.prepare(record, name)),
+    }));
+    const records = this.pages.flatMap((page) => page.records);
+    const texts = records.flatMap((record) => [...Object.values(record.sources), ...record.aliases]);
+    this.reader = new SearchQueryReader(vocabulary, texts);
+    this.names = Map.groupBy(records.flatMap(SearchRanker.namesOf), (name) => name.key);
+  }
+
+  static prepare(found, pageName) {
+    const { phrase, splitCamelCase } = SearchText;
+    const record = { anchor: "", path: "", text: [], code: "", keywords: "", aliases: [], ...found };
+    const heading = ["page", "section"].includes(record.kind) ? record.title : record.path.split(".").pop();
+    // Addresses are English in every language.
+    const address = record.path ? "" : record.anchor || pageName.split("/").pop();
+    record.sources = record.inherited ? {} : {
+      title: [...new Set([heading, splitCamelCase(heading)])].join(" "),
+      summary: record.text[0] ?? "",
+      keywords: [record.keywords, address, ...record.aliases.map(splitCamelCase)].join(" "),
+      text: record.text.join(" "),
+      code: record.code,
+    };
+    record.fields = Object.entries(record.sources).map(([name, text]) => ({ name, tokens: ` ${phrase(text)} ` }));
+    return record;
+  }
+
+  /** Every tail of a record's dotted name, under our last part and under PyTorch's. */
+  static namesOf(record) {
+    if (!record.path) return [];
+    const owners = record.path.split(".");
+    const own = owners.pop();
+    return [own, ...record.aliases].flatMap((last) =>
+      [...owners, last].map((_, start, parts) => {
+        const written = parts.slice(start).join(".");
+        const isBare = start === owners.length;
+        const repeated = isBare && record.inherited ? 0.1 : 1;
+        const weight = (isBare ? SearchRanker.KIND_WEIGHTS[record.kind] : 1) * (last === own ? 1 : 0.9) * repeated;
+        // A name such as "mean" or "Linear" may be only a word of the sentence.
+        const isPlainWord = /^[a-z]+$/.test(written) || (/^[A-Z][a-z]+$/.test(written) && !record.aliases.length);
+        return { key: SearchText.words(written).join(""), record, weight, isPlainWord, written: last };
+      }),
+    );
+  }
+
+  /** How well a record matches any of the phrases; repeats add less and less, as in BM25. */
+  static strength(record, phrases) {
+    let total = 0;
+    for (const { name, tokens } of record.fields) {
+      const count = phrases.reduce((sum, each) => sum + tokens.split(` ${each} `).length - 1, 0);
+      const damping = name === "title" ? tokens.length / 50 : 0.4 + tokens.length / 900;
+      total += (SearchRanker.FIELD_WEIGHTS[name] * count) / (count + damping);
+    }
+    return total * SearchRanker.KIND_WEIGHTS[record.kind];
+  }
+
+  rarity(pageCount) {
+    return Math.log(1 + (this.pages.length - pageCount + 0.5) / (pageCount + 2));
+  }
+
+  /** Each kind of evidence is a map from records to scores. This one is for phrases in their text. */
+  textEvidence(phrases, weight) {
+    const strengths = this.pages.map((page) =>
+      page.records.map((record) => [record, SearchRanker.strength(record, phrases)]).filter(([, found]) => found),
+    );
+    const rarity = this.rarity(strengths.filter((found) => found.length).length);
+    return new Map(strengths.flat().map(([record, strength]) => [record, weight * rarity * strength]));
+  }
+
+  /** The pages that the vocabulary gives for a concept. Common words say less about what is wanted. */
+  homeEvidence({ pages, parts }, weight) {
+    const holds = (record) => parts.every((part) => record.fields.some(({ tokens }) => tokens.includes(` ${part} `)));
+    const rarity = Math.min(3, this.rarity(this.pages.filter((page) => page.records.some(holds)).length));
+    const homes = pages.map((address) => this.recordAt(address));
+    return new Map(homes.map((record, i) => [record, weight * SearchRanker.HOME_WEIGHT * rarity * 0.8 ** i]));
+  }
+
+  recordAt(address) {
+    const [name, anchor = ""] = address.split("#");
+    const records = this.pages.find((page) => page.name === name)?.records;
+    return records?.find((record) => record.anchor === anchor) ?? records?.[0];
+  }
+
+  nameEvidence(matches) {
+    const scores = new Map();
+    const crowds = Map.groupBy(matches.filter(({ record }) => !record.inherited), ({ key }) => key);
+    for (const { key, record, weight, isPlainWord, share } of matches) {
+      const crowding = (crowds.get(key)?.length ?? 1) ** 0.25;
+      const inPart = isPlainWord ? 0 : (SearchRanker.PART_NAME_SCORE * (0.5 + share)) / crowding;
+      const score = weight * (share === 1 ? SearchRanker.WHOLE_NAME_SCORE : inPart);
+      scores.set(record, Math.max(score, scores.get(record) ?? 0));
+    }
+    return scores;
+  }
+
+  /** Half of a page's score is its best record's, and half is the best that any record does on each count. */
+  static judge(page, evidence) {
+    const totals = page.records.map((record) => evidence.reduce((sum, each) => sum + (each.get(record) ?? 0), 0));
+    const best = Math.max(...totals);
+    const spread = evidence.reduce((sum, each) => sum + Math.max(...page.records.map((r) => each.get(r) ?? 0)), 0);
+    const score = ((best + spread) / 2) * (SearchRanker.PAGE_WEIGHTS[page.name] ?? 1);
+    return { page, record: page.records[totals.indexOf(best)], score };
+  }
+
+  /** The results, best first, and the phrases to highlight in them. */
+  search(query) {
+    const { concepts, terms, names } = this.reader.read(query);
+    const matches = [...names].flatMap(([key, { share }]) => (this.names.get(key) ?? []).map((name) => ({ ...name, share })));
+    const evidence = [this.nameEvidence(matches)];
+    for (const [term, weight] of terms) evidence.push(this.textEvidence([term], weight));
+    for (const concept of concepts) {
+      const weight = concept.isWithinAnother ? 0.25 : 1;
+      evidence.push(this.textEvidence(concept.phrases, weight * SearchRanker.SYNONYM_WEIGHT));
+      evidence.push(this.homeEvidence(concept, weight));
+    }
+    const judged = this.pages.map((page) => SearchRanker.judge(page, evidence)).sort((a, b) => b.score - a.score);
+    const results = judged.filter(({ score }) => score > judged[0].score / 20);
+    const synonyms = concepts.filter((each) => !each.isWithinAnother).flatMap((each) => each.phrases);
+    for (const result of results) {
+      const { record } = result;
+      const named = matches.some((match) => match.record === record) ? [record.path.split(".").pop()] : [];
+      const typed = [...terms.keys(), ...named.map(SearchText.phrase)];
+      const isWorded = SearchRanker.strength(record, typed) > 0 || named.length;
+      result.phrases = isWorded ? typed : [...typed, ...synonyms];
+    }
+    return results;
+  }
+
+  /** For a query with no result: the pages whose titles are least unlike it, then places to start. */
+  suggest(query) {
+    const typed = SearchText.words(query).join("").slice(0, 40);
+    const unlikeness = ({ title }) =>
+      SearchText.distance(typed, title.toLowerCase()) / Math.max(typed.length, title.length);
+    const near = this.pages.filter((page) => unlikeness(page) <= 0.5).sort((a, b) => unlikeness(a) - unlikeness(b));
+    const starts = this.pages.filter((page) => SearchRanker.STARTING_PAGES.includes(page.name));
+    return [...new Set([...near.slice(0, 3), ...starts])];
+  }
+}
