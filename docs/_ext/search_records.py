@@ -18,6 +18,8 @@ _SYMBOLS = {
     **tex2unichar.mathrel,
 }
 _STYLE = re.compile(r"\\(?:math[a-z]+|text[a-z]*|operatorname|left|right)\b|\\[,;! ]")
+_GROUP = r"(\{(?:[^{}]|\{[^{}]*\})*\})"
+_FRACTION = re.compile(rf"\\[td]?frac{_GROUP}{_GROUP}")
 _CODE = nodes.literal_block | nodes.doctest_block
 _UNREAD = addnodes.desc_signature | nodes.Invisible | nodes.math_block | nodes.raw | nodes.rubric
 
@@ -40,7 +42,7 @@ class Record:
 def plain_math(latex: str) -> str:
     """Write an inline formula as text that reads well in an excerpt."""
     text = _STYLE.sub("", latex)
-    text = re.sub(r"\\[td]?frac\{([^{}]*)\}\{([^{}]*)\}", r"{\1}/{\2}", text)
+    text = _FRACTION.sub(r"\1/\2", text)
     text = re.sub(r"\\([A-Za-z]+)", lambda command: _SYMBOLS.get(command[1], command[1]), text)
     text = re.sub(r"\{(\w*)\}", r"\1", text)
     return text.translate(str.maketrans("{}", "()", "\\"))

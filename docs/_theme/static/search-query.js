@@ -4,6 +4,8 @@
 class SearchQueryReader {
   static MAX_WORDS = 40;
   static MAX_NAME_WORDS = 9;
+  // In torch.optim.lr_scheduler.StepLR, only the end says what is wanted.
+  static FOREIGN_MODULES = /\b(?:torch|paddle|optim|lr_scheduler|optax|keras|F)\.(?:[a-z_]+\.)*(?=\w)/g;
 
   /** `texts` is everything that can be found; it tells a typo from a word. */
   constructor(vocabulary, texts) {
@@ -16,15 +18,19 @@ class SearchQueryReader {
       const parts = wordings.map((wording) => wording.split(" ").map(tokensOf));
       return { pages, parts, wordings, phrases: [...new Set(wordings.map(phrase))] };
     });
+    const wordings = this.concepts.flatMap((each) => each.wordings);
+    const known = [...texts, vocabulary.fillers, ...wordings];
+    this.hanText = known.flatMap((text) => text.match(/\p{Script=Han}+/gu) ?? []).join(" ");
+    this.hanTerms = wordings.map(words).filter((term) => term.length > 2 && term.every(SearchText.isHan));
     this.counts = new Map();
-    for (const text of [...texts, vocabulary.fillers, ...this.concepts.flatMap((each) => each.wordings)]) {
+    for (const text of known) {
       for (const word of words(text)) this.counts.set(word, (this.counts.get(word) ?? 0) + 1);
     }
     this.stems = new Set([...this.counts.keys()].map(stem));
   }
 
   isKnown(word) {
-    return SearchText.isHan(word) || this.stems.has(SearchText.stem(word));
+    return this.stems.has(SearchText.stem(word));
   }
 
   /** The words meant by `word`: itself, what it begins, a near miss, or two words run together. */
@@ -47,16 +53,30 @@ class SearchQueryReader {
     return [word];
   }
 
+  /** Replace a character that makes no word with its neighbours, if another there completes a term. */
+  mendHan(word, at, words) {
+    const isFiller = this.fillers.some((filler) => filler.join("") === word);
+    const pairs = [words[at - 1] + word, word + words[at + 1]];
+    if (isFiller || pairs.some((pair) => this.hanText.includes(pair))) return word;
+    for (const term of this.hanTerms) {
+      const wrong = term.findIndex((_, place) => term.every((each, i) => i === place || each === words[at - place + i]));
+      if (wrong >= 0) return term[wrong];
+    }
+    return word;
+  }
+
   mendedWords(query) {
     const { splitCamelCase, words } = SearchText;
-    const typed = query.normalize("NFKC").replace(/[A-Za-z\d]+/g, (name) => {
+    const typed = query.replace(SearchQueryReader.FOREIGN_MODULES, "").replace(/[A-Za-z\d]+/g, (name) => {
       const parts = splitCamelCase(name);
       const lower = name.toLowerCase();
       const isNewName = parts !== name && !this.isKnown(lower) && words(parts).every((part) => this.isKnown(part));
       return isNewName ? parts : name;
     });
     const found = words(typed).slice(0, SearchQueryReader.MAX_WORDS);
-    return found.flatMap((word, i) => this.mend(word, i === found.length - 1));
+    return found.flatMap((word, i) =>
+      SearchText.isHan(word) ? this.mendHan(word, i, found) : this.mend(word, i === found.length - 1),
+    );
   }
 
   /** Each concept with a wording whose parts all occur, in any order, and the tokens that they cover. */
@@ -94,14 +114,15 @@ class SearchQueryReader {
       const last = Math.min(words.length, start + SearchQueryReader.MAX_NAME_WORDS);
       for (let end = start + 1; end <= last; end++) {
         const run = words.slice(start, end);
-        if (size(start, end)) names.set(run.join(""), { words: run, share: size(start, end) / size(0) });
+        const share = size(start, end) / size(0);
+        if (share) names.set(run.join(""), { share, isWhole: run.length === words.length });
       }
     }
     return names;
   }
 
   read(query) {
-    const words = this.mendedWords(query);
+    const words = this.mendedWords(query.normalize("NFKC"));
     const tokens = words.map(SearchText.stem);
     const concepts = this.conceptsIn(tokens);
     const isFiller = tokens.map(() => false);

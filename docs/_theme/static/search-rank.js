@@ -5,7 +5,7 @@ class SearchRanker {
   static KIND_WEIGHTS = { page: 1, section: 0.9, member: 0.65, parameter: 0.5 };
   static FIELD_WEIGHTS = { title: 2.4, summary: 1, keywords: 0.7, text: 1.6, code: 0.4 };
   // These mention everything and explain little.
-  static PAGE_WEIGHTS = { changelog: 0.55, contributing: 0.75, performance: 0.85 };
+  static PAGE_WEIGHTS = { "api/index": 0.5, changelog: 0.55, contributing: 0.75, performance: 0.85 };
   static SYNONYM_WEIGHT = 0.5;
   static HOME_WEIGHT = 4;
   static WHOLE_NAME_SCORE = 60;
@@ -50,11 +50,13 @@ class SearchRanker {
       [...owners, last].map((_, start, parts) => {
         const written = parts.slice(start).join(".");
         const isBare = start === owners.length;
-        const repeated = isBare && record.inherited ? 0.1 : 1;
-        const weight = (isBare ? SearchRanker.KIND_WEIGHTS[record.kind] : 1) * (last === own ? 1 : 0.9) * repeated;
         // A name such as "mean" or "Linear" may be only a word of the sentence.
         const isPlainWord = /^[a-z]+$/.test(written) || (/^[A-Z][a-z]+$/.test(written) && !record.aliases.length);
-        return { key: SearchText.words(written).join(""), record, weight, isPlainWord, written: last };
+        let weight = last === own ? 1 : 0.9;
+        if (isBare) weight *= SearchRanker.KIND_WEIGHTS[record.kind];
+        if (isBare && record.inherited) weight *= 0.1;
+        if (isPlainWord && record.kind === "parameter") weight *= 0.4;
+        return { key: SearchText.words(written).join(""), record, weight, isPlainWord, isBare, last };
       }),
     );
   }
@@ -97,13 +99,16 @@ class SearchRanker {
     return records?.find((record) => record.anchor === anchor) ?? records?.[0];
   }
 
-  nameEvidence(matches) {
+  nameEvidence(matches, query) {
+    const typed = query.normalize("NFKC");
     const scores = new Map();
     const crowds = Map.groupBy(matches.filter(({ record }) => !record.inherited), ({ key }) => key);
-    for (const { key, record, weight, isPlainWord, share } of matches) {
+    for (const { key, record, weight, isPlainWord, isBare, last, share, isWhole } of matches) {
       const crowding = (crowds.get(key)?.length ?? 1) ** 0.25;
-      const inPart = isPlainWord ? 0 : (SearchRanker.PART_NAME_SCORE * (0.5 + share)) / crowding;
-      const score = weight * (share === 1 ? SearchRanker.WHOLE_NAME_SCORE : inPart);
+      const inPart = isPlainWord && share < 1 ? 0 : (SearchRanker.PART_NAME_SCORE * (0.5 + share)) / crowding;
+      // "learning rate" asks about the subject, and "learning_rate" about the parameter.
+      const lacksUnderscore = isBare && last.includes("_") && !typed.includes(last.endsWith("_") ? last : "_");
+      const score = weight * (isWhole ? SearchRanker.WHOLE_NAME_SCORE : inPart) * (lacksUnderscore ? 0.15 : 1);
       scores.set(record, Math.max(score, scores.get(record) ?? 0));
     }
     return scores;
@@ -121,8 +126,8 @@ class SearchRanker {
   /** The results, best first, and the phrases to highlight in them. */
   search(query) {
     const { concepts, terms, names } = this.reader.read(query);
-    const matches = [...names].flatMap(([key, { share }]) => (this.names.get(key) ?? []).map((name) => ({ ...name, share })));
-    const evidence = [this.nameEvidence(matches)];
+    const matches = [...names].flatMap(([key, run]) => (this.names.get(key) ?? []).map((name) => ({ ...name, ...run })));
+    const evidence = [this.nameEvidence(matches, query)];
     for (const [term, weight] of terms) evidence.push(this.textEvidence([term], weight));
     for (const concept of concepts) {
       const weight = concept.isWithinAnother ? 0.25 : 1;
