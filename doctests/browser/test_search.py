@@ -106,12 +106,12 @@ def test_every_page_in_the_vocabulary_exists(page, address):
 @each_language
 def test_a_result_opens_from_disk_at_its_section_with_the_match_marked(page, site, language):
     page.goto((site / language / "api/oarlock.optimizer.SGD.html").as_uri())
-    page.locator(BOX).press_sequentially("OARLOCK_CACHE_DIR")
+    page.locator(BOX).press_sequentially("XDG_CACHE_HOME")
     first = page.locator("#search-panel li").first
-    expect(first.locator("p mark", has_text="OARLOCK_CACHE_DIR")).to_be_visible()
+    expect(first.locator("p mark", has_text="XDG_CACHE_HOME")).to_be_visible()
     first.click()
     page.wait_for_url("**/performance.html#the-compilation-cache")
-    expect(page.locator("main mark", has_text="OARLOCK_CACHE_DIR")).to_be_in_viewport()
+    expect(page.locator("main mark", has_text="XDG_CACHE_HOME")).to_be_in_viewport()
     page.keyboard.press("Escape")
     expect(page.locator("main mark")).to_have_count(0)
 

@@ -18,15 +18,16 @@ class SearchRanker {
       title: records[0].title,
       records: records.map((record) => SearchRanker.prepare(record, name)),
     }));
-    const records = this.pages.flatMap((page) => page.records);
-    const texts = records.flatMap((record) => [...Object.values(record.sources), ...record.aliases]);
+    this.records = this.pages.flatMap((page) => page.records);
+    this.found = new Map();
+    const texts = this.records.flatMap((record) => [...Object.values(record.sources), ...record.aliases]);
     this.reader = new SearchQueryReader(vocabulary, texts);
-    this.names = Map.groupBy(records.flatMap(SearchRanker.namesOf), (name) => name.key);
+    this.names = Map.groupBy(this.records.flatMap(SearchRanker.namesOf), (name) => name.key);
   }
 
   static prepare(found, pageName) {
     const { phrase, splitCamelCase } = SearchText;
-    const record = { anchor: "", path: "", text: [], code: "", keywords: "", aliases: [], ...found };
+    const record = { anchor: "", path: "", text: [], code: "", keywords: "", aliases: [], pageName, ...found };
     const heading = ["page", "section"].includes(record.kind) ? record.title : record.path.split(".").pop();
     // Addresses are English in every language.
     const address = record.path ? "" : record.anchor || pageName.split("/").pop();
@@ -72,23 +73,31 @@ class SearchRanker {
     return total * SearchRanker.KIND_WEIGHTS[record.kind];
   }
 
-  rarity(pageCount) {
+  recordsWith(phrase) {
+    if (!this.found.has(phrase)) {
+      const needle = ` ${phrase} `;
+      this.found.set(phrase, this.records.filter(({ fields }) => fields.some(({ tokens }) => tokens.includes(needle))));
+    }
+    return this.found.get(phrase);
+  }
+
+  /** The inverse document frequency of what these records have in common. */
+  rarity(records) {
+    const pageCount = new Set(records.map((record) => record.pageName)).size;
     return Math.log(1 + (this.pages.length - pageCount + 0.5) / (pageCount + 2));
   }
 
   /** Each kind of evidence is a map from records to scores. This one is for phrases in their text. */
   textEvidence(phrases, weight) {
-    const strengths = this.pages.map((page) =>
-      page.records.map((record) => [record, SearchRanker.strength(record, phrases)]).filter(([, found]) => found),
-    );
-    const rarity = this.rarity(strengths.filter((found) => found.length).length);
-    return new Map(strengths.flat().map(([record, strength]) => [record, weight * rarity * strength]));
+    const records = [...new Set(phrases.flatMap((each) => this.recordsWith(each)))];
+    const rarity = this.rarity(records);
+    return new Map(records.map((record) => [record, weight * rarity * SearchRanker.strength(record, phrases)]));
   }
 
   /** The pages that the vocabulary gives for a concept. Common words say less about what is wanted. */
   homeEvidence({ pages, parts }, weight) {
-    const holds = (record) => parts.every((part) => record.fields.some(({ tokens }) => tokens.includes(` ${part} `)));
-    const rarity = Math.min(3, this.rarity(this.pages.filter((page) => page.records.some(holds)).length));
+    const holders = parts.map((part) => this.recordsWith(part)).reduce((a, b) => a.filter((each) => b.includes(each)));
+    const rarity = Math.min(3, this.rarity(holders));
     const homes = pages.map((address) => this.recordAt(address));
     return new Map(homes.map((record, i) => [record, weight * SearchRanker.HOME_WEIGHT * rarity * 0.8 ** i]));
   }
