@@ -21,7 +21,7 @@ class SearchQueryReader {
     const wordings = this.concepts.flatMap((each) => each.wordings);
     const known = [...texts, vocabulary.fillers, ...wordings];
     this.hanText = known.flatMap((text) => text.match(/\p{Script=Han}+/gu) ?? []).join(" ");
-    this.hanTerms = wordings.map(words).filter((term) => term.length > 2 && term.every(SearchText.isHan));
+    this.hanTerms = wordings.filter((each) => /^(\p{Script=Han}{2,} ?)+$/u.test(each)).map(words);
     this.counts = new Map();
     for (const text of known) {
       for (const word of words(text)) this.counts.set(word, (this.counts.get(word) ?? 0) + 1);
@@ -58,7 +58,9 @@ class SearchQueryReader {
     const isFiller = this.fillers.some((filler) => filler.join("") === word);
     const pairs = [words[at - 1] + word, word + words[at + 1]];
     if (isFiller || pairs.some((pair) => this.hanText.includes(pair))) return word;
-    for (const term of this.hanTerms) {
+    // A character that the site uses is more likely meant, so more of a term must stand around it.
+    const shortest = this.hanText.includes(word) ? 4 : 3;
+    for (const term of this.hanTerms.filter((each) => each.length >= shortest)) {
       const wrong = term.findIndex((_, place) => term.every((each, i) => i === place || each === words[at - place + i]));
       if (wrong >= 0) return term[wrong];
     }

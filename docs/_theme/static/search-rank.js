@@ -55,9 +55,12 @@ class SearchRanker {
         const isPlainWord = /^[a-z]+$/.test(written) || (/^[A-Z][a-z]+$/.test(written) && !record.aliases.length);
         let weight = last === own ? 1 : 0.9;
         if (isBare) weight *= SearchRanker.KIND_WEIGHTS[record.kind];
+        else if (record.kind === "parameter") weight *= 0.95;
         if (isBare && record.inherited) weight *= 0.1;
         if (isPlainWord && record.kind === "parameter") weight *= 0.4;
-        return { key: SearchText.words(written).join(""), record, weight, isPlainWord, isBare, last };
+        // Underscores tell adam_ from Adam, and the parameter learning_rate from the subject.
+        const telltale = written.match(/[a-z]+_\b/)?.[0] ?? (isBare && written.includes("_") ? "_" : "");
+        return { key: SearchText.words(written).join(""), record, weight, isPlainWord, telltale };
       }),
     );
   }
@@ -109,15 +112,13 @@ class SearchRanker {
   }
 
   nameEvidence(matches, query) {
-    const typed = query.normalize("NFKC");
+    const typed = query.normalize("NFKC").toLowerCase();
     const scores = new Map();
     const crowds = Map.groupBy(matches.filter(({ record }) => !record.inherited), ({ key }) => key);
-    for (const { key, record, weight, isPlainWord, isBare, last, share, isWhole } of matches) {
+    for (const { key, record, weight, isPlainWord, telltale, share, isWhole } of matches) {
       const crowding = (crowds.get(key)?.length ?? 1) ** 0.25;
       const inPart = isPlainWord && share < 1 ? 0 : (SearchRanker.PART_NAME_SCORE * (0.5 + share)) / crowding;
-      // "learning rate" asks about the subject, and "learning_rate" about the parameter.
-      const lacksUnderscore = isBare && last.includes("_") && !typed.includes(last.endsWith("_") ? last : "_");
-      const score = weight * (isWhole ? SearchRanker.WHOLE_NAME_SCORE : inPart) * (lacksUnderscore ? 0.15 : 1);
+      const score = weight * (isWhole ? SearchRanker.WHOLE_NAME_SCORE : inPart) * (typed.includes(telltale) ? 1 : 0.15);
       scores.set(record, Math.max(score, scores.get(record) ?? 0));
     }
     return scores;
@@ -129,7 +130,9 @@ class SearchRanker {
     const best = Math.max(...totals);
     const spread = evidence.reduce((sum, each) => sum + Math.max(...page.records.map((r) => each.get(r) ?? 0)), 0);
     const score = ((best + spread) / 2) * (SearchRanker.PAGE_WEIGHTS[page.name] ?? 1);
-    return { page, record: page.records[totals.indexOf(best)], score };
+    // The top of a page touches on all of it, so a part that matches nearly as well is the better place.
+    const fits = totals.with(0, totals[0] * 0.7);
+    return { page, record: page.records[fits.indexOf(Math.max(...fits))], score };
   }
 
   /** The results, best first, and the phrases to highlight in them. */
@@ -144,10 +147,13 @@ class SearchRanker {
       evidence.push(this.homeEvidence(concept, weight));
     }
     const judged = this.pages.map((page) => SearchRanker.judge(page, evidence)).sort((a, b) => b.score - a.score);
-    const results = judged.filter(({ score }) => score > judged[0].score / 20);
+    const results = judged.filter(({ score }) => score > judged[0].score / 40);
     const synonyms = concepts.filter((each) => !each.isWithinAnother).flatMap((each) => each.phrases);
+    const exactNames = matches.filter((name) => name.isWhole).sort((a, b) => b.weight - a.weight);
     for (const result of results) {
-      const { record } = result;
+      const exact = exactNames.find((name) => name.record.pageName === result.page.name);
+      const record = exact?.record ?? result.record;
+      result.record = record;
       const named = matches.some((match) => match.record === record) ? [record.path.split(".").pop()] : [];
       const typed = [...terms.keys(), ...named.map(SearchText.phrase)];
       const isWorded = SearchRanker.strength(record, typed) > 0 || named.length;
