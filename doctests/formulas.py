@@ -9,8 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from doctests import docstrings, latex, public, schedules
+from doctests import docstrings, latex, public, schedules, trees
 from doctests.public import Name
+
+# These print no closed form: they search, iterate on a matrix or follow a metric.
+NOT_EXECUTED = {"LBFGS", "Muon", "ReduceOnPlateau"}
 
 STEPS = 12
 # Ordinary gradients, then those near the root of an epsilon, and near an epsilon itself.
@@ -21,13 +24,29 @@ MATH = re.compile(r"^\.\. math::(.*(?:\n(?: .*)?$)*)", re.MULTILINE)
 _ROLE = re.compile(r":math:`([^`]+)`")
 
 
+def executed(names: list[Name]) -> list[Name]:
+    """Those of the names whose formulas are executed."""
+    return [name for name in names if name.short not in NOT_EXECUTED]
+
+
 def printed(name: Name) -> str:
     """The displayed math of a docstring, as one list of assignments."""
     blocks = MATH.findall(name.docstring)
     return r" \\ ".join(block.strip() for block in blocks)
 
 
-def _symbols(name: Name) -> dict[str, list[str]]:
+def options(name: Name) -> dict[str, str]:
+    """The symbol of each flag or quoted choice on which the formula branches."""
+    found = re.finditer(r"\\mathtt\{(.+?)\}", printed(name))
+    return {option[1].replace("\\", ""): option[0] for option in found}
+
+
+def reads_past_gradients(formula: str) -> bool:
+    """Whether ``g`` is the list of all gradients so far, indexed by step."""
+    return "g_i" in formula
+
+
+def symbols(name: Name) -> dict[str, list[str]]:
     """Each parameter's symbol: the first math in its description, or two for a pair."""
     return {
         entry.name: [latex.symbol(part) for part in role[1].strip("()[]").split(",")]
@@ -36,29 +55,33 @@ def _symbols(name: Name) -> dict[str, list[str]]:
     }
 
 
-def _scope(name: Name, keywords: dict[str, Any]) -> dict[str, Any]:
+def arguments(name: Name, keywords: dict[str, Any]) -> dict[str, Any]:
+    """The keywords and the other parameters' defaults, with zero for None."""
     call = inspect.signature(name.value).bind_partial(**keywords)
     call.apply_defaults()
-    values = {word: 0.0 if value is None else value for word, value in call.arguments.items()}
+    return {word: 0.0 if value is None else value for word, value in call.arguments.items()}
+
+
+def scope_of(name: Name, keywords: dict[str, Any]) -> dict[str, Any]:
+    """The value that a call gives to each symbol of the formula."""
+    values = arguments(name, keywords)
     # An option is a flag, or a quoted choice that is true when it is the one made.
-    choices = {word: word in values.values() for word in re.findall(r'``"(\w+)"``', name.docstring)}
     scope = {
-        rf"\mathtt{{{word}}}".replace("_", r"\_"): value
-        for word, value in (choices | values).items()
+        symbol: values.get(word, word in values.values()) for word, symbol in options(name).items()
     }
-    for word, symbols in _symbols(name).items():
-        scope.update(zip(symbols, values[word] if symbols[1:] else [values[word]], strict=True))
+    for word, parts in symbols(name).items():
+        scope.update(zip(parts, values[word] if parts[1:] else [values[word]], strict=True))
     return scope
 
 
 def schedule_problems(name: Name, formula: str) -> Iterator[str]:
     """Yield the settings and epochs at which the formula misses the scheduler's rate."""
-    for arguments in schedules.ARGUMENTS[name.short]:
-        scope = _scope(name, schedules.keywords(arguments))
-        for epoch, rate in enumerate(schedules.rates(name, arguments)):
+    for line in schedules.lines(name):
+        scope = scope_of(name, schedules.keywords(line))
+        for epoch, rate in enumerate(schedules.rates(name, line)):
             latex.run(formula, now := {**scope, "t": epoch})
             if not abs(now[r"\eta_t"] - rate) <= TOLERANCE * rate:
-                yield f"{arguments}: at epoch {epoch} the code gives {rate}"
+                yield f"{line}: at epoch {epoch} the code gives {rate}"
 
 
 def _unusual(default: Any, index: int) -> Any:
@@ -76,8 +99,8 @@ def settings(name: Name) -> Iterator[dict[str, Any]]:
         word: None if parameter.default is parameter.empty else parameter.default
         for word, parameter in inspect.signature(name.value).parameters.items()
     }
-    unusual = {word: _unusual(defaults[word], i) for i, word in enumerate(_symbols(name))}
-    flags = {word.replace("\\", "") for word in re.findall(r"\\mathtt\{(.+?)\}", printed(name))}
+    unusual = {word: _unusual(defaults[word], i) for i, word in enumerate(symbols(name))}
+    flags = options(name)
     for numbers in ({}, unusual):
         for choice in itertools.product((False, True), repeat=len(flags)):
             yield {
@@ -101,22 +124,24 @@ def _trajectory(name: Name, setting: int, scale: float) -> tuple[np.ndarray, np.
     return gradients, np.array(weights)
 
 
-def _first_state(name: Name, formula: str, scope: dict[str, Any]) -> dict[str, Any]:
+def first_state(name: Name, scope: dict[str, Any]) -> trees.Program:
     """State starts at zero, unless the text says otherwise in the form ``v_0 = 1``."""
-    state = dict.fromkeys(latex.assigned(formula), 0.0)
+    program = [(state, 0.0) for state in sorted(latex.assigned(printed(name)) - {"p", *scope})]
     for role in _ROLE.findall(name.docstring):
         if start := re.fullmatch(r"(\S+)_0 (=.+)", role):
-            latex.run("".join(start.groups()), scope)
-    return state | scope
+            program += latex.parse("".join(start.groups()), scope)
+    return program
 
 
 def update_problems(name: Name, formula: str) -> Iterator[str]:
     """Yield the settings and steps at which the formula misses the optimizer's weights."""
     for (index, keywords), scale in itertools.product(enumerate(settings(name)), SCALES):
         gradients, weights = _trajectory(name, index, scale)
-        scope = _first_state(name, formula, _scope(name, keywords)) | {"p": weights[0]}
+        scope = scope_of(name, keywords) | {"p": weights[0]}
+        trees.run(first_state(name, scope), scope)
         for step, gradient in enumerate(gradients, 1):
-            scope |= {"g": [None, *gradients] if "g_i" in formula else gradient, "t": step}
+            scope["g"] = [None, *gradients] if reads_past_gradients(formula) else gradient
+            scope["t"] = step
             latex.run(formula, scope)
             # The distance moved is compared, since a wrong step is small beside the weight.
             moved, rounding = weights[step] - weights[0], STEPS * np.spacing(weights[step])

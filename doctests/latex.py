@@ -1,16 +1,17 @@
-r"""Evaluate a formula as it is printed, in float64 and element by element.
+r"""Parse a formula, as it is printed, to the trees that the doctests and the browser execute.
 
 A formula is a list of assignments, `x \leftarrow ...` or `x = ...`, separated by `\\`. Whatever
 this reader does not know is an error, so no part of a formula can go unchecked.
 """
 
 import functools
-import operator
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
+from doctests import trees
+from doctests.trees import FormulaError, Program, Tree
 
 _LAYOUT = re.compile(
     r"\\(begin|end)\{aligned\}|\\(left|right|[bB]ig+[lr]?|quad|qquad)(?![a-zA-Z])|(?<!\\)\\[,;:! ]"
@@ -23,45 +24,35 @@ _GREEK = re.compile(
     r"phi|psi|Pi|omega)"
 )
 _ACCENTS = (r"\hat", r"\bar", r"\tilde")
-_COMPARISONS = {
-    "<": operator.lt,
-    ">": operator.gt,
-    "=": operator.eq,
-    r"\le": operator.le,
-    r"\ge": operator.ge,
-    r"\ne": operator.ne,
-}
+_COMPARISONS = {"<": "<", ">": ">", "=": "==", r"\le": "<=", r"\ge": ">=", r"\ne": "!="}
+_JOINTS = {r"\land": "and", r"\lor": "or"}
+_DIVISIONS = {"/": "/", r"\bmod": "%"}
 _FUNCTIONS = {
-    r"\cos": np.cos,
-    r"\exp": np.exp,
-    r"\log": np.log,
-    r"\max": np.maximum,
-    r"\min": np.minimum,
-    r"\operatorname{clip}": np.clip,
-    r"\operatorname{sign}": np.sign,
+    r"\cos": "cos",
+    r"\exp": "exp",
+    r"\log": "log",
+    r"\max": "max",
+    r"\min": "min",
+    r"\operatorname{clip}": "clip",
+    r"\operatorname{sign}": "sign",
 }
 _BRACKETS = {
-    "(": (")", np.float64),
-    "{": ("}", np.float64),
-    "[": ("]", np.float64),  # around a condition, 1 if it holds
-    "|": ("|", np.abs),
-    r"\lvert": (r"\rvert", np.abs),
-    r"\|": (r"\|", np.linalg.norm),
-    r"\lVert": (r"\rVert", np.linalg.norm),
-    r"\lfloor": (r"\rfloor", np.floor),
-    r"\lceil": (r"\rceil", np.ceil),
+    "(": (")", None),
+    "{": ("}", None),
+    "[": ("]", None),  # around a condition, 1 if it holds
+    "|": ("|", "abs"),
+    r"\lvert": (r"\rvert", "abs"),
+    r"\|": (r"\|", "norm"),
+    r"\lVert": (r"\rVert", "norm"),
+    r"\lfloor": (r"\rfloor", "floor"),
+    r"\lceil": (r"\rceil", "ceil"),
 }
-_SERIES = {r"\sum": sum, r"\prod": np.prod}
-_CONSTANTS = {r"\pi": np.pi, r"\text{otherwise}": 1.0}
+_SERIES = {r"\sum": "sum", r"\prod": "product"}
+_CONSTANTS = {r"\pi": math.pi, r"\text{otherwise}": 1.0}
 _ASSIGN = (r"\leftarrow", "=")
 _END = "end of formula"
 
 
-class FormulaError(ValueError):
-    """The formula cannot be read, or uses a symbol that nothing defines."""
-
-
-@functools.cache
 def _tokens(latex: str) -> list[str]:
     return [*_TOKEN.findall(_LAYOUT.sub(" ", latex)), _END]
 
@@ -72,12 +63,19 @@ def _is_letter(token: str) -> bool:
 
 
 class _Reader:
-    """A recursive-descent parser that computes as it reads."""
+    """A recursive-descent parser.
 
-    def __init__(self, latex: str, look_up: Callable[[str], Any]) -> None:
-        self.tokens, self.at = _tokens(latex), 0
-        self.look_up = look_up
-        self.indices: dict[str, int] = {}
+    It is told which symbols are lists and which functions, since ``m_i`` may be an item or a name,
+    and ``f(t)`` a call or a product.
+    """
+
+    def __init__(
+        self, latex: str, lists: tuple[str, ...] = (), functions: tuple[str, ...] = ()
+    ) -> None:
+        self.tokens = _tokens(latex)
+        self.at = 0
+        self.lists = lists
+        self.functions = functions
         self.closers: list[str] = []
 
     @property
@@ -112,38 +110,36 @@ class _Reader:
         letter = self.letter()
         return f"{letter}_{self.group()}" if self.accept("_") else letter
 
-    def condition(self) -> Any:
-        value = self.comparison()
-        while joint := self.accept(r"\land", r"\lor"):
-            value = (np.logical_and if joint == r"\land" else np.logical_or)(
-                value, self.comparison()
-            )
-        return value
+    def condition(self) -> Tree:
+        tree = self.comparison()
+        while joint := self.accept(*_JOINTS):
+            tree = [_JOINTS[joint], tree, self.comparison()]
+        return tree
 
-    def comparison(self) -> Any:
+    def comparison(self) -> Tree:
         if self.accept(r"\lnot"):
-            return np.logical_not(self.comparison())
-        value = self.sum()
+            return ["not", self.comparison()]
+        tree = self.sum()
         sign = self.accept(*_COMPARISONS)
-        return _COMPARISONS[sign](value, self.sum()) if sign else value
+        return [_COMPARISONS[sign], tree, self.sum()] if sign else tree
 
-    def sum(self) -> Any:
-        value = -self.product() if self.accept("-") else self.product()
+    def sum(self) -> Tree:
+        tree = ["negative", self.product()] if self.accept("-") else self.product()
         while sign := self.accept("+", "-"):
-            value = value + self.product() if sign == "+" else value - self.product()
-        return value
+            tree = [sign, tree, self.product()]
+        return tree
 
-    def product(self) -> Any:
-        value = self.power()
+    def product(self) -> Tree:
+        tree = self.power()
         while True:
-            if sign := self.accept("/", r"\bmod"):
-                value = value / self.power() if sign == "/" else value % self.power()
+            if sign := self.accept(*_DIVISIONS):
+                tree = [_DIVISIONS[sign], tree, self.power()]
                 if self.at_factor():
                     raise FormulaError(rf"a {sign} b c is ambiguous: use brackets or \frac")
             elif self.accept(r"\cdot", r"\odot") or self.at_factor():
-                value = value * self.power()
+                tree = ["*", tree, self.power()]
             else:
-                return value
+                return tree
 
     def at_factor(self) -> bool:
         token = self.next
@@ -151,97 +147,93 @@ class _Reader:
         opens = token in (*openers, r"\begin{cases}") or _is_letter(token) or token[0].isdigit()
         return opens and [token] != self.closers[-1:]
 
-    def power(self) -> Any:
-        value = self.factor()
-        return value ** self.script() if self.accept("^") else value
+    def power(self) -> Tree:
+        tree = self.factor()
+        return ["**", tree, self.script()] if self.accept("^") else tree
 
-    def script(self) -> Any:
+    def script(self) -> Tree:
         if self.next[0].isdigit() and len(self.next) > 1:
             raise FormulaError(f"^{self.next} raises its first digit alone: use braces")
         return self.factor()
 
-    def factor(self) -> Any:
+    def factor(self) -> Tree:
         if _is_letter(self.next) or self.next in _ACCENTS:
             return self.variable()
         token = self.take()
         if token in _BRACKETS:
             closer, function = _BRACKETS[token]
             self.closers.append(closer)
-            value = self.condition()
+            tree = self.condition()
             self.take(self.closers.pop())
-            return function(value)
+            return [function, tree] if function else tree
         if token in _FUNCTIONS:
-            return _FUNCTIONS[token](*self.arguments())
+            return [_FUNCTIONS[token], *self.arguments()]
         if token in _SERIES:
-            return np.float64(_SERIES[token](self.terms()))
+            return self.series(_SERIES[token])
         if token == r"\frac":
-            return self.factor() / self.factor()
+            return ["/", self.factor(), self.factor()]
         if token == r"\sqrt":
-            return np.sqrt(self.factor())
+            return ["sqrt", self.factor()]
         if token == r"\begin{cases}":
             return self.cases()
         if token in _CONSTANTS or token[0].isdigit():
-            return np.float64(_CONSTANTS.get(token, token))
+            return float(_CONSTANTS.get(token, token))
         raise FormulaError(f"cannot evaluate {token}")
 
-    def arguments(self) -> list[Any]:
+    def arguments(self) -> list[Tree]:
         self.take("(")
-        values = [self.sum()]
+        found = [self.sum()]
         while self.take(",", ")") == ",":
-            values.append(self.sum())
-        return values
+            found.append(self.sum())
+        return found
 
-    def variable(self) -> Any:
-        start, name = self.at, self.symbol()
-        if name in self.indices:
-            return np.float64(self.indices[name])
-        end, self.at = self.at, start
-        if (letter := self.letter()) != name and isinstance(items := self.look_up(letter), list):
+    def variable(self) -> Tree:
+        if self.next in self.lists:
+            name = self.take()
             self.take("_")
-            return np.float64(items[int(self.factor())])
-        self.at = end
-        value = self.look_up(name)
-        if value is None:
-            raise FormulaError(f"{name} is neither assigned nor the symbol of a parameter")
-        return np.float64(value(*self.arguments()) if callable(value) else value)
+            return ["item", name, self.factor()]
+        name = self.symbol()
+        return ["call", name, *self.arguments()] if name in self.functions else name
 
-    def terms(self) -> list[Any]:
+    def series(self, kind: str) -> Tree:
         r"""Read ``_{i=1}^{n} term``, or ``_i term`` where ``i`` runs over a list."""
         self.take("_")
-        if self.accept("{"):
-            index, _, first, _, _ = (
-                self.take(),
-                self.take("="),
-                self.sum(),
-                self.take("}"),
-                self.take("^"),
-            )
-            values = range(int(first), int(self.script()) + 1)
-        else:
+        if not self.accept("{"):
             index = self.take()
-            lists = (self.look_up(token) for token in self.tokens[self.at :])
-            values = range(len(next(each for each in lists if isinstance(each, list))))
-        start, terms = self.at, []
-        for value in [*values] or [values.start]:  # an empty series is read once, to pass it
-            self.at, self.indices[index] = start, value
-            terms.append(self.product())
-        del self.indices[index]
-        return terms[: len(values)]
+            items = next(token for token in self.tokens[self.at :] if token in self.lists)
+            return [kind, index, 0, ["-", ["length", items], 1], self.product()]
+        index = self.take()
+        self.take("=")
+        first = self.sum()
+        self.take("}")
+        self.take("^")
+        return [kind, index, first, self.script(), self.product()]
 
-    def cases(self) -> Any:
-        values, conditions = [], []
-        while not self.accept(r"\end{cases}"):
-            values.append(self.sum())
-            self.take("&")
-            self.accept(r"\text{if }")
-            conditions.append(np.bool_(self.condition()))
-            self.accept(r"\\")
-        return np.select(conditions, values, np.nan)[()]
+    def cases(self) -> Tree:
+        if self.accept(r"\end{cases}"):
+            return ["undefined"]
+        value = self.sum()
+        self.take("&")
+        self.accept(r"\text{if }")
+        condition = self.condition()
+        self.accept(r"\\")
+        return ["if", condition, value, self.cases()]
+
+    def program(self) -> Program:
+        assignments = []
+        while self.next != _END:
+            name = self.symbol()
+            self.accept("&")
+            self.take(*_ASSIGN)
+            assignments.append((name, self.sum()))
+            if self.next != _END:
+                self.take(r"\\", ",")
+        return assignments
 
 
 def symbol(latex: str) -> str:
     r"""Spell a symbol as :func:`run` does, so that ``\beta_{1}`` and ``\beta_1`` are one."""
-    return _Reader(latex, {}.get).symbol()
+    return _Reader(latex).symbol()
 
 
 def assigned(latex: str) -> set[str]:
@@ -251,15 +243,18 @@ def assigned(latex: str) -> set[str]:
     }
 
 
+@functools.cache
+def _parse(latex: str, lists: tuple[str, ...], functions: tuple[str, ...]) -> Program:
+    return _Reader(latex, lists, functions).program()
+
+
+def parse(latex: str, scope: Mapping[str, Any]) -> Program:
+    """The formula's assignments. ``scope`` shows which symbols are lists or functions."""
+    lists = tuple(name for name, value in scope.items() if isinstance(value, list))
+    functions = tuple(name for name, value in scope.items() if callable(value))
+    return _parse(latex, lists, functions)
+
+
 def run(latex: str, scope: dict[str, Any]) -> None:
     """Carry out the assignments in order, reading and writing ``scope``."""
-    reader = _Reader(latex, scope.get)
-    # Every branch of a `cases` is computed, and one that is not taken may divide by zero.
-    with np.errstate(all="ignore"):
-        while reader.next != _END:
-            name = reader.symbol()
-            reader.accept("&")
-            reader.take(*_ASSIGN)
-            scope[name] = reader.sum()
-            if reader.next != _END:
-                reader.take(r"\\", ",")
+    trees.run(parse(latex, scope), scope)

@@ -1,5 +1,7 @@
 """The arguments with which each scheduler is drawn and its formula is checked."""
 
+import ast
+import doctest
 import inspect
 from typing import Any
 
@@ -7,7 +9,8 @@ from doctests import public
 
 EPOCHS = 100
 
-# The first line of each is drawn; the others reach the rest of its formula.
+# The first line of each is drawn; the others reach the rest of its formula, or offer other
+# functions. A scheduler that is not listed is called as in its docstring's example.
 ARGUMENTS = {
     "CosineAnnealingDecay": [
         "learning_rate=0.1, T_max=100",
@@ -27,14 +30,22 @@ ARGUMENTS = {
     ],
     "ExponentialDecay": ["learning_rate=0.1, gamma=0.96"],
     "InverseTimeDecay": ["learning_rate=0.1, gamma=0.1"],
-    "LambdaDecay": ["learning_rate=0.1, lr_lambda=lambda t: min(1, (100 - t) / 30)"],
+    "LambdaDecay": [
+        "learning_rate=0.1, lr_lambda=lambda t: min(1, (100 - t) / 30)",
+        "learning_rate=0.1, lr_lambda=lambda t: 0.95**t",
+        "learning_rate=0.1, lr_lambda=lambda t: min(t / 10, (100 - t) / 90)",
+    ],
     "LinearLR": [
         "learning_rate=0.1, total_steps=60",
         "learning_rate=0.1, total_steps=60, start_factor=0.9, end_factor=0.2",
     ],
     "LinearWarmup": ["learning_rate=0.1, warmup_steps=20, start_lr=0.01, end_lr=0.1"],
     "MultiStepDecay": ["learning_rate=0.1, milestones=[50, 80], gamma=0.3"],
-    "MultiplicativeDecay": ["learning_rate=0.1, lr_lambda=lambda t: 1 - t / 1000"],
+    "MultiplicativeDecay": [
+        "learning_rate=0.1, lr_lambda=lambda t: 1 - t / 1000",
+        "learning_rate=0.1, lr_lambda=lambda t: 0.95",
+        "learning_rate=0.1, lr_lambda=lambda t: t / (t + 1)",
+    ],
     "NaturalExpDecay": ["learning_rate=0.1, gamma=0.03"],
     "NoamDecay": ["d_model=16, warmup_steps=10", "d_model=64, warmup_steps=9, learning_rate=2.0"],
     "OneCycleLR": [
@@ -49,6 +60,23 @@ ARGUMENTS = {
     "ReduceOnPlateau": ["learning_rate=0.1, factor=0.5, patience=15"],
     "StepDecay": ["learning_rate=0.1, step_size=25, gamma=0.5"],
 }
+
+
+def _example_line(name: public.Name) -> str:
+    examples = doctest.DocTestParser().get_examples(name.docstring)
+    call = next(
+        node
+        for node in ast.walk(ast.parse("".join(each.source for each in examples)))
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(name.short)
+    )
+    named = {keyword.arg: keyword.value for keyword in call.keywords}
+    bound = inspect.signature(name.value).bind(*call.args, **named)
+    return ", ".join(f"{word}={ast.unparse(node)}" for word, node in bound.arguments.items())
+
+
+def lines(name: public.Name) -> list[str]:
+    """The scheduler's lines of arguments."""
+    return ARGUMENTS.get(name.short) or [_example_line(name)]
 
 
 def keywords(arguments: str) -> dict[str, Any]:

@@ -1,18 +1,16 @@
+import json
 import re
 
 import numpy as np
 import pytest
 
-from doctests import formulas, latex, public
+from docs._ext import problems
+from doctests import formulas, latex, public, schedules, trees
 
-# These print no closed form: they search, iterate on a matrix or follow a metric.
-NOT_EXECUTED = {"LBFGS", "Muon", "ReduceOnPlateau"}
 # RMSProp uses its mean gradient only squared, so this one flip changes nothing.
 SAME_MEANING = r"\rho a - (1 - \rho) g"
 
-EXECUTED = [
-    name for name in (*public.optimizers(), *public.schedulers()) if name.short not in NOT_EXECUTED
-]
+EXECUTED = formulas.executed([*public.optimizers(), *public.schedulers()])
 every_formula = pytest.mark.parametrize("name", EXECUTED, ids=lambda name: name.short)
 
 
@@ -73,5 +71,33 @@ def test_latex_is_read_as_mathematics_is(expression, expected):
 
 @pytest.mark.parametrize("expression", ["a + z", r"\tan(a)", "a / a a", "a^12", "(a", "a +", "a_1"])
 def test_an_undefined_symbol_or_unclear_latex_is_refused(expression):
-    with pytest.raises(latex.FormulaError):
+    with pytest.raises(trees.FormulaError):
         value_of(expression, a=3)
+
+
+def test_a_tree_means_the_same_after_a_trip_through_json():
+    scope = {"m": [1, 5, 9], "b": 5}
+    program = latex.parse(r"x = \begin{cases} \sum_i [b \ge m_i] & b > 0 \end{cases}", scope)
+    trees.run(json.loads(json.dumps(program, allow_nan=False)), scope)
+    assert scope["x"] == 2
+
+
+def test_a_python_expression_is_read_as_python_reads_it():
+    source = "-a**2 + min(a, 7 % 4, 2) / 4 - (1 - a) * 2"
+    assert trees.evaluate(trees.from_python(source), {"a": 3}) == eval(source, {"a": 3})
+
+
+def test_a_scheduler_without_a_line_is_called_as_in_its_example(monkeypatch):
+    name = next(each for each in public.schedulers() if each.short == "StepDecay")
+    monkeypatch.delitem(schedules.ARGUMENTS, name.short)
+    assert schedules.lines(name)[0].startswith("learning_rate=")
+    assert not list(formulas.problems(name, formulas.printed(name)))
+
+
+@pytest.mark.parametrize("problem", problems.PROBLEMS, ids=lambda problem: problem.title)
+def test_a_problem_has_the_gradient_of_its_loss_and_its_minima(problem):
+    for x, y in np.random.default_rng(0).normal(size=(10, 2)):
+        # A complex step differentiates without cancellation.
+        slopes = [problem.loss_at(x + 1e-20j, y).imag, problem.loss_at(x, y + 1e-20j).imag]
+        np.testing.assert_allclose(problem.gradient_at(x, y), np.multiply(slopes, 1e20), 1e-12)
+    assert all(problem.loss_at(*point) == 0 for point in problem.minima)

@@ -10,8 +10,9 @@ def svg(width: float, height: float, label: str, parts: Iterable[str]) -> str:
     return f'<svg class="chart" {head}>{"".join(parts)}</svg>'
 
 
-def text(x: float, y: float, words: str, anchor: str = "middle") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(words)}</text>'
+def text(x: float, y: float, words: str, anchor: str = "middle", style: str = "") -> str:
+    place = f'x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"'
+    return f'<text class="{style}" {place}>{escape(words)}</text>'
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,17 @@ class Frame:
         return f'<circle class="{style}" cx="{self.x(x):.1f}" cy="{self.y(y):.1f}" r="3"/>'
 
 
+def curve_frame(values: Sequence[float]) -> Frame:
+    return Frame(46, 30, 340, 140, (0, len(values)), (0, max(values)))
+
+
 def curve(values: Sequence[float], x_label: str, y_label: str) -> str:
     """Plot values against their index, with labelled axes."""
-    frame = Frame(46, 30, 340, 140, (0, len(values)), (0, max(values)))
+    frame = curve_frame(values)
     parts = [text(0, 13, y_label, "start"), text(frame.x(len(values) / 2), 208, x_label)]
     for level in (0, max(values) / 2, max(values)):
         parts.append(frame.line(frame.x_range, (level, level), "grid"))
-        parts.append(text(40, frame.y(level) + 4, f"{level:.2g}", "end"))
+        parts.append(text(40, frame.y(level) + 4, f"{level:.2g}", "end", "level"))
     for index in range(0, len(values) + 1, len(values) // 5):
         parts.append(text(frame.x(index), 188, str(index)))
     return svg(400, 214, y_label, [*parts, frame.line(range(len(values)), values, "data")])

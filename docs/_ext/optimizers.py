@@ -8,16 +8,13 @@ import numpy as np
 from sphinx.application import Sphinx
 
 import oarlock as ol
-from docs._ext import charts
+from docs._ext import problems
 from docs._ext.fragments import Page, add_fragment, figure, gallery, say, table
 from docs._ext.messages import translate
+from docs._ext.problems import FRAME, START, STEPS, VALLEY
 from doctests import docstrings, public
 
-START = (-1.2, 1.6)
-STEPS = 100
 RATES = (1.0, 0.3, 0.1, 0.03, 0.01)
-STEEPNESS = 4
-FRAME = charts.Frame(0, 0, 180, 130, (-2, 2), (-0.9, 2.4))
 
 
 def _step(optimizer: object, weight: object, objective: Callable) -> None:
@@ -29,12 +26,9 @@ def _step(optimizer: object, weight: object, objective: Callable) -> None:
     optimizer.step(*[closure] * ("closure" in inspect.signature(optimizer.step).parameters))
 
 
-def _valley(x: float, y: float) -> tuple[float, np.ndarray]:
-    """Rosenbrock's curved valley, and its gradient."""
-    across = STEEPNESS * (y - x * x)
-    return (1 - x) ** 2 + across * (y - x * x), np.array(
-        [[2 * (x - 1) - 4 * x * across, 2 * across]]
-    )
+def _valley(weight: np.ndarray) -> tuple[float, np.ndarray]:
+    (point,) = weight.tolist()
+    return VALLEY.loss_at(*point), np.array([VALLEY.gradient_at(*point)])
 
 
 def _path(name: public.Name, rate: float) -> np.ndarray:
@@ -43,35 +37,35 @@ def _path(name: public.Name, rate: float) -> np.ndarray:
     optimizer = name.value(learning_rate=rate, parameters=[weight], **one_iteration)
     path = [START]
     while len(path) <= STEPS and np.abs(path[-1]).max() < 10:
-        _step(optimizer, weight, lambda w: _valley(*w[0].tolist()))
+        _step(optimizer, weight, _valley)
         path.append(weight.tolist()[0])
     return np.array(path)
 
 
 @functools.cache
-def _path_card(name: public.Name) -> tuple[str, str]:
+def best_path(name: public.Name) -> tuple[float, np.ndarray]:
+    """The rate that ends lowest in the valley without leaving the picture, and its path."""
     paths = {rate: _path(name, rate) for rate in RATES}
     inside = [rate for rate in RATES if np.abs(paths[rate] - (0, 0.75)).max() < 2]
-    rate = min(inside, key=lambda rate: sum(_valley(*point)[0] for point in paths[rate][-30:]))
-    path = paths[rate]
-    parts = [
-        '<use href="#valley"/>',
-        FRAME.dot(1, 1, "goal"),
-        FRAME.line(*path.T, "data"),
-        FRAME.dot(*path[-1], "end"),
-    ]
-    return charts.svg(
-        180, 130, translate("Path"), parts
-    ), f"<small>\N{GREEK SMALL LETTER ETA} = {rate:g}</small>"
+    rate = min(inside, key=lambda rate: VALLEY.loss_at(*paths[rate][-30:].T).sum())
+    return rate, paths[rate]
+
+
+def draw_path(name: public.Name, style: str = "") -> str:
+    _, path = best_path(name)
+    line = FRAME.line(*path.T, "data")
+    return f'<g class="path {style}">{line}{FRAME.dot(*path[-1], "end")}</g>'
+
+
+def _path_card(name: public.Name) -> tuple[str, str]:
+    rate, _ = best_path(name)
+    picture = problems.picture(translate("Path"), ['<use href="#valley"/>', draw_path(name)])
+    return picture, f"<small>\N{GREEK SMALL LETTER ETA} = {rate:g}</small>"
 
 
 def paths(page: Page) -> str:
-    angle = np.linspace(0, 2 * np.pi, 100)
-    contours = []
-    for radius in (0.4, 0.9, 1.5, 2.2, 3.0, 4.0):
-        x = 1 - radius * np.cos(angle)
-        contours.append(FRAME.line(x, x * x + radius * np.sin(angle) / STEEPNESS**0.5, "grid"))
-    surface = f'<svg class="shared" aria-hidden="true"><g id="valley">{"".join(contours)}</g></svg>'
+    contours = problems.contours(VALLEY)
+    surface = f'<svg class="shared" aria-hidden="true"><g id="valley">{contours}</g></svg>'
     cards = {name: _path_card(name) for name in public.optimizers()}
     caption = say(
         "{steps} steps down Rosenbrock's valley toward the ring, each at the best of {count} "

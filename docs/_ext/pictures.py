@@ -1,6 +1,4 @@
-"""Pictures drawn by the real code: the schedules and the operator's folding."""
-
-from html import escape
+"""Pictures drawn by the real code: the gallery of schedules and the operator's folding."""
 
 import numpy as np
 from sphinx.application import Sphinx
@@ -12,20 +10,10 @@ from docs._ext.messages import translate
 from doctests import public, schedules
 
 
-def schedule(page: Page, short: str) -> str:
-    (name,) = (each for each in public.schedulers() if each.short == short)
-    arguments = schedules.ARGUMENTS[short][0]
-    rates = schedules.rates(name, arguments)
-    caption = f"<code>{escape(arguments)}</code>"
-    if schedules.follows_a_metric(name):
-        caption += " " + say("The metric stops improving at epoch 30.")
-    return figure(charts.curve(rates, translate("Epoch"), translate("Learning rate")), caption)
-
-
 def schedule_gallery(page: Page) -> str:
     label = translate("Learning rate")
     cards = {
-        name: (charts.sketch(schedules.rates(name, schedules.ARGUMENTS[name.short][0]), label), "")
+        name: (charts.sketch(schedules.rates(name, schedules.lines(name)[0]), label), "")
         for name in public.schedulers()
     }
     return gallery(
@@ -76,6 +64,7 @@ def illustrate(
 ) -> None:
     """Put a name's picture after its description, before the first section."""
     pictures = {name.path: f"schedule:: {name.short}" for name in public.schedulers()}
+    pictures |= {name.path: f"descent:: {name.short}" for name in public.optimizers()}
     pictures["oarlock.matmul_with_flatten"] = "folding::"
     if path in pictures:
         at = next(i for i, line in enumerate(lines) if line.startswith("---")) - 1
@@ -83,6 +72,7 @@ def illustrate(
 
 
 def setup(app: Sphinx) -> None:
-    for draw in (schedule, schedule_gallery, folding):
+    app.setup_extension("docs._ext.live")
+    for draw in (schedule_gallery, folding):
         add_fragment(app, draw)
     app.connect("autodoc-process-docstring", illustrate, priority=400)
