@@ -28,6 +28,7 @@ def _menu(attributes: str, entries: list[str]) -> str:
 
 
 def _control(control: Control) -> str:
+    # Without `autocomplete`, the back button would move a field behind the script's back.
     name = f'name="{control.label}" autocomplete="off"'
     if control.kind == "menu":
         field = _menu(name, [escape(stop.code) for stop in control.stops])
@@ -56,13 +57,20 @@ def _run(call: Call, offered: list[Control]) -> dict[str, Any]:
     }
 
 
-def _live(data: dict[str, Any], picture: str, panel: str, code: str, caption: str) -> str:
+def _panel(offered: list[Control]) -> str:
+    return f'<div class="run">{"".join(map(_control, offered))}</div>'
+
+
+def _live(data: dict[str, Any], picture: str, panel: str, code: str, still: str, hint: str) -> str:
+    """A figure whose caption is ``still`` until its script runs, and then ``hint``."""
     text = json.dumps(data, separators=(",", ":"), allow_nan=False)
+    # Single quotes around the JSON spare it an entity for each of its double ones.
     attribute = escape(text, quote=False).replace("'", "&#39;")
     return (
-        f'<figure class="live" data-live=\'{attribute}\'><div class="board"><div>{picture}</div>'
+        f"""<figure class="live" data-live='{attribute}'><div class="board">{picture}"""
         f'<div class="controls when-live">{panel}</div></div><div class="when-live">{code}</div>'
-        f"<figcaption>{caption}</figcaption></figure>"
+        f'<figcaption><span class="when-still">{still}</span>'
+        f'<span class="when-live">{hint}</span></figcaption></figure>'
     )
 
 
@@ -84,10 +92,8 @@ def schedule(page: Page, short: str) -> str:
         "frame": asdict(charts.curve_frame(rates)),
         "runs": [_run(call, offered)],
     }
-    panel = f'<div class="run">{"".join(map(_control, offered))}</div>'
     hint = say("Your browser computes this curve from the formula above.")
-    caption = f'<span class="when-still">{caption}</span><span class="when-live">{hint}</span>'
-    return _live(data, picture, panel, _CODE.format("call"), caption)
+    return _live(data, picture, _panel(offered), _CODE.format("call"), caption, hint)
 
 
 def _problem(problem: problems.Problem) -> dict[str, Any]:
@@ -123,9 +129,8 @@ def _descents(runs: list[dict[str, Any]], paths: str, panel: str, caption: str) 
         '<button class="start when-live"></button></div>'
         '<div class="outcome when-live" role="status"></div>'
     )
-    menu = _menu(
-        'class="problem" autocomplete="off"', [say(each.title) for each in problems.PROBLEMS]
-    )
+    titles = [say(each.title) for each in problems.PROBLEMS]
+    menu = _menu('class="problem" autocomplete="off"', titles)
     panel = f'<label class="control">{say("Loss surface")}{menu}</label>{panel}'
     script = f"<summary>{say('The whole script')}</summary>{_CODE.format('script')}"
     hint = say(
@@ -133,10 +138,8 @@ def _descents(runs: list[dict[str, Any]], paths: str, panel: str, caption: str) 
         "minimum. Drag the starting point, or move it with the arrow keys.",
         steps=problems.STEPS,
     )
-    caption = f'<span class="when-still">{caption}</span><span class="when-live">{hint}</span>'
-    return _live(
-        data, picture, panel, f"{_CODE.format('call')}<details>{script}</details>", caption
-    )
+    code = f"{_CODE.format('call')}<details>{script}</details>"
+    return _live(data, picture, panel, code, caption, hint)
 
 
 def _best_call(name: public.Name) -> Call:
@@ -157,8 +160,7 @@ def descent(page: Page, short: str) -> str:
         picture = problems.picture(translate("Path"), [problems.contours(problems.VALLEY), path])
         return figure(f'<div class="plane">{picture}</div>', caption)
     offered = list(controls(call))
-    panel = f'<div class="run">{"".join(map(_control, offered))}</div>'
-    return _descents([_run(call, offered)], path, panel, caption)
+    return _descents([_run(call, offered)], path, _panel(offered), caption)
 
 
 def comparison(page: Page, shown: str) -> str:
@@ -171,7 +173,8 @@ def comparison(page: Page, shown: str) -> str:
         rate = next(each for each in controls(call) if each.parameter == "learning_rate")
         style = f"color{index % COLORS}" + " dashed" * (index >= COLORS)
         key = f'<span class="key {style}">{name.short}</span>'
-        box = f'<input type="checkbox" class="shown" autocomplete="off"{" checked" * (name in first)}>'
+        checked = " checked" if name in first else ""
+        box = f'<input type="checkbox" class="shown" autocomplete="off"{checked}>'
         runs.append(_run(call, [rate]) | {"style": style})
         rows.append(
             f'<div class="run compared {style}" role="group" aria-label="{name.short}">'

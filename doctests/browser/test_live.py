@@ -58,10 +58,8 @@ def random_figures(page, seed, trials=TRIALS):
         yield read(page)
 
 
-def execute(code):
-    scope = {}
-    with np.errstate(all="ignore"):
-        exec(code, scope)
+def execute(code, **scope):
+    exec(code, scope)
     return scope
 
 
@@ -75,26 +73,24 @@ def check_rates(shown):
     assert np.abs(drawn - rates).max() <= TOLERANCE * max(rates), shown["call"]
 
 
-def errors(path, drawn):
-    """The distance at each step, relative where a path has run far away."""
-    return np.abs(path[: len(drawn)] - drawn).max(1) / np.maximum(1, np.abs(drawn).max(1))
+def agreeing_points(path, other, tolerance=TOLERANCE):
+    """For how many points two paths agree. Beyond a distance of 1 the error is relative."""
+    for count, (point, twin) in enumerate(zip(path, other, strict=False)):
+        if not np.abs(point - twin).max() <= tolerance * max(1, np.abs(point).max()):
+            return count
+    return min(len(path), len(other))
 
 
-def steps_before_chaos(script, name, path, drawn):
-    """How long the package agrees with itself, when its gradients change in their last digits."""
-    steps = len(drawn)
-    for seed in range(3):
-        noise = f"rng = np.random.default_rng({seed})\npaths = {{}}"
-        nudged = script.replace("paths = {}", noise).replace(
-            "gradient(*w)", "gradient(*w * rng.normal(1, 1e-15, 2))"
-        )
-        twin = execute(nudged)["paths"][name]
-        steps = min([steps, *np.flatnonzero(~(errors(twin, path[: len(drawn)]) < TOLERANCE / 100))])
-    return steps
+def points_before_chaos(script, name, path):
+    """For how long the package agrees with itself, when it is disturbed by rounding errors."""
+    nudged = script.replace("gradient(*w)", "gradient(*w * rng.normal(1, 1e-15, 2))")
+    assert nudged != script
+    twins = (execute(nudged, rng=np.random.default_rng(seed))["paths"][name] for seed in range(3))
+    return min(agreeing_points(path, twin, TOLERANCE / 100) for twin in twins)
 
 
 def check_paths(shown):
-    """Hold each path to the shown script, and return the share of each that is not chaotic."""
+    """Hold each path to the shown script, and return the share of each that agrees with it."""
     scope = execute(shown["script"])
     assert list(scope["paths"]) == list(shown["lines"])
     shares = []
@@ -111,16 +107,14 @@ def check_paths(shown):
         for point in drawn:
             scope["opt"].apply_gradients([(w, scope["gradient"](*point))])
             guided.append(w.copy())
-        assert errors(np.array(guided), drawn).max() <= TOLERANCE, shown["script"]
-        assert len(drawn) == len(path) or not np.linalg.norm(guided[-1]) < 1e3, shown["script"]
+        assert agreeing_points(drawn, guided) == len(drawn), shown["script"]
+        assert len(drawn) > problems.STEPS or np.linalg.norm(w) >= 1e3, shown["script"]
 
         # The script as it stands. A chaotic path grows a rounding error beyond any tolerance.
-        close = errors(path, drawn) <= TOLERANCE
-        steps = (
-            len(drawn) if close.all() else steps_before_chaos(shown["script"], name, path, drawn)
-        )
-        assert close[:steps].all(), shown["script"]
-        shares.append(steps / len(drawn))
+        agreeing = agreeing_points(drawn, path)
+        shares.append(agreeing / max(len(drawn), len(path)))
+        if shares[-1] < 1:
+            assert agreeing >= points_before_chaos(shown["script"], name, path), shown["script"]
     return shares
 
 
@@ -189,7 +183,7 @@ def test_a_slider_stops_short_of_a_call_that_is_refused(page, address):
     page.goto(f"{address}en/{WARMUP}")
     page.press("[name=start_lr]", "End")
     page.press("[name=end_lr]", "Home")
-    assert "start_lr=0.08, end_lr=0.1" in read(page)["call"]
+    assert read(page)["call"].split()[-3:-1] == ["start_lr=0.08,", "end_lr=0.1,"]
 
 
 @pytest.mark.parametrize("language", LANGUAGES)

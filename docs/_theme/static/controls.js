@@ -2,7 +2,7 @@
 
 // The controls of one optimizer or scheduler, as values for its formula and as a Python call.
 class Controls {
-  static LINE = 72;
+  static LINE = 80;
 
   constructor(run, element) {
     this.run = run;
@@ -63,6 +63,7 @@ class Controls {
     keywords.push(...others);
     const head = `${variable} = ${this.run.path}(`;
     const line = `${head}${keywords.join(", ")})`;
-    return line.length <= Controls.LINE ? line : `${head}\n    ${keywords.join(", ")}\n)`;
+    if (line.length <= Controls.LINE) return line;
+    return `${head}\n${keywords.map((each) => `    ${each},\n`).join("")})`;
   }
 }

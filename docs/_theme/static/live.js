@@ -5,9 +5,13 @@
   const DIVERGED = 1e3;
   const ARROWS = { ArrowLeft: [-0.1, 0], ArrowRight: [0.1, 0], ArrowUp: [0, 0.1], ArrowDown: [0, -0.1] };
 
-  const brief = (number) => String(Number(number.toPrecision(3)));
   const fill = (text, fields) => text.replace(/\{(\w+)\}/g, (_, name) => fields[name]);
-  const short = (number) => (number && (number < 1e-3 || number >= 1e5) ? Number(brief(number)).toExponential() : brief(number));
+
+  function short(number) {
+    const rounded = Number(number.toPrecision(3));
+    const isExtreme = rounded !== 0 && (rounded < 1e-3 || rounded >= 1e5);
+    return isExtreme ? rounded.toExponential() : String(rounded);
+  }
 
   // Points are drawn in the data's own units, and this maps them to the frame.
   function transform({ left, top, width, height, x_range: [xLow, xHigh], y_range: [yLow, yHigh] }) {
@@ -67,6 +71,8 @@ def descend(opt, w):
     path = [w.copy()]
     for step in range(${steps}):
         opt.apply_gradients([(w, gradient(*w))])
+        if np.linalg.norm(w) >= ${DIVERGED}:
+            break
         path.append(w.copy())
     return np.array(path)
 
@@ -118,8 +124,11 @@ ${runs.join("\n\n")}`;
   function outcome({ name, style }, path, problem, { steps, words }) {
     const [x, y] = path.at(-1);
     const loss = short(Trees.evaluate(problem.loss, { x, y }));
-    const text = fill(path.length > steps ? words.loss : words.diverged, { name, loss, step: path.length });
-    return Object.assign(document.createElement("span"), { className: style ? `key ${style}` : "", textContent: text });
+    const sentence = path.length > steps ? words.loss : words.diverged;
+    const label = document.createElement("span");
+    label.textContent = fill(sentence, { name, loss, step: path.length });
+    if (style) label.className = `key ${style}`;
+    return label;
   }
 
   function descent(figure, data, runs) {
