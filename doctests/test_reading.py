@@ -110,7 +110,7 @@ def test_a_class_that_nothing_recommends_stops_the_build():
 
 @pytest.mark.parametrize("name", public.schedulers(), ids=short)
 def test_a_schedulers_state_does_not_grow_with_the_run(name):
-    scheduler = name.value(**schedules.keywords(schedules.ARGUMENTS[name.short][0]))
+    scheduler = name.value(**schedules.keywords(schedules.lines(name)[0]))
     sizes = []
     for _ in range(schedules.EPOCHS):
         scheduler.step(*[1.0] * schedules.follows_a_metric(name))
