@@ -7,7 +7,7 @@ from bs4 import BeautifulSoup
 
 from docs._ext import problems
 from docs.build import LANGUAGES
-from doctests import formulas, public, schedules
+from doctests import formulas, public, schedules, trees
 from doctests.browser import crawl
 
 TOLERANCE = 1e-9
@@ -263,3 +263,29 @@ def test_a_formula_that_is_not_executed_has_a_still_picture(page, address, short
 def test_a_live_page_is_sound_on_the_narrowest_phone(page, address, path):
     page.set_viewport_size({"width": 320, "height": 640})
     assert not crawl.faults(page, f"{address}en/{path}")
+    for field in page.locator(".start").all():
+        for _ in range(40):
+            field.press("ArrowRight")
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
+
+
+def test_both_evaluators_give_each_operation_the_same_meaning(page, address):
+    page.goto(f"{address}en/{ADAM}")
+    scope = {"a": [2.5, 0, -1.5, 3], "b": [2, 0, 4, 3], "c": 2.25}
+    arrays = {name: np.array(value) for name, value in scope.items()}
+    counts = {"undefined": 0, "norm": 1, "max": 3, "min": 3, "clip": 3, "if": 3}
+    for name, operation in trees.OPERATIONS.items():
+        count = operation.nin if isinstance(operation, np.ufunc) else counts[name]
+        program = [("x", [name, *"abc"[:count]])]
+        drawn = page.evaluate("([program, scope]) => Trees.run(program, scope).x", [program, scope])
+        trees.run(program, arrays)
+        np.testing.assert_allclose(drawn, arrays["x"], rtol=1e-14, err_msg=name)
+
+
+def test_a_restart_falls_on_the_right_epoch_though_logarithms_round(page, address):
+    page.goto(f"{address}en/api/oarlock.optimizer.lr.CosineAnnealingWarmRestarts.html")
+    for factor in range(int(page.get_attribute("[name=T_mult]", "max")) + 1):
+        page.fill("[name=T_mult]", str(factor))
+        for length in range(3):
+            page.fill("[name=T_0]", str(length))
+            check_rates(read(page))

@@ -87,7 +87,7 @@ ${runs.join("\n\n")}`;
     const [yLow, yHigh] = frame.y_range;
     // Odd hundredths are short to print and never zero, where Lamb departs from its formula.
     const snap = (value, low, high) =>
-      (2 * Math.floor(50 * Math.min(Math.max(value, low + 0.05), high - 0.05)) + 1) / 100;
+      (2 * Math.floor(50 * Math.min(Math.max(value, low + 0.15), high - 0.15)) + 1) / 100;
     const moveTo = (x, y) => move([snap(x, xLow, xHigh), snap(y, yLow, yHigh)]);
     const follow = ({ clientX, clientY }) => {
       const box = plane.getBoundingClientRect();
