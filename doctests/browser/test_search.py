@@ -16,6 +16,7 @@ from docs.build import LANGUAGES
 from doctests import public
 
 QUERIES = tomllib.loads((public.ROOT / "locales/search.toml").read_text("utf-8"))
+QUESTIONS = tomllib.loads((public.ROOT / "locales/questions.toml").read_text("utf-8"))
 BOX = "input[name=q]"
 OPTIMIZER = "api/oarlock.optimizer.Optimizer.html#oarlock.optimizer.Optimizer"
 
@@ -61,6 +62,13 @@ def misses(found, answers, places=3):
 def test_the_right_page_is_in_the_first_three(page, address, language):
     answers = QUERIES["both"] | QUERIES[language]
     assert not misses(first_three(page, address, answers, language), answers)
+
+
+@each_language
+def test_an_everyday_question_has_an_answer_in_the_first_three(page, address, language):
+    for query, links in first_three(page, address, QUESTIONS[language], language).items():
+        pages = [urldefrag(link).url for link in links]
+        assert any(fnmatch.filter(pages, each) for each in QUESTIONS[language][query]), query
 
 
 @each_language

@@ -117,7 +117,8 @@ class SearchRanker {
     const crowds = Map.groupBy(matches.filter(({ record }) => !record.inherited), ({ key }) => key);
     for (const { key, record, weight, isPlainWord, telltale, share, isWhole } of matches) {
       const crowding = (crowds.get(key)?.length ?? 1) ** 0.25;
-      const inPart = isPlainWord && share < 1 ? 0 : (SearchRanker.PART_NAME_SCORE * (0.5 + share)) / crowding;
+      // The more else a query says, the less a name in it decides the answer.
+      const inPart = isPlainWord && share < 1 ? 0 : (SearchRanker.PART_NAME_SCORE * 1.5 * share ** 0.8) / crowding;
       const score = weight * (isWhole ? SearchRanker.WHOLE_NAME_SCORE : inPart) * (typed.includes(telltale) ? 1 : 0.15);
       scores.set(record, Math.max(score, scores.get(record) ?? 0));
     }
