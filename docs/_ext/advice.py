@@ -11,7 +11,7 @@ from sphinx.util.osutil import relative_uri
 
 from docs._ext.fragments import Page, add_fragment, say
 from docs._ext.messages import translate
-from docs._ext.optimizers import _state_bytes
+from docs._ext.optimizers import state_bytes
 from doctests import public, tables
 
 OCCASIONS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
@@ -44,7 +44,7 @@ def occasion(name: public.Name) -> str:
 def _memory(name: public.Name) -> str:
     if name in public.schedulers():
         return say("A few numbers, whatever the size of the model or the length of the run.")
-    size = _state_bytes(name)
+    size = state_bytes(name)
     if size.isdecimal():
         return say("{size} bytes of state per float32 weight, with the default options.", size=size)
     return say("The state {growth}.", growth=size)
@@ -82,6 +82,8 @@ def _lines(page: Page, name: public.Name) -> Iterator[str]:
     for row in tables.comparisons(name, "Defaults that differ"):
         calls = {"ours": _code(row.ours), "theirs": _code(row.theirs)}
         text = say("{ours} here, and {theirs} in PyTorch.", **calls)
+        if re.search(r"[( ][a-z_]+[,)]", row.ours + row.theirs):
+            text += " " + say("An argument with no value is required.")
         yield line(say("Defaults that differ"), "porting.html#defaults-that-differ", text)
     for row in tables.comparisons(name, "Rules that differ"):
         yield line(say("Rules that differ"), "porting.html#rules-that-differ", _cell(row.remark))

@@ -108,7 +108,7 @@ def _tile(group: str, label: str) -> str:
 def headline(page: Page) -> str:
     """The median ratio of the main groups, each linked to its rows. It stands on the home page."""
     labels = {
-        "optimizers": say("Optimizer steps"),
+        "optimizers": say("Element-wise optimizers"),
         "matmul": say("Matrix products"),
         "samplers": say("Samplers"),
     }

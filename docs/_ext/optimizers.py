@@ -83,7 +83,7 @@ def _bytes(state: object) -> int:
 
 
 @functools.cache
-def _state_bytes(name: public.Name) -> str:
+def state_bytes(name: public.Name) -> str:
     if _takes(name, "history_size"):
         return say("grows with {option}", option="<code>history_size</code>")
     weight = ol.Parameter(np.ones((32, 32), np.float32))
@@ -94,7 +94,7 @@ def _state_bytes(name: public.Name) -> str:
 
 def _takes(name: public.Name, option: str) -> bool:
     """Whether it has the option, and not in name only. ``lamb_weight_decay`` is a weight decay."""
-    if option == "use_lowprecision_moment" and _state_bytes(name) == "0":
+    if option == "use_lowprecision_moment" and state_bytes(name) == "0":
         return False
     return any(
         entry.name.endswith(option) and not entry.description.startswith("Has no effect")
@@ -114,7 +114,7 @@ def optimizer_table(page: Page) -> str:
     rows = [
         [
             f'<a href="{page.url(name)}"><code>{name.short}</code></a>',
-            _state_bytes(name),
+            state_bytes(name),
             *("\N{CHECK MARK}" * _takes(name, x) for x in options),
         ]
         for name in public.optimizers()
