@@ -75,13 +75,14 @@ class DistributedBatchSampler(BatchSampler):
     shuffle : bool, default False
         True shuffles ``dataset`` anew in each epoch; False reads it in order.
     drop_last : bool, default False
-        True drops the last batch if it is incomplete; False yields it, smaller than the rest.
+        True drops the last batch on every rank if any rank's is incomplete; False yields it,
+        smaller than the rest.
     seed : int, default 0
         The random seed of the shuffle, which must be the same on every rank.
     pad : bool, default True
         True pads the epoch by repeating a few items, different ones in each epoch, so that all
-        ranks get equally many. False suits evaluation: each item comes once, and a rank may get one
-        batch fewer.
+        ranks get equally many. False suits evaluation: unless ``drop_last`` is set, each item comes
+        once, and a rank may get one batch fewer.
 
     Raises
     ------

@@ -214,7 +214,7 @@ class Embedding(Layer):
         Raises
         ------
         TypeError
-            If an id is not an integer.
+            If an id is not a whole number.
         ValueError
             If an id is negative, or is ``num_embeddings`` or more.
 

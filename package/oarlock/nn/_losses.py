@@ -215,7 +215,7 @@ def cross_entropy(
     Raises
     ------
     TypeError
-        If a label is not an integer and ``soft_label`` is False.
+        If a label is not a whole number and ``soft_label`` is False.
     ValueError
         If a label is out of range or the shapes do not fit.
 

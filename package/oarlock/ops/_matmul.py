@@ -221,7 +221,7 @@ def matmul_with_flatten(
     Raises
     ------
     TypeError
-        If neither factor has a float dtype.
+        If the factors' common dtype is not a float type.
     ValueError
         If the columns of ``x`` and the rows of ``y`` differ in number, or if ``x_num_col_dims`` or
         ``y_num_col_dims`` leaves no axis on one side.
@@ -273,7 +273,7 @@ def matmul(
     Raises
     ------
     TypeError
-        If neither factor has a float dtype.
+        If the factors' common dtype is not a float type.
     ValueError
         If a factor is a scalar, the inner lengths differ, or the batch axes do not broadcast.
 

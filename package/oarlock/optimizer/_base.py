@@ -80,8 +80,8 @@ class Optimizer:
     TypeError
         If an argument has the wrong type, or a hyperparameter is unknown or missing.
     ValueError
-        If the learning rate is negative, a group has an unknown key, or two parameters share a
-        name.
+        If the learning rate is negative, a group has an unknown key, or one name is given to two
+        parameters in pairs or dicts.
 
     Examples
     --------
@@ -312,7 +312,8 @@ class Optimizer:
         ValueError
             If ``parameters`` holds one that this optimizer lacks.
         RuntimeError
-            If ``loss`` is PyTorch's or Paddle's and no parameter has a gradient.
+            If ``loss`` has ``stop_gradient=True``, or is PyTorch's or Paddle's and no parameter has
+            a gradient.
 
         Examples
         --------
@@ -379,7 +380,10 @@ class Optimizer:
         TypeError
             If ``loss`` is not a tensor.
         ValueError
-            If no trainable parameter gets a gradient from ``loss``.
+            If ``loss`` has gradients, but none for a parameter that is being trained.
+        RuntimeError
+            If ``loss`` has ``stop_gradient=True``, or is PyTorch's or Paddle's and no parameter has
+            a gradient.
 
         Examples
         --------
@@ -520,7 +524,7 @@ class Optimizer:
 
     @property
     def skipped_steps(self) -> int:
-        """The number of steps that were skipped because a gradient held NaN or Inf.
+        """The number of steps that a clip by norm or a scaler skipped for a NaN or Inf gradient.
 
         Examples
         --------

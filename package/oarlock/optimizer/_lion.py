@@ -18,7 +18,7 @@ class Lion(Optimizer):
             - \eta \operatorname{sign}(\beta_1 m + (1 - \beta_1) g) \\
         m &\leftarrow \beta_2 m + (1 - \beta_2) g
 
-    Every element moves by the full learning rate, so use a smaller one than for AdamW.
+    Every element that moves does so by the full learning rate, so use a smaller one than for AdamW.
 
     Parameters
     ----------

@@ -32,7 +32,7 @@ class Parameter(Tensor):
     ----------
     data : array_like
         A writable array of float64, float32, float16 or bfloat16, in any layout, from NumPy, CuPy
-        or DLPack. A list becomes float32.
+        or DLPack. A list of Python numbers becomes float32.
     name : str, optional
         The name by which checkpoints and callbacks know the parameter.
     learning_rate : float, default 1.0

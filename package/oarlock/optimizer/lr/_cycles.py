@@ -195,7 +195,8 @@ class OneCycleLR(LRScheduler):
         The peak learning rate :math:`\eta`, at least 0.
     total_steps : int
         The length :math:`T` of the cycle, in epochs (calls of ``step()``), at least 1. The last of
-        them has the final learning rate, which is then kept.
+        them has the final learning rate, or the peak if ``phase_pct`` is 1. Later epochs keep the
+        final rate.
     divide_factor : float, default 25.0
         The ratio :math:`d` of the peak learning rate to the initial one, above 0.
     end_learning_rate : float, default 0.0001
