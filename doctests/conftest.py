@@ -19,6 +19,14 @@ def site(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 
 @pytest.fixture(scope="session")
+def articles(site: Path) -> dict[str, dict]:
+    """The main part of every page, by language and path."""
+    from doctests import pages  # it imports the package, so only after the simulator is chosen
+
+    return {language: dict(pages.articles(site / language)) for language in build.LANGUAGES}
+
+
+@pytest.fixture(scope="session")
 def template(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """Every English message, extracted afresh."""
     return build.template(tmp_path_factory.mktemp("template"))

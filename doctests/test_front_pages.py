@@ -8,16 +8,11 @@ from collections import defaultdict
 import pytest
 
 from docs.build import LANGUAGES
-from doctests import pages, public
+from doctests import public
 
 # Headings of one word that mean the same wherever they stand. The catalog has one translation
 # for each message, so a word with two meanings must give way to a phrase on one of its pages.
 ONE_MEANING = {"Case", "Checkpoints", "Command", "Oarlock", "Optimizers", "Schedulers"}
-
-
-@pytest.fixture(scope="module")
-def articles(site):
-    return {language: dict(pages.articles(site / language)) for language in LANGUAGES}
 
 
 def ratio(tag):

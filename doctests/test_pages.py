@@ -13,11 +13,6 @@ from doctests import examples, pages, public
 from oarlock import _docstrings
 
 
-@pytest.fixture(scope="module")
-def articles(site):
-    return {language: dict(pages.articles(site / language)) for language in LANGUAGES}
-
-
 def found_by(check, articles):
     return {page: found for page, article in articles.items() if (found := list(check(article)))}
 

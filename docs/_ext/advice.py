@@ -9,7 +9,7 @@ from pathlib import Path
 from sphinx.application import Sphinx
 from sphinx.util.osutil import relative_uri
 
-from docs._ext.fragments import Page, add_fragment, say
+from docs._ext.fragments import Page, add_fragment, insert_directive, say
 from docs._ext.messages import translate
 from docs._ext.optimizers import state_bytes
 from doctests import public, tables
@@ -97,8 +97,7 @@ def advice(page: Page, path: str) -> str:
 def advise(app: Sphinx, what: str, path: str, value: object, _: object, lines: list[str]) -> None:
     """Put the advice after the description, and so before the picture and the first section."""
     if path in _classes():
-        at = next(i for i, line in enumerate(lines) if line.startswith("---")) - 1
-        lines[at:at] = [f".. advice:: {path}", ""]
+        insert_directive(lines, f"advice:: {path}")
 
 
 def setup(app: Sphinx) -> None:

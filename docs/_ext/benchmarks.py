@@ -90,7 +90,8 @@ def benchmark_machines(page: Page) -> str:
 
 def _ratio(value: float) -> str:
     """Show a ratio with its recorded digits, so that a loss is never rounded to a tie."""
-    return f"{float(f'{value:.3g}'):g}{TIMES}"
+    rounded = float(f"{value:.3g}")  # or 1,230 would show as 1.23e+03
+    return f"{rounded:g}{TIMES}"
 
 
 def _tile(group: str, label: str) -> str:

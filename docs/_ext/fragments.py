@@ -52,6 +52,12 @@ def gallery(page: Page, cards: dict[public.Name, tuple[str, str]], caption: str)
     return figure(f'<div class="gallery">{"".join(links)}</div>', caption)
 
 
+def insert_directive(docstring: list[str], directive: str) -> None:
+    """Put a directive after a docstring's description, before its first section."""
+    at = next(i for i, line in enumerate(docstring) if line.startswith("---")) - 1
+    docstring[at:at] = [f".. {directive}", ""]
+
+
 def add_fragment(app: Sphinx, write: Callable[..., str]) -> None:
     class Fragment(SphinxDirective):
         required_arguments = len(inspect.signature(write).parameters) - 1

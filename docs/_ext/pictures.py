@@ -5,7 +5,7 @@ from sphinx.application import Sphinx
 
 import oarlock as ol
 from docs._ext import charts
-from docs._ext.fragments import Page, add_fragment, figure, gallery, say
+from docs._ext.fragments import Page, add_fragment, figure, gallery, insert_directive, say
 from docs._ext.messages import translate
 from doctests import public, schedules
 
@@ -67,8 +67,7 @@ def illustrate(
     pictures |= {name.path: f"descent:: {name.short}" for name in public.optimizers()}
     pictures["oarlock.matmul_with_flatten"] = "folding::"
     if path in pictures:
-        at = next(i for i, line in enumerate(lines) if line.startswith("---")) - 1
-        lines[at:at] = [f".. {pictures[path]}", ""]
+        insert_directive(lines, pictures[path])
 
 
 def setup(app: Sphinx) -> None:
