@@ -9,7 +9,7 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[1])
     from benchmarks.__main__ import main
-    from oarlock._backend import devices
+    from oarlock._runtime import devices
 
     if devices.simulated():
         sys.exit("the simulator's speed says nothing of a GPU's; unset NUMBA_ENABLE_CUDASIM")

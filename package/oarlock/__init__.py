@@ -10,7 +10,6 @@ from oarlock import optimizer as optimizer
 from oarlock import regularizer as regularizer
 from oarlock import static as static
 from oarlock import testing as testing
-from oarlock._backend.pool import get_num_threads, set_num_threads
 from oarlock._dtypes import bfloat16 as bfloat16
 from oarlock._dtypes import float16 as float16
 from oarlock._dtypes import float32 as float32
@@ -18,6 +17,7 @@ from oarlock._dtypes import float64 as float64
 from oarlock._dtypes import int32 as int32
 from oarlock._dtypes import int64 as int64
 from oarlock._help import help
+from oarlock._runtime.pool import get_num_threads, set_num_threads
 from oarlock.autograd import no_grad
 from oarlock.nn._create import create_parameter
 from oarlock.ops import (

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+#: A NumPy array, or on a GPU a CuPy array, which has the same interface.
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 

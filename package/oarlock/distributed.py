@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import devices
 from oarlock._dtypes import COMPUTE, Array
+from oarlock._runtime import devices
 from oarlock.optimizer import _groups, _holders
 from oarlock.tensor import SparseRows, Tensor
 

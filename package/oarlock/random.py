@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import devices, lazy, streams
+from oarlock._kernels.random import streams
+from oarlock._runtime import devices, lazy
 
 __all__ = ["Generator", "seed"]
 
@@ -197,7 +198,7 @@ def permutation(n: int, generator: GeneratorLike | None = None, place: str = "cp
         return streams.order(stream, n)(0, n)
     if n <= streams.SMALL:
         return devices.move(streams.order(stream, n)(0, n), place)
-    return lazy.backend("shuffle_gpu").permutation(stream, n, place)
+    return lazy.module("_kernels.random.shuffle_gpu").permutation(stream, n, place)
 
 
 def _framework_draw() -> int | None:

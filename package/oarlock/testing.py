@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import devices
 from oarlock._dtypes import COMPUTE, Array, DType, bfloat16, float16, float32, float64
+from oarlock._runtime import devices
 from oarlock.autograd import no_grad
 from oarlock.autograd._walk import trace, walk
 from oarlock.tensor import SparseRows, Tensor

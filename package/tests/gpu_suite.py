@@ -27,7 +27,7 @@ _PYTEST_OPTIONS = ["-q", "--tb=short", "-p", "no:cacheprovider", "--import-mode=
 def describe_machine():
     """Return the versions and the device, or exit saying what is missing."""
     sys.path.insert(0, str(PACKAGE))
-    from oarlock._backend import devices
+    from oarlock._runtime import devices
 
     found = {f"{each.name} {each.version}" for each in importlib.metadata.distributions()}
     versions = sorted(text for text in found if LIBRARIES.fullmatch(text.split()[0]))

@@ -28,7 +28,7 @@ def _queued(call, wait):
 
 
 def _on_our_stream(call):
-    from oarlock._backend import devices
+    from oarlock._runtime import devices
 
     return _queued(call, lambda: devices.fence()())
 

@@ -6,8 +6,9 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from oarlock import _checks, _signals
+from oarlock import _checks
 from oarlock._dtypes import float16
+from oarlock._runtime import signals
 from oarlock.amp import _gradients
 from oarlock.amp._ledger import Ledger
 from oarlock.optimizer import Optimizer
@@ -229,7 +230,7 @@ class GradScaler:
                 "another framework's float16 gradients would vanish if unscaled in place; leave "
                 "unscaling to step(), and clipping to the optimizer's grad_clip"
             )
-        with _signals.deferred():
+        with signals.deferred():
             self._unscaled[optimizer] = _gradients.multiply(stepper, factor)
             self._ledger.use(stepper)
 

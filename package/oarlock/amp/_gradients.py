@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock._backend import devices
+from oarlock._runtime import devices
 from oarlock.optimizer._frameworks import framework_of
 from oarlock.optimizer._holders import cleaned
 from oarlock.optimizer._stepper import Stepper

@@ -7,7 +7,7 @@ from weakref import ref
 import numpy as np
 
 from oarlock import _writes
-from oarlock._backend import devices
+from oarlock._runtime import devices
 from oarlock.autograd import _mode
 from oarlock.autograd._primitive import Primitive, run
 from oarlock.ir import Operation, Program, Type, Value

@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from oarlock._backend import devices
 from oarlock._dtypes import COMPUTE, float32
+from oarlock._runtime import devices
 from oarlock.ir import Signature
 from oarlock.tensor._convert import widen
 

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from oarlock._backend import devices
 from oarlock._dtypes import float32, float64
+from oarlock._runtime import devices
 from oarlock.autograd._primitive import Primitive, like, wide_like
 from oarlock.ir import Dims
 from oarlock.tensor._convert import convert, widen

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks, _writes
-from oarlock._backend import devices
 from oarlock._dtypes import float64
+from oarlock._runtime import devices
 from oarlock.autograd import _witness
 from oarlock.autograd._apply import apply, is_symbolic, settings_of
 from oarlock.autograd._primitive import REST, RESULT, run

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock import _signals
 from oarlock._dtypes import bfloat16
+from oarlock._runtime import signals
 from oarlock.interop import _options
 from oarlock.optimizer import Lamb, Optimizer, _imports
 from oarlock.optimizer._frameworks import TorchHolder
@@ -299,7 +299,7 @@ class TorchOptimizer:
         -2.5
         """
         saved = self._hooked("_optimizer_load_state_dict_pre_hooks", dict(state_dict))
-        with _signals.deferred():
+        with signals.deferred():
             self._agree()
             if "param_groups" in saved:
                 self._load_with_groups(saved)

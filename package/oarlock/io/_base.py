@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from oarlock import _checks, _ranks, random
-from oarlock._backend import streams
+from oarlock._kernels.random import streams
 from oarlock.io._source import Source
 
 #: Indices are made this many at a time: enough to hide Python's cost, and few enough to stay in

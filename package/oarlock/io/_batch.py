@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import streams
 from oarlock._dtypes import Array, int64
+from oarlock._kernels.random import streams
 from oarlock.io import _inputs
 from oarlock.io._base import BLOCK, Pass, Sampler, Seekable, offer_loading
 from oarlock.io._samplers import RandomSampler, SequenceSampler, positions

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks, _ranks
-from oarlock._backend import streams
 from oarlock._dtypes import Array
+from oarlock._kernels.random import streams
 from oarlock.io._base import Pass, Seekable
 from oarlock.io._batch import BatchSampler
 from oarlock.io._samplers import SequenceSampler

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from oarlock._backend import devices
 from oarlock._dtypes import Array, float64, int64, is_real
+from oarlock._runtime import devices
 
 #: A range stays a range, so that a subset of a billion items takes no memory.
 Indices: TypeAlias = Array | range

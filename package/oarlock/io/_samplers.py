@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import lazy, streams
 from oarlock._dtypes import Array, int64
+from oarlock._kernels.random import streams
+from oarlock._runtime import lazy
 from oarlock.io import _inputs
 from oarlock.io._base import Seekable
 from oarlock.io._source import Source
@@ -304,7 +305,7 @@ class WeightedRandomSampler(Seekable):
 
     def _reader(self, stream: bytes, size: int) -> streams.Reader:
         if self.replacement:
-            weighted = lazy.backend("weighted")
+            weighted = lazy.module("_kernels.random.weighted")
             if self._table is None:
                 self._table = weighted.alias_table(self._weights)
             draws: streams.Reader = weighted.draws(stream, size, self._table)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import devices
+from oarlock._runtime import devices
 from oarlock.nn.initializer import Assign
 from oarlock.ops._operands import integers
 from oarlock.ops._random import draw_uniform

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from oarlock import _checks, _signals
-from oarlock._backend import devices
+from oarlock import _checks
+from oarlock._runtime import devices, signals
 from oarlock.nn._create import create_parameter
 from oarlock.tensor import Parameter
 from oarlock.tensor._convert import as_dtype
@@ -382,7 +382,7 @@ class Layer:
             for path, parameter in parameters.items()
             if path in state_dict
         ]
-        with _signals.deferred():
+        with signals.deferred():
             for parameter, array in loaded:
                 parameter._write(..., array)
         return missing, unexpected

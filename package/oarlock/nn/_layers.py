@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from oarlock import _checks
-from oarlock._backend import devices
 from oarlock._dtypes import int64
+from oarlock._runtime import devices
 from oarlock.autograd._apply import apply
 from oarlock.autograd._primitive import Emit, Primitive, like
 from oarlock.nn._activations import relu

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import lazy
 from oarlock._dtypes import COMPUTE, int64
+from oarlock._runtime import lazy
 from oarlock.autograd._apply import apply
 from oarlock.autograd._primitive import Emit, Primitive, like
 from oarlock.ir import Signature
@@ -104,7 +104,7 @@ def _is_small(x: Any, label: Any, reduction: str) -> bool:
 def _entropy(xp: Any, x: Any, label: Any, ignore_index: int, reduction: str) -> Any:
     classes = x.shape[-1]
     if _is_small(x, label, reduction):
-        total, count = lazy.backend("entropy").total(
+        total, count = lazy.module("_kernels.entropy").total(
             np.ascontiguousarray(x), label.ravel(), ignore_index
         )
         if count >= 0:
@@ -122,7 +122,7 @@ def _entropy_grad(xp: Any, g: Any, x: Any, label: Any, ignore_index: int, reduct
     if _is_small(x, label, reduction):
         slopes, mean = np.empty(x.shape, x.dtype), reduction == "mean"
         scores = np.ascontiguousarray(x)
-        lazy.backend("entropy").gradient(
+        lazy.module("_kernels.entropy").gradient(
             scores, label.ravel(), ignore_index, g.item(), mean, slopes
         )
         return slopes

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from oarlock._backend import devices
 from oarlock._dtypes import DType, float64
+from oarlock._runtime import devices
 from oarlock.ir import Dims
 from oarlock.tensor._convert import as_array, convert
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import devices
 from oarlock._dtypes import COMPUTE, DType, float32, float64, int64
+from oarlock._runtime import devices
 from oarlock.autograd._apply import apply
 from oarlock.autograd._primitive import Primitive
 from oarlock.ir import Dims

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import devices
 from oarlock._dtypes import float64
+from oarlock._runtime import devices
 from oarlock.autograd import _mode
 from oarlock.autograd._apply import apply
 from oarlock.autograd._primitive import REST, Emit, Primitive, like

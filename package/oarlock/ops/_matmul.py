@@ -5,8 +5,8 @@ import math
 from typing import Any
 
 from oarlock import _checks
-from oarlock._backend import gemm
 from oarlock._dtypes import COMPUTE, FLOAT_NAMES
+from oarlock._kernels import gemm
 from oarlock.autograd._apply import apply
 from oarlock.autograd._primitive import Emit, Primitive, like
 from oarlock.autograd._sums import SUM_LIKE

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from oarlock import _checks
-from oarlock._backend import devices
+from oarlock._runtime import devices
 from oarlock.autograd._apply import apply, is_symbolic
 from oarlock.autograd._mode import no_grad
 from oarlock.autograd._primitive import Emit, Primitive, like

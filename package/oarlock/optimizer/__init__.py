@@ -1,6 +1,6 @@
 """Optimizers, which update all their parameters in one fused pass."""
 
-from oarlock._backend.engine import Slot
+from oarlock._engine import Slot
 from oarlock.optimizer import functional as functional
 from oarlock.optimizer import lr as lr
 from oarlock.optimizer._adadelta import Adadelta

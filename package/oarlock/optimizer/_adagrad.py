@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from oarlock._backend.engine import Slot
+from oarlock._engine import Slot
 from oarlock.nn.clip import Clip
 from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
 from oarlock.optimizer._declarations import Check, non_negative

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from oarlock._backend.engine import Slot
+from oarlock._engine import Slot
 from oarlock.nn.clip import Clip
 from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
 from oarlock.optimizer._declarations import Check, decay_rate, non_negative

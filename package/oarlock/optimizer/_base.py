@@ -5,9 +5,10 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
-from oarlock import _checks, _signals, autograd
-from oarlock._backend import engine
-from oarlock._backend.engine import Entry, Slot
+from oarlock import _checks, autograd
+from oarlock import _engine as engine
+from oarlock._engine import Entry, Slot
+from oarlock._runtime import signals
 from oarlock.nn.clip import Clip
 from oarlock.optimizer import _checkpoint, _docstrings, _groups, _identity
 from oarlock.optimizer._declarations import Check, Declarations, non_negative
@@ -603,7 +604,7 @@ class Optimizer:
         >>> resumed.get_lr(), list(resumed.state_dict()["state"]["w"])
         (0.1, ['step', 'velocity'])
         """
-        with _signals.deferred():
+        with signals.deferred():
             self._rate = _checkpoint.restore(
                 state_dict, type(self), self._stepper, self._entry, self._rate
             )

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import devices
-from oarlock._backend.engine import Entry, State
 from oarlock._dtypes import COMPUTE, FLOAT_NAMES, float64
+from oarlock._engine import Entry, State
+from oarlock._runtime import devices
 from oarlock.optimizer import _identity, _imports
 from oarlock.optimizer._declarations import step_count
 from oarlock.optimizer._stepper import Describer, Stepper

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import engine
-from oarlock._backend.engine import Entry, Limits, Rule, Slot, State, table
-from oarlock._backend.freezing import frozen
+from oarlock import _engine as engine
+from oarlock._engine import Entry, Limits, Rule, Slot, State, table
+from oarlock._runtime.freezing import frozen
 from oarlock.nn.clip import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
 from oarlock.regularizer import L1Decay, L2Decay, Regularizer
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from oarlock import _engine as engine
 from oarlock import regularizer
-from oarlock._backend import devices, engine, lazy, pool
+from oarlock._runtime import devices, lazy, pool
 from oarlock.optimizer._declarations import non_negative
 from oarlock.tensor import SparseRows
 from oarlock.tensor._tensor import Settings
@@ -64,7 +65,7 @@ class FrameworkHolder:
         self._tensors = parameters
         # A plain tensor that never took gradients is like a bare array: it cannot be frozen.
         self._rows = [(p, not (p.requires_grad or self._is_parameter(p))) for p in parameters]
-        exchange = lazy.backend("exchange")
+        exchange = lazy.module("_runtime.exchange")
         self._views = exchange.Views(library.Tensor, len(parameters))
         self._windows = exchange.Windows(library.Tensor, len(parameters))
         self._settings = [_PLAIN] * len(parameters)
@@ -136,7 +137,7 @@ class TorchHolder(FrameworkHolder):
 
     def __init__(self, parameters: list[Any]) -> None:
         super().__init__(parameters)
-        self._openmp = lazy.backend("openmp")
+        self._openmp = lazy.module("_runtime.openmp")
         self._untraced = self._library._disable_dynamo(_call)
         self._large = sum(parameter.numel() for parameter in parameters) >= _LARGE
 
@@ -156,7 +157,11 @@ class TorchHolder(FrameworkHolder):
     @contextlib.contextmanager
     def gpu_context(place: str) -> Iterator[None]:
         # Memory comes from torch too, which can then count it, and reuse what a step lets go.
-        torch, exchange, device = sys.modules["torch"], lazy.backend("exchange"), int(place[4:])
+        torch, exchange, device = (
+            sys.modules["torch"],
+            lazy.module("_runtime.exchange"),
+            int(place[4:]),
+        )
         allocate = functools.partial(torch.empty, dtype=torch.uint8, device=device)
         stream = torch.cuda.current_stream(device).cuda_stream
         with exchange.in_order(stream, place), exchange.allocating(allocate):
@@ -226,7 +231,7 @@ class PaddleHolder(FrameworkHolder):
     @staticmethod
     def gpu_context(place: str) -> Any:
         stream = sys.modules["paddle"].device.current_stream(place).stream_base.cuda_stream
-        return lazy.backend("exchange").in_order(int(stream), place)
+        return lazy.module("_runtime.exchange").in_order(int(stream), place)
 
     def settings(self) -> list[Settings]:
         seen = [

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._backend import devices
-from oarlock._backend.engine import State
+from oarlock._engine import State
+from oarlock._runtime import devices
 from oarlock.optimizer._declarations import Check, non_negative
 from oarlock.optimizer._holders import identity_of, own_name
 

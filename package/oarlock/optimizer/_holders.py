@@ -5,9 +5,10 @@ import itertools
 from collections.abc import Hashable
 from typing import Any
 
+from oarlock import _engine as engine
 from oarlock import _writes
-from oarlock._backend import devices, engine
 from oarlock._dtypes import COMPUTE, float64
+from oarlock._runtime import devices
 from oarlock.optimizer._frameworks import HOLDERS, PaddleHolder, TorchHolder, framework_of, unpacked
 from oarlock.tensor import Parameter, SparseRows, Tensor
 from oarlock.tensor._convert import as_array, check_range, contents, convert

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import devices
 from oarlock._dtypes import float64
+from oarlock._runtime import devices
 from oarlock.optimizer import _identity
 from oarlock.optimizer._frameworks import framework_of
 from oarlock.optimizer._groups import Member

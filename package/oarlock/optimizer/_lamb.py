@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 from oarlock import _checks
-from oarlock._backend.engine import Slot
+from oarlock._engine import Slot
 from oarlock.nn.clip import Clip
 from oarlock.optimizer._base import Optimizer, Rate, arguments
 from oarlock.optimizer._declarations import Check, callback, decay_rate, non_negative

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from oarlock import _checks
-from oarlock._backend.engine import Entry, Slot
 from oarlock._dtypes import DType
+from oarlock._engine import Entry, Slot
 from oarlock.nn.clip import Clip
 from oarlock.optimizer._adamw import AdamW
 from oarlock.optimizer._base import Optimizer, Rate, arguments

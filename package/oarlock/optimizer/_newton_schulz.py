@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._backend import devices, gemm
 from oarlock._dtypes import DType, bfloat16, float64
+from oarlock._kernels import gemm
+from oarlock._runtime import devices
 
 
 def _add_to_diagonals(squares: Any, value: float) -> Any:

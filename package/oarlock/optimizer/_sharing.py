@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._backend.engine import layout
+from oarlock._runtime import layout
 
 _claims: "weakref.WeakSet[Claim]" = weakref.WeakSet()
 _lock = threading.Lock()

@@ -9,7 +9,8 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from oarlock._backend import devices, engine
+from oarlock import _engine as engine
+from oarlock._runtime import devices
 from oarlock.optimizer import _holders
 from oarlock.optimizer._groups import Member
 from oarlock.optimizer._sharing import Claim

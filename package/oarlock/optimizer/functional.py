@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from oarlock import _writes
-from oarlock._backend import devices, lazy
-from oarlock._backend.engine import layout
-from oarlock._backend.engine.description import Variant
 from oarlock._dtypes import COMPUTE, FLOAT_NAMES, DType, bfloat16, float32, float64
+from oarlock._engine.description import Variant
+from oarlock._runtime import devices, layout, lazy
 from oarlock.optimizer._adam import Adam
 from oarlock.optimizer._adamw import AdamW
 from oarlock.optimizer._declarations import decay_rate, non_negative, step_count
@@ -62,7 +61,7 @@ def _compiled(cls: type[Adam], place: str, penalized: bool, *dtypes: DType | Non
     model = cls(parameters=[np.zeros(0)])
     rule = model._stepper.entries(model._entry)[0].rule
     variant = Variant(rule, grad, param, master is not None, tuple(moments), penalized)
-    return lazy.backend("engine.direct").Update(variant, place)
+    return lazy.module("_engine.direct").Update(variant, place)
 
 
 def _check_apart(arrays: list[Any]) -> None:

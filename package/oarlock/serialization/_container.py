@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._backend import pool
 from oarlock._dtypes import Array, DType, bfloat16
+from oarlock._runtime import pool
 
 VERSION = 1
 MAX_HEADER = 100_000_000  # bytes; other readers of safetensors stop there too

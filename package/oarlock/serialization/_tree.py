@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._backend import devices
 from oarlock._dtypes import Array
+from oarlock._runtime import devices
 from oarlock.serialization._container import METADATA, parsing
 from oarlock.tensor._convert import as_array
 from oarlock.tensor._tensor import Tensor, wrap

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import devices
 from oarlock._dtypes import float64
+from oarlock._runtime import devices
 from oarlock.autograd._apply import is_symbolic, settings_of
 from oarlock.autograd._primitive import run
 from oarlock.ir import Operation, Program, Type

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._backend import devices
 from oarlock._dtypes import COMPUTE, FLOAT_NAMES, DType, float32, float64, is_real
+from oarlock._runtime import devices
 from oarlock.ir import Type, Value
 
 _LARGE = 2**15

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import devices
 from oarlock._dtypes import COMPUTE, FLOAT_NAMES
+from oarlock._runtime import devices
 from oarlock.regularizer import Regularizer
 from oarlock.tensor._convert import as_array
 from oarlock.tensor._tensor import Settings, Tensor

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import devices, lazy
 from oarlock._dtypes import COMPUTE, float32
+from oarlock._runtime import devices, lazy
 from oarlock.tensor._convert import as_array, as_indices, check_range, convert, widen
 
 
@@ -79,7 +79,7 @@ class SparseRows:
             if xp is np:
                 np.add.at(dense, self.rows, values)
             else:  # CuPy's add.at sums in an order that changes from run to run
-                rows, sums = lazy.backend("cuda_rows").coalesce(self.rows, values)
+                rows, sums = lazy.module("_kernels.cuda_rows").coalesce(self.rows, values)
                 dense[rows] = sums
             return devices.mark(convert(dense, self.values.dtype), place)
 

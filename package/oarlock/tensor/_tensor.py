@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias, TypeV
 import numpy as np
 
 from oarlock import _writes
-from oarlock._backend import devices
 from oarlock._dtypes import COMPUTE, Array, DType, float32, float64
+from oarlock._runtime import devices
 from oarlock.ir import UNKNOWN, Operation, Type, Value
 from oarlock.tensor._convert import (
     as_array,

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._backend import cache
-from oarlock._backend.fingerprint import Fingerprint, fingerprint
+from oarlock._runtime import cache
+from oarlock._runtime.fingerprint import Fingerprint, fingerprint
 from tests.processes import python
 
 PROGRAM = """
@@ -67,9 +67,9 @@ def test_a_rule_from_a_module_that_cannot_be_imported_runs_again(tmp_path):
 
 def test_an_edit_to_the_backend_is_seen(tmp_path):
     copy = shutil.copytree(os.path.dirname(ol.__file__), tmp_path / "oarlock")
-    with (copy / "_backend" / "engine" / "element.py").open("a") as file:
+    with (copy / "_engine" / "__init__.py").open("a") as file:
         file.write("# edited\n")
-    program = "from oarlock._backend import cache; print(cache._SOURCES)"
+    program = "from oarlock._runtime import cache; print(cache._SOURCES)"
     assert python("-c", program) == cache._SOURCES
     assert python("-c", program, PYTHONPATH=str(tmp_path)) != cache._SOURCES
 
@@ -150,7 +150,7 @@ def test_an_entry_is_not_written_if_it_is_incomplete_or_the_source_has_changed(
 def test_all_of_our_own_kernels_can_be_stored():
     program = """
 import numpy as np, oarlock as ol
-from oarlock._backend import cache
+from oarlock._runtime import cache
 from tests.optimizer.common import OPTIMIZERS, normal, trained
 made = cache.Entry.__init__
 def noted(self, identity, target):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from oarlock import bfloat16, float16
-from oarlock._backend import codecs
-from oarlock._backend.compiler import kernel
+from oarlock._kernels import codecs
+from oarlock._runtime.compiler import kernel
 from tests.processes import python
 
 CODECS = {

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oarlock as ol
-from oarlock._backend.cache import DiskCache
-from oarlock._backend.engine import cpu_kernels, element, layout
+from oarlock._engine import cpu_kernels, element
+from oarlock._runtime import layout
+from oarlock._runtime.cache import DiskCache
 from tests.optimizer.common import assert_identical, each_optimizer, normal, train
 from tests.processes import python
 

@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oarlock as ol
-from oarlock._backend import gemm, pool
 from oarlock._dtypes import bfloat16, float16, float32
+from oarlock._kernels import gemm
+from oarlock._runtime import pool
 from tests.matrices import FLOATS, HALVES, LAYOUTS, assert_close, assert_exact, integers, normals
 from tests.processes import python
 
@@ -142,7 +143,7 @@ def test_operands_that_do_not_match_are_refused(b):
 
 def test_float32_does_not_import_numba():
     code = (
-        "import sys, numpy; from oarlock._backend import gemm;"
+        "import sys, numpy; from oarlock._kernels import gemm;"
         "x = numpy.ones((2, 2), 'float32'); print(gemm.matmul(x, x).sum(), 'numba' in sys.modules)"
     )
     assert python("-c", code).split() == ["8.0", "False"]
@@ -155,7 +156,7 @@ def test_the_portable_path_passes_the_16_bit_tests(features):
     if features and not get_host_cpu_features().get("avx2"):
         pytest.skip("this processor has no AVX2")
     target = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features}
-    code = "from oarlock._backend.gemm import vectors; print(vectors.HAS_DOT, vectors.LANES)"
+    code = "from oarlock._kernels.gemm import vectors; print(vectors.HAS_DOT, vectors.LANES)"
     assert python("-c", code, **target).split() == ["False", "8"]
     python("-m", "pytest", __file__, "-k", "float16 or random", "-p", "no:cacheprovider", **target)
 

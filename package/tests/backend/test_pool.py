@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._backend import pool
+from oarlock._runtime import pool
 from tests.optimizer.common import assert_identical, normal, train
 from tests.processes import python
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 import oarlock as ol
-from oarlock._backend import cores
+from oarlock._runtime import cores
 from tests.processes import python
 
 SMALL_STACK = """
@@ -92,7 +92,7 @@ def test_a_containers_quota_is_read(groups, files, expected, tmp_path):
 
 def test_a_quota_of_two_cores_on_a_host_with_64_gives_two_threads(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr("oarlock._backend.pool._threads", None)
+    monkeypatch.setattr("oarlock._runtime.pool._threads", None)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     monkeypatch.setattr(cores, "quota", lambda: 2)
     assert ol.get_num_threads() == 2

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._backend import devices
 from oarlock._dtypes import COMPUTE
+from oarlock._runtime import devices
 from tests.optimizer.common import normal, train
 
 put = functools.partial(devices.move, place="gpu")

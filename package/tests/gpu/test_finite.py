@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._backend import devices
+from oarlock._runtime import devices
 from oarlock.optimizer import SGD, AdamW, Lamb, Muon
 from oarlock.optimizer.functional import adamw_
 from tests.gpu.pairs import Pair, each_home, fetch, put

@@ -4,8 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from oarlock._backend import devices, gemm
 from oarlock._dtypes import float32
+from oarlock._kernels import gemm
+from oarlock._runtime import devices
 from tests.matrices import FLOATS, HALVES, LAYOUTS, assert_close, assert_exact, integers, normals
 
 every_float = pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -56,7 +57,7 @@ def test_non_finite_values_stay_in_their_own_row():
 
 
 def test_the_kernel_is_right_at_its_real_block_size():
-    from oarlock._backend.gemm import gpu
+    from oarlock._kernels.gemm import gpu
 
     a, b = integers(gpu.TILE + 1, gpu.TILE + 2, gpu.TILE + 3, float32)
     assert_exact(fetch(gpu.multiply_tiled(put(a), put(b), gpu.TILE)), a, b)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._backend import cuda_launch, devices
+from oarlock._runtime import cuda_launch, devices
 from oarlock.nn import ClipGradByGlobalNorm, ClipGradByNorm
 from oarlock.optimizer import SGD, Adam, AdamW, Lamb, Muon
 from tests.gpu.pairs import SHAPES, Pair, each_home, fetch, put

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._backend import cuda_launch, cuda_rows, devices
-from oarlock._backend.compiler import kernel
-from oarlock._backend.engine import cuda_kernels, cuda_threads
-from oarlock._backend.engine.cuda_threads import row_of
-from oarlock._backend.memory import store
+from oarlock._engine import cuda_kernels, cuda_threads
+from oarlock._engine.cuda_threads import row_of
+from oarlock._kernels import cuda_rows
+from oarlock._runtime import cuda_launch, devices
+from oarlock._runtime.compiler import kernel
+from oarlock._runtime.memory import store
 from tests.gpu.pairs import Pair, assert_near, assert_same_state, fetch, put
 from tests.optimizer.common import assert_identical, normal, train
 
@@ -117,7 +118,7 @@ def test_every_lane_draws_the_noise_of_its_own_index(dtype):
 @pytest.mark.parametrize("width", [1, 12, 1001, CHUNK + 4])
 def test_lazy_rows_may_straddle_chunks(width, monkeypatch):
     if devices.simulated():  # its kernel for summing rows has a test of its own
-        from oarlock._backend.engine import cpu_routes
+        from oarlock._engine import cpu_routes
 
         def coalesce(rows, values):
             return tuple(map(put, cpu_routes.coalesce(fetch(rows), fetch(values), height)))

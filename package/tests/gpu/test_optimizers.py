@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._backend import devices
+from oarlock._runtime import devices
 from oarlock.optimizer import ASGD, SGD, Adam, AdamW, Lamb, Muon
 from tests.gpu.pairs import SHAPES, Pair, assert_near, each_home, fetch, put
 from tests.optimizer.common import (
@@ -162,7 +162,7 @@ def test_the_state_lives_where_it_was_asked_to(offload):
 
 @pytest.mark.parametrize("cls", [AdamW, Lamb, Muon])
 def test_offload_takes_tensors_through_windows_smaller_than_they_are(cls, monkeypatch):
-    from oarlock._backend.engine import offload
+    from oarlock._engine import offload
 
     monkeypatch.setattr(offload, "WINDOW", 1024)
     monkeypatch.setattr(offload, "PIECE", 50)
@@ -171,7 +171,7 @@ def test_offload_takes_tensors_through_windows_smaller_than_they_are(cls, monkey
 
 
 def test_offload_takes_lazy_rows_that_straddle_windows(monkeypatch):
-    from oarlock._backend.engine import offload
+    from oarlock._engine import offload
 
     monkeypatch.setattr(offload, "WINDOW", 256)
     pair = Pair(Adam, shapes=[(7, 23)], lazy_mode=True, offload=True)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._backend import devices, shuffle, streams
+from oarlock._kernels.random import shuffle, streams
+from oarlock._runtime import devices
 from tests.io import reference
 
 
@@ -18,7 +19,7 @@ def test_the_order_is_the_same_as_on_the_cpu(n):
 def test_a_full_grid_writes_each_position_and_nothing_beyond():
     n = 1_000_003
     if devices.simulated():  # run the threads one by one, compiled for the CPU
-        from oarlock._backend.compiler import kernel
+        from oarlock._runtime.compiler import kernel
 
         @kernel
         def grid(address, threads, network):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._backend import devices, transfers
+from oarlock._runtime import devices, transfers
 from oarlock.testing import check_grad, check_output
 from tests.ops.cases import CASES, FLOATS
 

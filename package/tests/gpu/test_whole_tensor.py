@@ -68,7 +68,7 @@ def test_lbfgs_continues_a_cpu_run(dtype, error):
 @each_home
 @pytest.mark.parametrize("limit", [2**28, 200], ids=["one batch", "several"])
 def test_muon_takes_like_matrices_together(limit, offload, monkeypatch):
-    from oarlock._backend.engine import cuda
+    from oarlock._engine import cuda
 
     monkeypatch.setattr(cuda, "BATCH_BYTES", limit)
     shapes = [(3, 4), (4, 3), (3, 4), (5,), (3, 2, 2), (3, 4), (4, 3), (3, 4)]

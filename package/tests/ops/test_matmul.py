@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oarlock as ol
-from oarlock._backend import gemm
+from oarlock._kernels import gemm
 from oarlock.testing import check_grad, check_output
 from tests.ops.cases import FLOATS
 from tests.processes import python

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._backend.fingerprint import fingerprint
+from oarlock._runtime.fingerprint import fingerprint
 from oarlock.optimizer import SGD, Optimizer, Slot
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock import _signals
+from oarlock._runtime import signals
 from oarlock.optimizer import LBFGS, Adam, Muon, lr
 from oarlock.optimizer._newton_schulz import NewtonSchulz
 from oarlock.optimizer._stepper import Stepper
@@ -124,10 +124,10 @@ def test_a_handler_runs_at_once_inside_a_closure_and_does_not_disturb_it(handle)
 def test_a_forked_child_and_a_native_handler_still_get_their_signals():
     program = """
 import faulthandler, os, signal, sys
-from oarlock import _signals
+from oarlock._runtime import signals
 signal.signal(signal.SIGTERM, lambda *_: print("handled", flush=True))
 faulthandler.register(signal.SIGTERM, sys.stdout, chain=True)
-with _signals.deferred():
+with signals.deferred():
     if not os.fork():
         signal.raise_signal(signal.SIGTERM)
         os._exit(0)
@@ -143,7 +143,7 @@ def test_every_deferred_handler_runs_and_is_put_back_though_one_raises(handle):
     handle(signal.SIGTERM, handler := lambda *_: seen.append("term"))
 
     def interrupted():
-        with _signals.deferred():
+        with signals.deferred():
             signal.raise_signal(signal.SIGINT)
             signal.raise_signal(signal.SIGTERM)
             seen.append("body")

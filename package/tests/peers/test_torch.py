@@ -306,7 +306,7 @@ def test_bad_parameters_are_refused(parameters, error, message):
 
 ON_TORCHS_THREADS = """
 import os, torch, oarlock as ol
-from oarlock._backend import pool
+from oarlock._runtime import pool
 
 def stepped(threads):
     ol.set_num_threads(threads)

@@ -10,7 +10,7 @@ import torch
 from torch.optim import lr_scheduler
 
 import oarlock as ol
-from oarlock._backend import engine
+from oarlock import _engine as engine
 from oarlock.interop import TorchOptimizer
 
 TOLERANCE = {"rtol": 1e-13, "atol": 1e-13}

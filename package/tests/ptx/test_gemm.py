@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from oarlock._backend import cuda_launch, devices
 from oarlock._dtypes import float64
+from oarlock._runtime import cuda_launch, devices
 from tests.matrices import FLOATS
 
 
@@ -13,7 +13,7 @@ def test_the_tiled_kernel_compiles_and_sums_in_its_computing_type(dtype, capabil
     cuda = devices.cuda()
     from numba import int64
 
-    from oarlock._backend.gemm import gpu
+    from oarlock._kernels.gemm import gpu
 
     device = SimpleNamespace(compute_capability=capability)
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)

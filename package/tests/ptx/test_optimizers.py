@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._backend import cuda_launch, cuda_rows, devices, engine
-from oarlock._backend.engine import cuda_kernels, element
+from oarlock import _engine as engine
+from oarlock._engine import cuda_kernels, element
+from oarlock._kernels import cuda_rows
+from oarlock._runtime import cuda_launch, devices
 from tests.optimizer.common import each_dtype, each_optimizer
 
 CAPABILITIES = [(8, 0), (9, 0)]

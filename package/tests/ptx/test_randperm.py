@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from oarlock._backend import cuda_launch, devices
+from oarlock._runtime import cuda_launch, devices
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
@@ -12,7 +12,7 @@ def test_the_shuffle_compiles_to_integer_arithmetic_in_registers(capability, mon
 
     device = SimpleNamespace(compute_capability=capability)
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)
-    from oarlock._backend import shuffle_gpu
+    from oarlock._kernels.random import shuffle_gpu
 
     ptx, _ = cuda.compile_ptx(cuda_launch.compilable(shuffle_gpu.fill), (int64,) * 8, cc=capability)
 

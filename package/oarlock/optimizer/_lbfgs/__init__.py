@@ -5,8 +5,9 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from oarlock import _checks, _signals
-from oarlock._backend import devices, engine
+from oarlock import _checks
+from oarlock import _engine as engine
+from oarlock._runtime import devices, signals
 from oarlock.optimizer import _identity
 from oarlock.optimizer._base import Decay, Optimizer, Rate
 from oarlock.optimizer._declarations import non_negative
@@ -195,7 +196,7 @@ class LBFGS(Optimizer):
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         history = master = None
-        with self._stepper.lock, _signals.deferred():
+        with self._stepper.lock, signals.deferred():
             if isinstance(state_dict, Mapping) and "history" in state_dict:
                 _identity.check_kind(state_dict.get("kind"), type(self))
                 state_dict = dict(state_dict)

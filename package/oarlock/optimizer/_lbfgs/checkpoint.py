@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._backend import devices
 from oarlock._dtypes import Array, float64
+from oarlock._runtime import devices
 from oarlock.optimizer._checkpoint import check_keys
 from oarlock.optimizer._lbfgs.history import History
 from oarlock.optimizer._lbfgs.objective import Space

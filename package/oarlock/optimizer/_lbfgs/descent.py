@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock import _signals
+from oarlock._runtime import signals
 from oarlock.optimizer._lbfgs.history import History
 from oarlock.optimizer._lbfgs.objective import Objective, Sample, peak
 from oarlock.optimizer._lbfgs.search import Trial, strong_wolfe
@@ -68,9 +68,9 @@ class Descent:
         if start.loss == math.inf:
             raise NotFinite
         here: Sample | None = start
-        with _signals.deferred() as signals:
+        with signals.deferred() as deferral:
             # A handler may end a closure that is stuck. It may also save, so it sees `master`.
-            objective.around_closure = lambda: signals.lifted(
+            objective.around_closure = lambda: deferral.lifted(
                 lambda: objective.showing(self.master)
             )
             try:

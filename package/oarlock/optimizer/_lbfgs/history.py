@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._backend import devices
 from oarlock._dtypes import Array, DType, float64
+from oarlock._runtime import devices
 
 
 def _solved(upper: Array, vector: Array) -> Array:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock._backend import devices
-from oarlock._backend.engine import Entry
 from oarlock._dtypes import float32, float64
+from oarlock._engine import Entry
+from oarlock._runtime import devices
 from oarlock.optimizer._holders import cleaned
 from oarlock.tensor import SparseRows
 

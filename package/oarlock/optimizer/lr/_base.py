@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock import _checks, _signals
+from oarlock import _checks
+from oarlock._runtime import signals
 from oarlock.optimizer.lr import _arguments
 
 
@@ -245,7 +246,7 @@ class LRScheduler:
                 f"{type(self).__name__} needs {expected}: build the scheduler as it was "
                 "when the state was saved"
             )
-        with _signals.deferred():
+        with signals.deferred():
             attributes = dict(vars(self))
             self._restore(state_dict)
             try:

@@ -1,1 +1,0 @@
-"""Compiled kernels: the only code that imports Numba or touches raw addresses."""

@@ -1,0 +1,38 @@
+"""A product that is known to be symmetric, of which the CPU computes only the upper strips."""
+
+import numpy as np
+
+from oarlock._dtypes import Array
+from oarlock._kernels import gemm
+from oarlock._runtime import devices
+from oarlock._runtime.compiler import kernel
+from oarlock._runtime.memory import load, store
+
+_STRIP = 128
+_BLOCK = 8  # few enough rows to stay cached when they all fall on one set
+
+
+@kernel
+def _place(product: int, size: int, top: int, strip: int, height: int, like: Array) -> None:
+    """Copy a strip into the product, and its mirror image below. NumPy is slow to transpose."""
+    width, kind = size - top, like.dtype.type
+    for row in range(height):
+        for column in range(width):
+            value = load(strip, row * width + column, kind)
+            store(product, (top + row) * size + top + column, value)
+    # Only the last strip is short, and it has no image.
+    for first in range(0, height, _BLOCK):
+        for column in range(height, width):
+            for row in range(first, first + _BLOCK):
+                value = load(strip, row * width + column, kind)
+                store(product, (top + column) * size + top + row, value)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """Return ``a @ b``."""
+    size = len(a)
+    product, like = np.empty((size, size), a.dtype), np.empty(0, f"u{a.itemsize}")
+    for top in range(0, size, _STRIP):
+        strip = gemm.matmul(a[top : top + _STRIP], b[:, top:])
+        _place(devices.address(product), size, top, devices.address(strip), len(strip), like)
+    return product

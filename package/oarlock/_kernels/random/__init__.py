@@ -1,0 +1,1 @@
+"""Random bits, orders and weighted draws."""

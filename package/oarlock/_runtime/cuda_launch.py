@@ -1,0 +1,82 @@
+"""Compiling a kernel for a GPU, and starting it.
+
+Numba makes the machine code, which the disk cache keeps. CuPy loads and launches it, in a small
+part of the time that Numba's own launcher takes. A warm process never imports Numba's CUDA target.
+"""
+
+import functools
+import importlib.metadata
+import sys
+import warnings
+from typing import Any
+
+from oarlock._runtime import cache, devices
+from oarlock._runtime.fingerprint import fingerprint
+
+
+def compilable(function: Any) -> Any:
+    """Return a kernel, having given its module the global ``cuda`` that its code refers to."""
+    if function.__globals__["cuda"] is None:
+        function.__globals__["cuda"] = devices.cuda()
+    return function
+
+
+def signature_of(function: Any) -> str:
+    """Return the signature, for Numba, of a kernel whose arguments are annotated int or float."""
+    kinds = [kind for name, kind in function.__annotations__.items() if name != "return"]
+    return f"void({', '.join(f'{kind.__name__}64' for kind in kinds)})"
+
+
+def _compiled(function: Any, device: int) -> bytes:
+    """Return the name of a kernel's entry point, a zero byte, and its cubin."""
+    cuda = devices.cuda()
+    with cuda.gpus[device]:
+        (kernel,) = cuda.jit(signature_of(function))(compilable(function)).overloads.values()
+        return b"%s\0%s" % (kernel.entry_name.encode(), bytes(kernel.library.get_cubin().code))
+
+
+@functools.cache
+def _loaded(function: Any, device: int) -> Any:
+    """Return CuPy's function for a kernel on the current device, which is ``device``."""
+    cuda = devices._cupy().cuda
+    capability, driver = cuda.Device(device).compute_capability, cuda.runtime.driverGetVersion()
+    target = capability, driver, importlib.metadata.version("numba-cuda")
+    entry = cache.Entry(fingerprint(function), target)
+    payload = entry.read()
+    if payload is None:
+        payload = _compiled(function, device)
+        entry.write(payload)
+    name, _, cubin = payload.partition(b"\0")
+    module = cuda.function.Module()
+    module.load(cubin)
+    return module.get_function(name.decode())
+
+
+def prepare(function: Any) -> None:
+    """Get a kernel ready on the current device, so that compiling cannot fail inside a step."""
+    if not devices.simulated():
+        _loaded(function, devices._cupy().cuda.runtime.getDevice())
+
+
+def _simulate(function: Any, blocks: int, threads: Any, arguments: tuple[Any, ...]) -> None:
+    kernel = devices.cuda().jit(compilable(function))
+    # The simulator spins while its threads wait for the GIL, so let it go sooner.
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    try:
+        # Its threads compute with NumPy's scalars, which warn of an overflow where a GPU does not.
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            kernel[blocks, threads](*arguments)
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def launch(function: Any, blocks: int, threads: tuple[int, ...], *arguments: int | float) -> None:
+    """Start a kernel on the current device and stream, without waiting for it.
+
+    Each argument must have the type, int or float, that the kernel's annotation gives it.
+    """
+    if devices.simulated():
+        _simulate(function, blocks, threads, arguments)
+    else:
+        _loaded(function, devices._cupy().cuda.runtime.getDevice())((blocks,), threads, arguments)

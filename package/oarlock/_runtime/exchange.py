@@ -1,0 +1,262 @@
+"""Arrays over other frameworks' tensors, kept up to date through DLPack's C exchange table.
+
+Exporting a tensor in Python takes longer than updating a small one. So each position keeps its
+array, and native code compares the tensor that is there now with the last one.
+"""
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from oarlock._dtypes import DType, bfloat16, float16, float32, float64
+from oarlock._runtime import devices
+from oarlock._runtime.compiler import kernel, scalar
+from oarlock._runtime.memory import call, load, stack, store
+
+_MAX_RANK = 8
+#: The first three words are those of a DLTensor.
+_RECORD = np.dtype(
+    [
+        ("data", np.int64),
+        ("device", np.int32, 2),
+        ("rank", np.int32),
+        ("type", np.uint8, 4),
+        ("shape", np.int64, _MAX_RANK),
+        ("strides", np.int64, _MAX_RANK),
+        ("state", np.int64),
+    ]
+)
+_RECORD_BYTES = _RECORD.itemsize
+_DATA, _DEVICE, _KIND, _SHAPE, _STRIDES, _OFFSET = range(6)  # words of a DLTensor
+_STATE = _SHAPE + 2 * _MAX_RANK
+# When its tensor moves, a fresh array is made anew, a movable one is pointed there, and a
+# following one needs nothing.
+_STALE, _UNREADABLE, _FRESH, _MOVABLE, _FOLLOWING = range(5)
+_DESCRIBE = 5  # a word of DLPackExchangeAPI
+_CUDA = 2
+_DTYPES = {(2, 16): float16, (2, 32): float32, (2, 64): float64, (4, 16): bfloat16}
+_ARRAY_DATA = object.__basicsize__ // 8
+_NONE = id(None)
+
+_int = types.int64
+_item = types.ExternalFunction("PyList_GetItem", _int(_int, _int))
+_set_item = types.ExternalFunction("PyList_SetItem", types.int32(_int, _int, _int))
+_keep = types.ExternalFunction("Py_IncRef", types.void(_int))
+_failed = types.ExternalFunction("PyErr_Occurred", _int())
+_forgive = types.ExternalFunction("PyErr_Clear", types.void())
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _describer(kind: type) -> int:
+    """Return the C function that fills a DLTensor from a tensor, or 0 if its type offers none."""
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if capsule is None:
+        return 0
+    table = _capsule_pointer(capsule, b"dlpack_exchange_api")
+    if ctypes.c_uint32.from_address(table).value != 1:
+        return 0
+    return ctypes.c_int64.from_address(table + 8 * _DESCRIBE).value
+
+
+@scalar
+def _copied(source: int, target: int, count: int) -> bool:
+    """Copy words, and say whether any changed."""
+    differences = 0
+    for index in range(count):
+        word = load(source, index, np.int64)
+        differences |= word ^ load(target, index, np.int64)
+        store(target, index, word)
+    return differences != 0
+
+
+@scalar
+def _noted(described: int, record: int, array: int) -> int:
+    """Bring a record up to date, and return what state its array is in."""
+    rank, strides = load(described, 2 * _KIND, np.int32), load(described, _STRIDES, np.int64)
+    data = load(described, _DATA, np.int64)
+    if not data or rank > _MAX_RANK or (rank and not strides):
+        return _UNREADABLE
+    data += load(described, _OFFSET, np.int64)
+    state: int = load(record, _STATE, np.int64)
+    changed = _copied(described + 8 * _DEVICE, record + 8 * _DEVICE, 2)
+    changed |= _copied(load(described, _SHAPE, np.int64), record + 8 * _SHAPE, rank)
+    changed |= _copied(strides, record + 8 * (_SHAPE + _MAX_RANK), rank)
+    moved = data != load(record, _DATA, np.int64)
+    store(record, _DATA, data)
+    if changed or state < _FRESH or (moved and state == _FRESH):
+        return _STALE
+    if moved and state == _MOVABLE:
+        store(array, _ARRAY_DATA, data)
+    return state
+
+
+@kernel(nogil=False, _nrt=False)  # type: ignore[untyped-decorator]
+def _swap(
+    describe: int, kind: int, records: int, count: int, items: int, arrays: int, none: int
+) -> int:
+    """Replace each tensor in a list by its array, and count those that have no fresh one."""
+    described, left = stack(64), 0
+    for index in range(count):
+        item, array, state = _item(items, index), _item(arrays, index), _UNREADABLE
+        if item == none:
+            continue
+        record = records + index * _RECORD_BYTES
+        if describe and (not kind or load(item, _ARRAY_DATA - 1, np.int64) == kind):
+            call(describe, (item, described))
+            if _failed():
+                _forgive()
+            else:
+                state = _noted(described, record, array)
+        store(record, _STATE, np.int64(state))
+        if state < _FRESH:
+            left += 1
+        else:
+            _keep(array)
+            _set_item(items, index, array)
+    return left
+
+
+class _Pointer(ctypes.Structure):
+    """The start of a record, under the names that CuPy's pointers have."""
+
+    _fields_ = (("ptr", ctypes.c_int64), ("kind", ctypes.c_int32), ("device_id", ctypes.c_int32))
+
+
+class DeviceWindow:
+    """What a step reads of a GPU array, with a record's latest address.
+
+    It spares making a CuPy array, which takes 12 us, each time that a gradient moves.
+    """
+
+    __slots__ = ("addresses", "data", "dtype", "shape", "strides")
+
+    def __init__(self, records: Any, index: int, dtype: DType, shape: Any, strides: Any) -> None:
+        self.data = _Pointer.from_buffer(records[index : index + 1].view(np.uint8))
+        #: The latest address at every position of the list, for reading them all at once.
+        self.addresses = records["data"]
+        self.dtype = dtype
+        self.shape = shape
+        self.strides = strides
+
+    def array(self) -> Any:
+        """Return a CuPy array that does not own the memory."""
+        cupy, axes = devices._cupy(), zip(self.shape, self.strides, strict=True)
+        size = self.dtype.itemsize + sum((length - 1) * stride for length, stride in axes)
+        memory = cupy.cuda.UnownedMemory(self.data.ptr, size, None, self.data.device_id)
+        return cupy.ndarray(
+            self.shape, self.dtype, cupy.cuda.MemoryPointer(memory, 0), self.strides
+        )
+
+
+def _window(records: Any, index: int) -> Any:
+    """Return an array that does not own the memory that a record describes, if there can be one."""
+    record = records[index]
+    dtype, rank = _DTYPES.get(tuple(record["type"][:2].tolist())), record["rank"]
+    data, shape = int(record["data"]), tuple(record["shape"][:rank].tolist())
+    device = record["device"][0]
+    if dtype is None or not all(shape):
+        return None
+    strides = tuple((record["strides"][:rank] * dtype.itemsize).tolist())
+    if device in devices._DLPACK_HOST:
+        interface = {"data": (data, True), "shape": shape, "strides": strides, "version": 3}
+        interface["typestr"] = f"=u{dtype.itemsize}"
+        return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
+    if device != _CUDA:
+        return None
+    return DeviceWindow(records, index, dtype, shape, strides)
+
+
+class _Positions:
+    def __init__(self, kind: type, count: int) -> None:
+        self._describe = _describer(kind)
+        self._records = np.zeros(count, _RECORD)
+        self._states = self._records["state"]
+        self._address = self._records.ctypes.data
+        self._arrays: list[Any] = [None] * count
+
+    def _swap(self, items: list[Any], kind: int) -> list[int]:
+        """Put the fresh arrays into a list, and return the positions that have none."""
+        count = len(self._arrays)
+        assert len(items) == count
+        if not _swap(
+            self._describe, kind, self._address, count, id(items), id(self._arrays), _NONE
+        ):
+            return []
+        return [i for i in np.flatnonzero(self._states < _FRESH).tolist() if items[i] is not None]
+
+
+class Views(_Positions):
+    """Arrays that keep the memory of their tensors alive."""
+
+    def of(self, tensors: list[Any]) -> list[Any]:
+        """Return the array of each tensor, which must be of the framework's type."""
+        items = tensors.copy()
+        for index in self._swap(items, 0):
+            new, old = devices.adopt(items[index]), self._arrays[index]
+            if not new.size and old is not None and old.shape == new.shape:
+                new = old  # an empty tensor gets another address at each export
+            items[index] = self._arrays[index] = new
+            if self._states[index] == _STALE:
+                self._states[index] = _FRESH
+        return items
+
+
+class Windows(_Positions):
+    """Arrays that own nothing, so that a tensor is freed as soon as its framework lets go."""
+
+    def __init__(self, kind: type, count: int) -> None:
+        super().__init__(kind, count)
+        self._kind = kind
+
+    def of(self, objects: list[Any]) -> list[Any]:
+        """Return the list with an array for each plain dense float tensor.
+
+        The arrays last until the next call, and only while the caller holds the tensors.
+        """
+        items = objects.copy()
+        for index in self._swap(items, id(self._kind)):
+            window = _window(self._records, index) if self._states[index] == _STALE else None
+            if window is not None:
+                items[index] = self._arrays[index] = window
+                self._states[index] = _MOVABLE if isinstance(window, np.ndarray) else _FOLLOWING
+        return items
+
+
+@contextlib.contextmanager
+def in_order(stream: int, place: str) -> Iterator[None]:
+    """Put the GPU work of a block after all that is on a stream, and before all that follows."""
+    cuda = devices._cupy().cuda
+    with devices.using(place):
+        devices.refuse_capture(stream)
+        ours = cuda.get_current_stream()
+        if ours.ptr == stream:
+            yield
+            return
+        event = cuda.Event(disable_timing=True)
+        cuda.runtime.eventRecord(event.ptr, stream)
+        ours.wait_event(event)
+        try:
+            yield
+        finally:
+            ours.record(event)
+            cuda.runtime.streamWaitEvent(stream, event.ptr)
+
+
+def allocating(allocate: Callable[[int], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which GPU memory comes from a function that makes a tensor of bytes."""
+    cuda = devices._cupy().cuda
+
+    def allocator(size: int) -> Any:
+        tensor = allocate(size)
+        memory = cuda.UnownedMemory(tensor.data_ptr(), size, tensor, cuda.runtime.getDevice())
+        return cuda.MemoryPointer(memory, 0)
+
+    context: contextlib.AbstractContextManager[Any] = cuda.using_allocator(allocator)
+    return context

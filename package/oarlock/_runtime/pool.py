@@ -1,0 +1,115 @@
+"""The process's one pool of CPU threads, started by the first job that is large enough."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from oarlock import _checks
+from oarlock._runtime import cores, lazy
+
+if TYPE_CHECKING:
+    from oarlock._runtime.workers import Board
+
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+_lock = threading.Lock()
+_threads: int | None = None
+_board: "Board | None" = None
+
+
+def _forget() -> None:
+    global _board, _lock
+    _board, _lock = None, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)  # a child inherits no threads
+
+
+def get_num_threads() -> int:
+    """Return the number of threads that CPU kernels may use.
+
+    By default it is the number of cores that the process may run on, or its container's CPU quota
+    or ``OMP_NUM_THREADS`` if either is lower.
+
+    Returns
+    -------
+    int
+        The number of threads, counting the caller's.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> ol.get_num_threads() >= 1
+    True
+    """
+    return cores.usable() if _threads is None else _threads
+
+
+def set_num_threads(count: int) -> None:
+    """Set the number of threads that CPU kernels may use.
+
+    Results do not depend on it. NumPy's BLAS, which multiplies float32 and float64 matrices, has
+    its own setting.
+
+    Parameters
+    ----------
+    count : int
+        The number of threads, counting the caller's.
+
+    Examples
+    --------
+    >>> import oarlock as ol
+    >>> before = ol.get_num_threads()
+    >>> ol.set_num_threads(1)
+    >>> ol.get_num_threads()
+    1
+    >>> ol.set_num_threads(before)
+    """
+    global _threads
+    with _lock:
+        _threads = _checks.integer("count", count, at_least=1)
+        if _board is not None:
+            _board.staff(_threads - 1)
+
+
+def board() -> "Board":
+    """Return the board at which the workers wait."""
+    global _board
+    if _board is None:
+        workers = lazy.module("_runtime.workers")
+        with _lock:
+            if _board is None:
+                made = workers.Board()
+                made.staff(get_num_threads() - 1)
+                _board = made
+    return _board
+
+
+def for_each(count: int, work: Callable[[int], object]) -> None:
+    """Call ``work(index)`` for each index below ``count``, on the pool and on this thread.
+
+    Only what releases the GIL runs in parallel. The first exception stops the work and is raised.
+    """
+    if count < 2 or get_num_threads() == 1:
+        for index in range(count):
+            work(index)
+        return
+    done: list[int] = []
+    errors: list[BaseException] = []
+
+    def task(_: int, index: int) -> None:
+        try:
+            if not errors:
+                work(index)
+                done.append(index)
+        except BaseException as error:
+            errors.append(error)
+
+    callback = _Task(task)
+    board().run(ctypes.cast(callback, ctypes.c_void_p).value or 0, 0, count)
+    if errors:
+        raise errors[0]
+    if len(done) < count:  # ctypes swallowed a Ctrl-C that came just outside the try block
+        raise KeyboardInterrupt
