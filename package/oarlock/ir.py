@@ -1,13 +1,13 @@
 """The intermediate representation (IR): the graph that autograd walks and static mode runs."""
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from oarlock import _checks
-from oarlock._dtypes import DType
+from oarlock._dtypes import Array, DType
 
 __all__ = ["Operation", "Program", "Value"]
 
@@ -16,6 +16,7 @@ UNKNOWN = -1
 
 Dims: TypeAlias = tuple[int, ...]
 Signature: TypeAlias = tuple[Dims, DType]
+DTypeLike: TypeAlias = str | type | DType
 
 
 class Type(NamedTuple):
@@ -27,6 +28,10 @@ class Type(NamedTuple):
     @property
     def ndim(self) -> int:
         return len(self.shape)
+
+
+#: What a shape rule reads: an array, or what stands for one in a program.
+Shaped: TypeAlias = Array | Type
 
 
 class Shape(list[int]):
@@ -118,7 +123,7 @@ class Value:
         return f"Value(shape={self.shape}, dtype={self.dtype}, stop_gradient={self.stop_gradient})"
 
 
-def _stop_flag(stop: Any, dtype: DType) -> bool:
+def _stop_flag(stop: object, dtype: DType) -> bool:
     flag = _checks.flag("stop_gradient", stop)
     if not flag and dtype.kind in "biu":
         raise TypeError(f"stop_gradient cannot be False for {dtype} values; cast them to a float")
@@ -174,9 +179,10 @@ class Operation:
 
     # Results are held weakly, so that an eager graph has no cycles and is freed at once.
     _results: tuple[Callable[[], Value | None], ...]
-    _glimpses: list[Any]  # a stopped eager operation's operands: weak references, with their types
+    # A stopped eager operation's operands: weak references, with their types.
+    _glimpses: list[tuple[Callable[[], Value | None], tuple[Signature, ...]]]
     _serial: int  # rises in the order of creation; 0 where backward has nothing to go through
-    _output: Any  # the array of the result, while a backward pass may need it
+    _output: Array | None  # the array of the result, while a backward pass may need it
     _time: int  # the write clock when an eager operation ran
     _program: "Program"  # where a symbolic operation was first appended
 
@@ -184,13 +190,13 @@ class Operation:
         self,
         name: str,
         operands: Sequence[Value] = (),
-        result_types: Sequence[tuple[Sequence[int], Any]] = (),
-        attributes: Mapping[str, Any] | None = None,
+        result_types: Sequence[tuple[Sequence[int], DTypeLike]] = (),
+        attributes: Mapping[str, object] | None = None,
     ) -> None:
         self._name = name
-        self._primitive: Any = None
+        self._primitive: Any = None  # an autograd Primitive, which is defined above this layer
         self._serial = 0
-        self._operands: tuple[Any, ...] = tuple(operands)
+        self._operands: tuple[Any, ...] = tuple(operands)  # Tensors, wherever autograd reads them
         self._types = tuple((tuple(shape), np.dtype(dtype)) for shape, dtype in result_types)
         self._results = (lambda: None,) * len(self._types)
         stop = all(operand.stop_gradient for operand in self._operands)
@@ -246,8 +252,10 @@ class Operation:
         value = self._results[index]()
         if value is None:
             value = Value()
-            value._data, value._op = Type(*self._types[index]), self
-            value._index, value._stop_flags = index, self._stop_flags
+            value._data = Type(*self._types[index])
+            value._op = self
+            value._index = index
+            value._stop_flags = self._stop_flags
         return value
 
     def attrs(self) -> dict[str, Any]:
@@ -308,7 +316,7 @@ class Operation:
             )
         return attributes[key]
 
-    def set_attribute(self, key: str, value: Any) -> None:
+    def set_attribute(self, key: str, value: object) -> None:
         """Set ``stop_gradient``, or attach an attribute of your own.
 
         Parameters
@@ -369,7 +377,7 @@ class Operation:
         return self._format({})
 
 
-def _format(value: Any) -> str:
+def _format(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, list | tuple):
@@ -415,12 +423,13 @@ class Program:
         self._ops: dict[Operation, list[Value]] = {}  # each with its results, to keep them alive
         self._training: set[Operation] = set()  # the gradient and update operations
         self._dtypes: dict[Operation, DType] = {}  # of each parameter, when it was appended
-        self._plans: dict[Any, Any] = {}  # what executors have prepared
+        self._plans: dict[Hashable, Any] = {}  # what executors have prepared
 
     def _append(self, op: Operation) -> None:
         self._ops[op] = op.results()
         if op._name == "parameter":
-            self._dtypes[op] = op._types[0][1]
+            [(_, dtype)] = op._types
+            self._dtypes[op] = dtype
         self._plans.clear()
 
     def global_block(self) -> Block:
@@ -480,7 +489,8 @@ class Program:
                 dropped.add(op)
             else:
                 clone._ops[op] = results
-        clone._training, clone._dtypes = self._training - dropped, dict(self._dtypes)
+        clone._training = self._training - dropped
+        clone._dtypes = dict(self._dtypes)
         return clone
 
     def __repr__(self) -> str:

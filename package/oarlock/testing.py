@@ -1,8 +1,8 @@
 """Check outputs and gradients against references that are computed in float64."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,8 +13,14 @@ from oarlock.autograd import no_grad
 from oarlock.autograd._walk import trace, walk
 from oarlock.tensor import SparseRows, Tensor
 from oarlock.tensor._convert import as_array, convert
+from oarlock.tensor._types import TensorLike
 
 __all__ = ["check_grad", "check_output"]
+
+#: The position or the name of an input.
+_Key: TypeAlias = int | str
+_Arguments: TypeAlias = Sequence[object] | Mapping[str, object]
+_Function: TypeAlias = Callable[..., object]
 
 # A few roundings in the 16-bit types, and a long sum in float32. All are well below 5%.
 _OUTPUT_ERROR = {float64: 1e-12, float32: 1e-5, float16: 2**-9, bfloat16: 2**-6}
@@ -23,7 +29,7 @@ _STEP = 1e-6  # of the input's typical size
 _MOST_PROBES = 2048
 
 
-def _host(name: str, data: Any) -> Array:
+def _host(name: str, data: object) -> Array:
     """Return a float64 copy on the CPU."""
     return np.array(devices.move(as_array(name, data, float64), "cpu"), float64)
 
@@ -36,26 +42,27 @@ def _typical(values: Array) -> float:
 class _Inputs:
     """The arguments of the function under test, by position or by name."""
 
-    def __init__(self, inputs: Any, place: str) -> None:
+    def __init__(self, inputs: _Arguments, place: str) -> None:
         if not isinstance(inputs, Mapping | list | tuple):
             raise TypeError("inputs must be a list or a dict of arrays; put a single one in a list")
-        self.named, self.place = isinstance(inputs, Mapping), devices.resolve(place)
+        self.named = isinstance(inputs, Mapping)
+        self.place = devices.resolve(place)
         items = inputs.items() if isinstance(inputs, Mapping) else enumerate(inputs)
-        self.arrays = {
+        self.arrays: dict[_Key, Array] = {
             key: devices.move(as_array(f"inputs[{key!r}]", data), "cpu") for key, data in items
         }
         self.floats = [key for key, array in self.arrays.items() if array.dtype in COMPUTE]
 
-    def tensors(self, unstopped: Any = ()) -> dict[Any, Tensor]:
+    def tensors(self, unstopped: Collection[_Key] = ()) -> dict[_Key, Tensor]:
         items = self.arrays.items()
         return {key: Tensor(array, None, self.place, key not in unstopped) for key, array in items}
 
-    def exact(self) -> dict[Any, Array]:
+    def exact(self) -> dict[_Key, Array]:
         """Return host copies, with the floats in float64."""
         items = self.arrays.items()
         return {key: np.array(a, float64 if key in self.floats else None) for key, a in items}
 
-    def call(self, function: Callable[..., Any], values: Mapping[Any, Any], *first: Any) -> Any:
+    def call(self, function: _Function, values: Mapping[Any, object], *first: object) -> object:
         return function(*first, **values) if self.named else function(*first, *values.values())
 
 
@@ -93,9 +100,9 @@ def _check_shape(what: str, actual: Array, expected: Array) -> None:
 
 
 def check_output(
-    function: Callable[..., Any],
-    inputs: Any,
-    expected: Any,
+    function: _Function,
+    inputs: _Arguments,
+    expected: TensorLike | _Function,
     *,
     max_relative_error: float | None = None,
     place: str = "cpu",
@@ -156,17 +163,18 @@ def _underflow(dtype: DType) -> float:
     return 2.0**-25 if dtype == float16 else 0.0
 
 
-def _weights(output: Any, place: str) -> Any:
+def _weights(output: Array, place: str) -> Array:
     """Return a fixed, uneven gradient for the output, so that no error can cancel by symmetry."""
     if output.dtype not in COMPUTE:
         raise TypeError(f"function must return floats to have a gradient, not {output.dtype}")
     draws = np.random.default_rng(0).uniform(0.5, 1.5, output.shape) if output.ndim else 1.0
-    return devices.move(convert(np.asarray(draws), output.dtype), place)
+    weights: Array = devices.move(convert(np.asarray(draws), output.dtype), place)
+    return weights
 
 
 def _differentiate(
-    given: _Inputs, function: Callable[..., Any], gradient: Any, keys: list[Any]
-) -> tuple[Any, dict[Any, Any]]:
+    given: _Inputs, function: _Function, gradient: _Function | None, keys: list[_Key]
+) -> tuple[Array, dict[_Key, object]]:
     """Return the weights of the output, and the gradient under test for each input."""
     tensors = given.tensors(keys)
     if gradient is not None:
@@ -190,10 +198,10 @@ def _differentiate(
 
 
 def check_grad(
-    function: Callable[..., Any],
-    inputs: Any,
+    function: _Function,
+    inputs: _Arguments,
     *,
-    gradient: Callable[..., Any] | None = None,
+    gradient: _Function | None = None,
     numeric_grad_delta: float | None = None,
     max_relative_error: float | None = None,
     no_grad_set: Iterable[int | str] | None = None,
@@ -261,11 +269,13 @@ def check_grad(
     if numeric_grad_delta is not None:
         numeric_grad_delta = _checks.real("numeric_grad_delta", numeric_grad_delta, above=0)
     weights, gradients = _differentiate(given, function, gradient, keys)
-    output_type, weights, exact = weights.dtype, _host("weights", weights), given.exact()
+    output_type = weights.dtype
+    weights = _host("weights", weights)
+    exact = given.exact()
 
     @no_grad()
-    def evaluate(changed: Mapping[Any, Array]) -> Array:
-        copy: Any = Tensor if gradient is None else np.array
+    def evaluate(changed: Mapping[_Key, Array]) -> Array:
+        copy: Callable[[Array], object] = Tensor if gradient is None else np.array
         values = {key: copy(array) for key, array in {**exact, **changed}.items()}
         output = as_array("the output", given.call(function, values), float64)
         if output.dtype != float64:
@@ -277,7 +287,9 @@ def check_grad(
         raise ValueError("the output is not finite at these inputs, so it has no gradient")
     largest = 0.0
     for key in keys:
-        what, x, dtype = f"the gradient of input {key!r}", exact[key], given.arrays[key].dtype
+        what = f"the gradient of input {key!r}"
+        x = exact[key]
+        dtype = given.arrays[key].dtype
         found = gradients.get(key)
         found = found.to_dense(len(x)) if isinstance(found, SparseRows) else found
         actual = np.zeros_like(x) if found is None else _host(what, found)

@@ -7,6 +7,7 @@ from weakref import ref
 import numpy as np
 
 from oarlock import _writes
+from oarlock._dtypes import Array
 from oarlock._runtime import devices
 from oarlock.autograd import _mode
 from oarlock.autograd._primitive import Primitive, run
@@ -27,7 +28,7 @@ class Borrowed(Tensor):
         self.__class__ = Tensor  # type: ignore[assignment]
 
 
-def _views(result: Any, array: Any) -> bool:
+def _views(result: Array, array: Array) -> bool:
     if type(result) is not type(array) or (result.base is None and result is not array):
         return False
     return bool(devices.namespace(array).may_share_memory(result, array))
@@ -71,9 +72,11 @@ def enlist(program: Program, operand: Tensor) -> Tensor:
 
 
 @np.errstate(all="ignore")
-def apply(primitive: Primitive, *operands: Tensor, **attributes: Any) -> Tensor:
+def apply(primitive: Primitive, *operands: Tensor, **attributes: object) -> Tensor:
     """Return the result of an operation, with the `Operation` that backward will go through."""
-    symbolic, stop, arrays = _mode.static or _mode.guarded.get() is not None, True, []
+    symbolic = _mode.static or _mode.guarded.get() is not None
+    stop = True
+    arrays = []
     for operand in operands:
         arrays.append(operand._data)
         if type(operand._data) is Type:
@@ -96,27 +99,40 @@ def apply(primitive: Primitive, *operands: Tensor, **attributes: Any) -> Tensor:
 
     # The constructors are bypassed: this runs for every operation, and their checks hold already.
     result, op = _new(Tensor), _new(Operation)
-    result._data, result._op, result._index, result._grad = data, op, 0, None
-    result.name, result._backward_done, result._settings = None, False, DEFAULT_SETTINGS
+    result._data = data
+    result._op = op
+    result._index = 0
+    result._grad = None
+    result.name = None
+    result._backward_done = False
+    result._settings = DEFAULT_SETTINGS
     result._stop_flags = op._stop_flags = [stop]
-    op._name, op._primitive, op._attributes = primitive.name, primitive, attributes
-    op._types, op._results = ((data.shape, data.dtype),), (ref(result),)
+    op._name = primitive.name
+    op._primitive = primitive
+    op._attributes = attributes
+    op._types = ((data.shape, data.dtype),)
+    op._results = (ref(result),)
     if symbolic:
-        op._operands, op._serial, op._program = operands, next(_serials), program
+        op._operands = operands
+        op._serial = next(_serials)
+        op._program = program
         program._append(op)
     elif stop:
-        op._operands, op._serial = (), 0
+        op._operands = ()
+        op._serial = 0
         op._glimpses = [(ref(operand), operand._op._types) for operand in operands]
     else:
-        op._operands, op._serial = operands, next(_serials)
-        op._output, op._time = data, _writes.latest.time
+        op._operands = operands
+        op._serial = next(_serials)
+        op._output = data
+        op._time = _writes.latest.time
         for operand in operands:
             if type(operand) is Borrowed and primitive.reads:
                 operand.keep()
     return result
 
 
-def settings_of(op: Operation) -> dict[str, Any]:
+def settings_of(op: Operation) -> dict[str, object]:
     """Return the attributes that the primitive of ``op`` takes, without the user's own."""
     attributes, settings = op._attributes, op._primitive.settings
     if len(attributes) == len(settings):

@@ -4,9 +4,12 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any, ParamSpec, Self, TypeVar, overload
 
 from oarlock.ir import Program
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 #: How many `no_grad` blocks this thread or task is inside.
 pauses = ContextVar("pauses", default=0)
@@ -37,9 +40,13 @@ class no_grad:
     (True, False)
     """
 
-    def __new__(cls, function: Callable[..., Any] | None = None) -> Self:
+    @overload
+    def __new__(cls, function: None = None) -> Self: ...
+    @overload
+    def __new__(cls, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]: ...  # type: ignore[misc]
+    def __new__(cls, function: Callable[..., object] | None = None) -> Any:
         context = object.__new__(cls)
-        return context if function is None else context(function)  # type: ignore[return-value]
+        return context if function is None else context(function)
 
     def __enter__(self) -> None:
         pauses.set(pauses.get() + 1)
@@ -47,19 +54,19 @@ class no_grad:
     def __exit__(self, *exception: object) -> None:
         pauses.set(pauses.get() - 1)
 
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         if not callable(function):
             raise TypeError(f"no_grad decorates a function, not {function!r}")
 
         @functools.wraps(function)
-        def paused(*args: Any, **kwargs: Any) -> Any:
+        def paused(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             with self:
                 return function(*args, **kwargs)
 
         # A generator's body runs after the call, and the caller's code runs between its items.
         @functools.wraps(function)
-        def paused_generator(*args: Any, **kwargs: Any) -> Any:
-            generator = function(*args, **kwargs)
+        def paused_generator(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
+            generator: Any = function(*args, **kwargs)
             resume, value = generator.send, None
             while True:
                 try:

@@ -2,20 +2,38 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from oarlock._dtypes import COMPUTE, float32
+from oarlock._dtypes import COMPUTE, Array, float32
 from oarlock._runtime import devices
 from oarlock.ir import Signature
 from oarlock.tensor._convert import widen
+from oarlock.tensor._sparse import Gradient
+from oarlock.tensor._tensor import Tensor
 
 #: In `Primitive.reads`: the operation's own result, and all the operands after the first.
 RESULT, REST = -1, -2
 
-#: ``emit(primitive, *operands, **attributes)``: computes now, or appends to a program.
-Emit: TypeAlias = Callable[..., Any]
+#: ``(xp, *arrays, **attributes) -> array``
+Formula: TypeAlias = Callable[..., Array]
+#: What a derivative works on: arrays in eager mode, and tensors in a program.
+Operand = TypeVar("Operand", Array, Tensor)
+
+
+class Namespace(Protocol):
+    """NumPy or CuPy, as the source of functions that return arrays."""
+
+    def __getattr__(self, name: str) -> Callable[..., Array]: ...
+
+
+class Emit(Protocol[Operand]):
+    """Computes an operation now, or appends it to a program."""
+
+    def __call__(
+        self, primitive: "Primitive", *operands: Operand, **attributes: object
+    ) -> Operand: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -28,7 +46,7 @@ class Primitive:
     #: ``(xp, *arrays, **attributes) -> array``, where ``xp`` is NumPy or CuPy.
     forward: Callable[..., Any]
     #: ``(emit, i, gradient, result, *operands, **attributes)`` -> the gradient of operand ``i``.
-    derivative: Callable[..., Any] | None = None
+    derivative: Callable[..., Array | Tensor] | None = None
     #: For each operand, the operands whose contents its gradient depends on.
     reads: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     #: The names of the attributes that ``forward`` takes.
@@ -53,7 +71,7 @@ def wide_like(position: int) -> Callable[..., Signature]:
     return lambda *operands, **_: (operands[position].shape, COMPUTE[operands[0].dtype])
 
 
-def run(primitive: Primitive, *arrays: Any, **attributes: Any) -> Any:
+def run(primitive: Primitive, *arrays: Gradient, **attributes: object) -> Any:
     """Compute a primitive. The caller silences NumPy's floating-point warnings."""
     for array in arrays:
         if type(array) is not np.ndarray or (array.itemsize == 2 and primitive.takes != "stored"):
@@ -62,7 +80,9 @@ def run(primitive: Primitive, *arrays: Any, **attributes: Any) -> Any:
     return np.asarray(result) if isinstance(result, np.generic) else result
 
 
-def _run_anywhere(primitive: Primitive, arrays: tuple[Any, ...], attributes: dict[str, Any]) -> Any:
+def _run_anywhere(
+    primitive: Primitive, arrays: tuple[Any, ...], attributes: dict[str, object]
+) -> Any:
     if primitive.takes == "raw":
         return primitive.forward(None, *arrays, **attributes)
     placed = [array for array in arrays if not isinstance(array, np.generic)] or arrays

@@ -3,27 +3,29 @@
 import math
 from typing import Any
 
-from oarlock._dtypes import float32, float64
+from oarlock._dtypes import Array, float32, float64
 from oarlock._runtime import devices
-from oarlock.autograd._primitive import Primitive, like, wide_like
+from oarlock.autograd._primitive import Namespace, Primitive, like, wide_like
 from oarlock.ir import Dims
 from oarlock.tensor._convert import convert, widen
-from oarlock.tensor._sparse import SparseRows
+from oarlock.tensor._sparse import Gradient, SparseRows
 
 _LONG_SUM = 4096
 
 
-def total(array: Any, axis: Dims, keepdim: bool = False) -> Any:
+def total(array: Array, axis: Dims, keepdim: bool = False) -> Array:
     """Sum over sorted axes, without the drift of a long float32 sum."""
     # NumPy sums pairwise only along contiguous memory; elsewhere it adds one value at a time.
     if array.size > _LONG_SUM and array.dtype == float32 and axis:
         pairwise = array.flags.c_contiguous and axis[0] == array.ndim - len(axis)
         if not pairwise and math.prod(array.shape[i] for i in axis) > _LONG_SUM:
-            return array.sum(axis, float64, keepdims=keepdim).astype(float32)
-    return array.sum(axis, keepdims=keepdim)
+            wide: Array = array.sum(axis, float64, keepdims=keepdim)
+            return wide.astype(float32)
+    sums: Array = array.sum(axis, keepdims=keepdim)
+    return sums
 
 
-def _sum_like(xp: Any, gradient: Any, operand: Any) -> Any:
+def _sum_like(xp: Namespace, gradient: Array, operand: Array) -> Array:
     if gradient.shape == operand.shape:
         return gradient
     extra = gradient.ndim - operand.ndim
@@ -34,27 +36,31 @@ def _sum_like(xp: Any, gradient: Any, operand: Any) -> Any:
     return total(gradient, axis)
 
 
-def _accumulate(xp: Any, first: Any, second: Any) -> Any:
+def _accumulate(xp: Namespace | None, first: Any, second: Any) -> Gradient:
     sparse = [part for part in (first, second) if type(part) is SparseRows]
     array = sparse[0].values if sparse else first
-    place, xp = devices.place_of(array), devices.namespace(array)
+    place = devices.place_of(array)
+    module = devices.namespace(array)
     with devices.using(place):
         if len(sparse) == 2:
-            values = xp.concatenate([first.values, second.values.astype(array.dtype, copy=False)])
+            values = module.concatenate(
+                [first.values, second.values.astype(array.dtype, copy=False)]
+            )
             return SparseRows(
-                xp.concatenate([first.rows, second.rows]), devices.mark(values, place)
+                module.concatenate([first.rows, second.rows]), devices.mark(values, place)
             )
         if sparse:
             first = second if first is sparse[0] else first
             second = sparse[0].to_dense(len(first))
-        return devices.mark(widen(first) + widen(second), place)
+        dense: Array = devices.mark(widen(first) + widen(second), place)
+        return dense
 
 
-def _cast_like(xp: Any, gradient: Any, operand: Any) -> Any:
+def _cast_like(xp: object, gradient: Gradient, operand: Array) -> Gradient:
     return gradient if type(gradient) is SparseRows else convert(gradient, operand.dtype)
 
 
-def _ones_like(xp: Any, operand: Any) -> Any:
+def _ones_like(xp: Namespace, operand: Array) -> Array:
     ones = xp.empty(operand.shape, operand.dtype)
     ones.fill(1)
     return ones

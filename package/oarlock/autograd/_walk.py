@@ -11,12 +11,13 @@ from oarlock._dtypes import float64
 from oarlock._runtime import devices
 from oarlock.autograd import _witness
 from oarlock.autograd._apply import apply, is_symbolic, settings_of
-from oarlock.autograd._primitive import REST, RESULT, run
+from oarlock.autograd._primitive import REST, RESULT, Emit, Operand, run
 from oarlock.autograd._sums import ACCUMULATE, CAST_LIKE, ONES_LIKE, SUM_LIKE
 from oarlock.ir import UNKNOWN, Operation, Type
 from oarlock.tensor._convert import as_array, convert
-from oarlock.tensor._sparse import SparseRows
-from oarlock.tensor._tensor import Tensor, method
+from oarlock.tensor._sparse import Gradient, SparseRows
+from oarlock.tensor._tensor import GradSource, Tensor, method
+from oarlock.tensor._types import TensorLike
 
 # Every tensor is the only result of its operation, so operations serve as keys for tensors.
 _data, _op, _serial = attrgetter("_data"), attrgetter("_op"), attrgetter("_op._serial")
@@ -56,7 +57,8 @@ def trace(loss: Tensor, stops: Collection[Operation]) -> list[Tensor]:
         )
     if loss._op in stops:
         return []
-    eager, now = type(loss._data) is not Type, _writes.latest.time
+    eager = type(loss._data) is not Type
+    now = _writes.latest.time
     reached, seen = [loss], {loss._op, *stops}
     for tensor in reached:
         op = tensor._op
@@ -73,13 +75,13 @@ def trace(loss: Tensor, stops: Collection[Operation]) -> list[Tensor]:
 
 
 def walk(
-    tensors: list[Tensor], seed: Any, free: bool = False, keep: Collection[Operation] = ()
+    tensors: list[Tensor], seed: Operand, free: bool = False, keep: Collection[Operation] = ()
 ) -> list[tuple[Tensor, Any]]:
     """Consume the traced ``tensors``; return the leaves and those of ``keep``, with gradients."""
     if not tensors:
         return []
     eager = type(tensors[-1]._data) is not Type
-    emit: Any = run if eager else apply
+    emit: Emit[Any] = run if eager else apply
     pending: dict[Operation, Any] = dict.fromkeys(map(_op, tensors))
     found = []
     pending[tensors[-1]._op] = seed
@@ -95,7 +97,8 @@ def walk(
             continue
         if op in keep:
             found.append((tensor, gradient))
-        operands, attributes = op._operands, op._attributes and settings_of(op)
+        operands: tuple[Tensor, ...] = op._operands
+        attributes = op._attributes and settings_of(op)
         values = (op._output, *map(_data, operands)) if eager else (tensor, *operands)
         for position, operand in enumerate(operands):
             source = operand._op
@@ -120,7 +123,7 @@ def _is_whole(view: Any) -> bool:
     return bool(dense and view.size == view.base.size)
 
 
-def _deposit(leaves: list[tuple[Tensor, Any]], source: Any) -> None:
+def _deposit(leaves: list[tuple[Tensor, Gradient]], source: GradSource) -> None:
     """Add gradients to their leaves, so that each leaf has writable memory of its own."""
     owners = set()
     for leaf, gradient in leaves:
@@ -140,7 +143,7 @@ def _deposit(leaves: list[tuple[Tensor, Any]], source: Any) -> None:
 @np.errstate(all="ignore")
 def backward(
     loss: Tensor,
-    grad_tensor: Any = None,
+    grad_tensor: TensorLike | None = None,
     retain_graph: bool = False,
     *,
     stop_at: Iterable[Tensor] = (),
@@ -159,12 +162,16 @@ def backward(
         seed = devices.move(loss._fit("grad_tensor", seed), loss.place)
     passes = _witness.passes
     leaves = walk(trace(loss, set(map(_op, stop_at))), seed, free)
-    unscaled = "plain" if grad_tensor is None else "given"  # a given seed may have been scaled
+    unscaled: GradSource = (
+        "plain" if grad_tensor is None else "given"
+    )  # a given seed may have been scaled
     _deposit(leaves, unscaled if _witness.passes == passes else "scaled")
 
 
 @method("backward")
-def _backward(self: Tensor, grad_tensor: Any = None, retain_graph: bool = False) -> None:
+def _backward(
+    self: Tensor, grad_tensor: TensorLike | None = None, retain_graph: bool = False
+) -> None:
     """Run backpropagation from this tensor.
 
     Gradients accumulate in the ``grad`` of each leaf tensor that it depends on and whose

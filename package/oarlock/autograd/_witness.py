@@ -1,15 +1,21 @@
 """An identity that notices a backward pass, by which a scaler learns which gradients it scaled."""
 
 from collections.abc import Callable
-from typing import Any
 
-from oarlock.autograd._primitive import Emit, Primitive, like
+from oarlock.autograd._primitive import Emit, Operand, Primitive, like
 
 #: How many times a backward pass has gone through a witness.
 passes = 0
 
 
-def _notify(emit: Emit, i: int, g: Any, result: Any, x: Any, callback: Callable[[], None]) -> Any:
+def _notify(
+    emit: Emit[Operand],
+    i: int,
+    g: Operand,
+    result: Operand,
+    x: Operand,
+    callback: Callable[[], None],
+) -> Operand:
     global passes
     passes += 1
     callback()

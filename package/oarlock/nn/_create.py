@@ -1,20 +1,25 @@
 """Making a parameter from a shape and a ParamAttr."""
 
 import math
-from typing import Any
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from oarlock import _checks
 from oarlock._runtime import devices
+from oarlock.ir import DTypeLike
 from oarlock.nn.initializer import Assign
 from oarlock.ops._operands import integers
 from oarlock.ops._random import draw_uniform
 from oarlock.tensor import ParamAttr, Parameter
 from oarlock.tensor._convert import as_dtype, own_copy
+from oarlock.tensor._types import Integers
+
+#: A ParamAttr, or only its initializer or its name; True stands for the default one.
+AttrLike: TypeAlias = ParamAttr | Assign | str | Literal[True]
 
 
-def _as_attr(attr: Any) -> ParamAttr:
+def _as_attr(attr: object) -> ParamAttr:
     if attr is None or attr is True:
         return ParamAttr()
     if isinstance(attr, str):
@@ -27,10 +32,10 @@ def _as_attr(attr: Any) -> ParamAttr:
 
 
 def create_parameter(
-    shape: Any,
-    dtype: Any = "float32",
+    shape: Integers,
+    dtype: DTypeLike = "float32",
     name: str | None = None,
-    attr: Any = None,
+    attr: AttrLike | None = None,
     is_bias: bool = False,
     default_initializer: Assign | None = None,
     *,
@@ -73,8 +78,10 @@ def create_parameter(
     >>> ol.create_parameter([2], "float64", is_bias=True)
     Parameter([0., 0.], dtype=float64, place=cpu, stop_gradient=False)
     """
-    shape, dtype = integers("shape", shape, at_least=0), as_dtype(dtype, floating=True)
-    attr, place = _as_attr(attr), devices.resolve(place)
+    shape = integers("shape", shape, at_least=0)
+    dtype = as_dtype(dtype, floating=True)
+    attr = _as_attr(attr)
+    place = devices.resolve(place)
     initializer = default_initializer if attr.initializer is None else attr.initializer
     if isinstance(initializer, Assign):
         values = initializer._values(shape, dtype)

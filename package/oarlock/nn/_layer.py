@@ -1,13 +1,19 @@
 """The base class of models."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeAlias, TypeVar
 
 from oarlock import _checks
+from oarlock._dtypes import Array
 from oarlock._runtime import devices, signals
-from oarlock.nn._create import create_parameter
+from oarlock.ir import DTypeLike
+from oarlock.nn._create import AttrLike, create_parameter
+from oarlock.nn.initializer import Assign
 from oarlock.tensor import Parameter
 from oarlock.tensor._convert import as_dtype
+from oarlock.tensor._types import Integers
+
+Sublayer = TypeVar("Sublayer", bound="Layer")
 
 
 class _Path(str):
@@ -53,12 +59,12 @@ class Layer:
 
     training = True
     _unlisted = ("set_dict",)
-    _dtype: Any = "float32"
+    _dtype: DTypeLike = "float32"
 
-    def __init__(self, name_scope: str | None = None, dtype: Any = "float32") -> None:
+    def __init__(self, name_scope: str | None = None, dtype: DTypeLike = "float32") -> None:
         self._dtype = as_dtype(dtype, floating=True)
 
-    def __call__(self, *inputs: Any, **options: Any) -> Any:
+    def __call__(self, *inputs: object, **options: object) -> Any:
         return self.forward(*inputs, **options)
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
@@ -84,7 +90,7 @@ class Layer:
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward()")
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
             raise TypeError(
                 f"{name} is a Parameter and would no longer be trained; use {name}.set_value(...)"
@@ -96,11 +102,11 @@ class Layer:
 
     def create_parameter(
         self,
-        shape: Any,
-        attr: Any = None,
-        dtype: Any = None,
+        shape: Integers,
+        attr: AttrLike | None = None,
+        dtype: DTypeLike | None = None,
         is_bias: bool = False,
-        default_initializer: Any = None,
+        default_initializer: Assign | None = None,
     ) -> Parameter:
         """Create a parameter, as :func:`~oarlock.create_parameter` does.
 
@@ -157,7 +163,7 @@ class Layer:
         setattr(self, name, parameter)
         return parameter
 
-    def add_sublayer(self, name: str, sublayer: "Layer") -> "Layer":
+    def add_sublayer(self, name: str, sublayer: Sublayer) -> Sublayer:
         """Register a sublayer as an attribute, and return it.
 
         Parameters
@@ -293,7 +299,7 @@ class Layer:
         for parameter in self.parameters():
             parameter.clear_grad(set_to_zero)
 
-    def to(self, device: str | None = None, dtype: Any = None) -> Self:
+    def to(self, device: str | None = None, dtype: DTypeLike | None = None) -> Self:
         """Move every parameter to a device or cast it to a dtype, and return this layer.
 
         Do this before making an optimizer for the parameters.
@@ -325,7 +331,7 @@ class Layer:
             )
         return self
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Array]:
         """Return the state dict for a checkpoint: a NumPy copy of each parameter, by path.
 
         Examples
@@ -336,7 +342,9 @@ class Layer:
         """
         return {path: parameter.numpy() for path, parameter in self.named_parameters()}
 
-    def set_state_dict(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> Any:
+    def set_state_dict(
+        self, state_dict: Mapping[str, object], *, strict: bool = True
+    ) -> tuple[list[str], list[str]]:
         """Load a state dict into the parameters, in place.
 
         Parameters
@@ -394,14 +402,17 @@ class Layer:
         return f"{type(self).__name__}({', '.join(layers)})"
 
 
-def _within(layer: Layer, prefix: str, seen: set[int], deep: bool = True) -> Iterator[Any]:
+_Members: TypeAlias = Iterator[tuple[str, Parameter | Layer]]
+
+
+def _within(layer: Layer, prefix: str, seen: set[int], deep: bool = True) -> _Members:
     """Yield ``(path, member)`` for a layer's own parameters, then for the rest that it holds."""
     attributes = sorted(vars(layer).items(), key=lambda item: not isinstance(item[1], Parameter))
     for name, value in attributes:
         yield from _members(prefix + name, value, seen, deep)
 
 
-def _members(path: str, value: Any, seen: set[int], deep: bool = True) -> Iterator[Any]:
+def _members(path: str, value: object, seen: set[int], deep: bool = True) -> _Members:
     """Yield the parameters and layers of one attribute, which may be a list or dict of them."""
     if not isinstance(value, Parameter | Layer | list | tuple | dict) or id(value) in seen:
         return

@@ -4,17 +4,20 @@ from collections.abc import Iterator
 from typing import Any
 
 from oarlock import _checks
-from oarlock._dtypes import int64
+from oarlock._dtypes import Array, int64
 from oarlock._runtime import devices
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import Emit, Primitive, like
+from oarlock.autograd._primitive import Emit, Namespace, Operand, Primitive, like
+from oarlock.ir import DTypeLike
 from oarlock.nn._activations import relu
-from oarlock.nn._create import create_parameter
+from oarlock.nn._create import AttrLike, create_parameter
 from oarlock.nn._layer import Layer
 from oarlock.ops._matmul import LINEAR
 from oarlock.ops._operands import as_type, index_operand, pair
 from oarlock.tensor import SparseRows, Tensor
 from oarlock.tensor._convert import check_range
+from oarlock.tensor._sparse import Gradient
+from oarlock.tensor._types import TensorLike
 
 
 class Linear(Layer):
@@ -54,10 +57,10 @@ class Linear(Layer):
         self,
         in_features: int,
         out_features: int,
-        weight_attr: Any = None,
-        bias_attr: Any = None,
+        weight_attr: AttrLike | None = None,
+        bias_attr: AttrLike | bool | None = None,
         *,
-        dtype: Any = "float32",
+        dtype: DTypeLike = "float32",
         place: str = "cpu",
         name: str | None = None,
     ) -> None:
@@ -70,7 +73,7 @@ class Linear(Layer):
         if bias_attr is not False:
             self.bias = create_parameter([columns], dtype, None, bias_attr, True, place=place)
 
-    def forward(self, input: Any) -> Tensor:
+    def forward(self, input: TensorLike) -> Tensor:
         """Run the forward pass; calling the layer calls this.
 
         Parameters
@@ -98,7 +101,9 @@ class Linear(Layer):
         return f"Linear({self.weight.shape[0]}, {self.weight.shape[1]})"
 
 
-def _look_up(xp: Any, table: Any, ids: Any, padding_idx: int | None, sparse: bool) -> Any:
+def _look_up(
+    xp: Namespace, table: Array, ids: Array, padding_idx: int | None, sparse: bool
+) -> Array:
     ids = ids.astype(int64, copy=False)
     check_range("x", ids, len(table))
     vectors = table.take(ids, axis=0)
@@ -108,8 +113,8 @@ def _look_up(xp: Any, table: Any, ids: Any, padding_idx: int | None, sparse: boo
 
 
 def _look_up_grad(
-    xp: Any, g: Any, table: Any, ids: Any, padding_idx: int | None, sparse: bool
-) -> Any:
+    xp: Namespace, g: Array, table: Array, ids: Array, padding_idx: int | None, sparse: bool
+) -> Gradient:
     rows, values = ids.flatten(), g.reshape(ids.size, table.shape[1])
     if padding_idx is not None:
         rows, values = rows[rows != padding_idx], values[rows != padding_idx]
@@ -118,7 +123,9 @@ def _look_up_grad(
     return SparseRows(rows, values).to_dense(len(table))
 
 
-def _derivative(emit: Emit, i: int, g: Any, result: Any, *operands: Any, **settings: Any) -> Any:
+def _derivative(
+    emit: Emit[Operand], i: int, g: Operand, result: Operand, *operands: Operand, **settings: object
+) -> Operand:
     return emit(EMBEDDING_GRAD, g, *operands, **settings)
 
 
@@ -183,8 +190,8 @@ class Embedding(Layer):
         padding_idx: int | None = None,
         *,
         sparse: bool = False,
-        weight_attr: Any = None,
-        dtype: Any = "float32",
+        weight_attr: AttrLike | None = None,
+        dtype: DTypeLike = "float32",
         place: str = "cpu",
         name: str | None = None,
     ) -> None:
@@ -196,13 +203,14 @@ class Embedding(Layer):
             if padding_idx >= rows:
                 raise ValueError(f"padding_idx must be below {rows}, not {padding_idx}")
             padding_idx %= rows
-        self._padding_idx, self._sparse = padding_idx, _checks.flag("sparse", sparse)
+        self._padding_idx = padding_idx
+        self._sparse = _checks.flag("sparse", sparse)
         self.weight = create_parameter([rows, columns], dtype, attr=weight_attr, place=place)
         if padding_idx is not None:
             with devices.using(self.weight.place):
                 self.weight._data[padding_idx] = 0
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Run the forward pass; calling the layer calls this.
 
         Parameters
@@ -251,7 +259,7 @@ class ReLU(Layer):
     def __init__(self, *, name: str | None = None) -> None:
         super().__init__()
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: TensorLike) -> Tensor:
         """Run the forward pass; calling the layer calls this.
 
         Parameters
@@ -293,9 +301,9 @@ class Sequential(Layer):
     ([5, 2], 'head.weight')
     """
 
-    def __init__(self, *layers: Any) -> None:
+    def __init__(self, *layers: Layer | tuple[str, Layer]) -> None:
         super().__init__()
-        named: list[Any] = [
+        named = [
             item if isinstance(item, tuple | list) else (str(position), item)
             for position, item in enumerate(layers)
         ]
@@ -313,7 +321,7 @@ class Sequential(Layer):
     def _layers(self) -> dict[str, Layer]:
         return {name: layer for name, layer in vars(self).items() if isinstance(layer, Layer)}
 
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: TensorLike) -> Any:
         """Run the forward pass; calling the layer calls this.
 
         Parameters

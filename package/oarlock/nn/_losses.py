@@ -1,30 +1,29 @@
 """Loss functions."""
 
-from typing import Any
-
 import numpy as np
 
 from oarlock import _checks
-from oarlock._dtypes import COMPUTE, int64
+from oarlock._dtypes import COMPUTE, Array, int64
 from oarlock._runtime import lazy
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import Emit, Primitive, like
-from oarlock.ir import Signature
+from oarlock.autograd._primitive import Emit, Namespace, Operand, Primitive, like
+from oarlock.ir import Shaped, Signature
 from oarlock.nn._activations import LOG_SOFTMAX, SOFTMAX
 from oarlock.ops._elementwise import binary, unary
 from oarlock.ops._operands import agree, as_type, axis_of, floating, index_operand, operand, pair
 from oarlock.tensor._convert import check_range
 from oarlock.tensor._tensor import Tensor
+from oarlock.tensor._types import TensorLike
 
 _SMALL = 4096
 
 
-def _check_reduction(reduction: Any) -> None:
+def _check_reduction(reduction: object) -> None:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
 
 
-def _infer_squared_error(x: Any, y: Any) -> Signature:
+def _infer_squared_error(x: Shaped, y: Shaped) -> Signature:
     if y.shape and not agree(x.shape, y.shape):
         raise ValueError(
             f"input has shape {list(x.shape)} but label has shape {list(y.shape)}; broadcasting "
@@ -42,7 +41,9 @@ SQUARED_ERROR = binary(
 SQUARED_ERROR.infer = _infer_squared_error
 
 
-def mse_loss(input: Any, label: Any, reduction: str = "mean", *, name: str | None = None) -> Tensor:
+def mse_loss(
+    input: TensorLike, label: TensorLike, reduction: str = "mean", *, name: str | None = None
+) -> Tensor:
     """Mean squared error (MSE) loss between predictions and targets, for regression.
 
     16-bit inputs are computed in float32, and the loss is rounded once.
@@ -78,7 +79,7 @@ def mse_loss(input: Any, label: Any, reduction: str = "mean", *, name: str | Non
     return as_type(losses if reduction == "none" else getattr(losses, reduction)(), dtype)
 
 
-def _infer_entropy(x: Any, label: Any, ignore_index: int, reduction: str) -> Signature:
+def _infer_entropy(x: Shaped, label: Shaped, ignore_index: int, reduction: str) -> Signature:
     if not (agree(label.shape, x.shape[:-1]) or agree(label.shape, (*x.shape[:-1], 1))):
         raise ValueError(
             f"label must hold one class for each row of input, so its shape must be "
@@ -88,20 +89,20 @@ def _infer_entropy(x: Any, label: Any, ignore_index: int, reduction: str) -> Sig
     return label.shape if reduction == "none" else (), x.dtype
 
 
-def _kept(label: Any, ignore_index: int) -> tuple[Any, Any]:
+def _kept(label: Array, ignore_index: int) -> tuple[Array, Array]:
     """Return the rows whose label counts, and those labels."""
     label = label.astype("int64", copy=False).ravel()
     rows = (label != ignore_index).nonzero()[0]
     return rows, label if len(rows) == len(label) else label[rows]
 
 
-def _is_small(x: Any, label: Any, reduction: str) -> bool:
+def _is_small(x: Array, label: Array, reduction: str) -> bool:
     """Say whether the compiled loops take this job; NumPy's vector code wins on larger ones."""
     plain = type(x) is np.ndarray and x.ndim == 2 and label.dtype == int64
     return plain and 0 < x.size <= _SMALL and reduction != "none"
 
 
-def _entropy(xp: Any, x: Any, label: Any, ignore_index: int, reduction: str) -> Any:
+def _entropy(xp: Namespace, x: Array, label: Array, ignore_index: int, reduction: str) -> Array:
     classes = x.shape[-1]
     if _is_small(x, label, reduction):
         total, count = lazy.module("_kernels.entropy").total(
@@ -115,19 +116,23 @@ def _entropy(xp: Any, x: Any, label: Any, ignore_index: int, reduction: str) -> 
     losses[rows] -= LOG_SOFTMAX.forward(xp, x.reshape(label.size, classes), axis=1)[rows, columns]
     if reduction == "none":
         return losses.reshape(label.shape)
-    return losses.sum() / ((len(rows) or 1) if reduction == "mean" else 1)
+    reduced: Array = losses.sum() / ((len(rows) or 1) if reduction == "mean" else 1)
+    return reduced
 
 
-def _entropy_grad(xp: Any, g: Any, x: Any, label: Any, ignore_index: int, reduction: str) -> Any:
+def _entropy_grad(
+    xp: Namespace, g: Array, x: Array, label: Array, ignore_index: int, reduction: str
+) -> Array:
     if _is_small(x, label, reduction):
-        slopes, mean = np.empty(x.shape, x.dtype), reduction == "mean"
+        compiled = np.empty(x.shape, x.dtype)
+        mean = reduction == "mean"
         scores = np.ascontiguousarray(x)
         lazy.module("_kernels.entropy").gradient(
-            scores, label.ravel(), ignore_index, g.item(), mean, slopes
+            scores, label.ravel(), ignore_index, g.item(), mean, compiled
         )
-        return slopes
+        return compiled
     rows, columns = _kept(label, ignore_index)
-    slopes = SOFTMAX.forward(xp, x.reshape(label.size, x.shape[-1]), axis=1)
+    slopes: Array = SOFTMAX.forward(xp, x.reshape(label.size, x.shape[-1]), axis=1)
     slopes[rows, columns] -= 1
     slopes *= g.reshape(-1, 1) / ((len(rows) or 1) if reduction == "mean" else 1)
     if len(rows) < label.size:
@@ -136,8 +141,15 @@ def _entropy_grad(xp: Any, g: Any, x: Any, label: Any, ignore_index: int, reduct
 
 
 def _entropy_derivative(
-    emit: Emit, i: int, g: Any, result: Any, x: Any, label: Any, ignore_index: int, reduction: str
-) -> Any:
+    emit: Emit[Operand],
+    i: int,
+    g: Operand,
+    result: Operand,
+    x: Operand,
+    label: Operand,
+    ignore_index: int,
+    reduction: str,
+) -> Operand:
     return emit(ENTROPY_GRAD, g, x, label, ignore_index=ignore_index, reduction=reduction)
 
 
@@ -167,9 +179,9 @@ WEIGH = binary(
 
 
 def cross_entropy(
-    input: Any,
-    label: Any,
-    weight: Any = None,
+    input: TensorLike,
+    label: TensorLike,
+    weight: TensorLike | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
     soft_label: bool = False,
@@ -257,7 +269,9 @@ def cross_entropy(
     return as_type(loss, dtype)
 
 
-def _infer_target(label: Any, x: Any, ignore_index: int, soft: bool, smoothing: float) -> Signature:
+def _infer_target(
+    label: Shaped, x: Shaped, ignore_index: int, soft: bool, smoothing: float
+) -> Signature:
     if not soft:
         _infer_entropy(x, label, ignore_index, "none")
     elif not agree(label.shape, x.shape):
@@ -268,10 +282,13 @@ def _infer_target(label: Any, x: Any, ignore_index: int, soft: bool, smoothing: 
     return x.shape, x.dtype
 
 
-def _target(xp: Any, label: Any, x: Any, ignore_index: int, soft: bool, smoothing: float) -> Any:
+def _target(
+    xp: Namespace, label: Array, x: Array, ignore_index: int, soft: bool, smoothing: float
+) -> Array:
     classes = x.shape[-1]
     if soft:
-        return label * (1 - smoothing) + smoothing / classes
+        smoothed: Array = label * (1 - smoothing) + smoothing / classes
+        return smoothed
     rows, columns = _kept(label, ignore_index)
     check_range("label", columns, classes)
     target = xp.zeros((label.size, classes), x.dtype)
@@ -297,7 +314,7 @@ TARGET = Primitive(
 def _general(
     logs: Tensor,
     label: Tensor,
-    weight: Any,
+    weight: TensorLike | None,
     ignore_index: int,
     reduction: str,
     soft: bool,
@@ -306,8 +323,9 @@ def _general(
     """Return the cross-entropy with soft labels, smoothing or weights, from log-probabilities."""
     label = as_type(label, logs.dtype) if soft else label
     settings = {"ignore_index": ignore_index, "soft": soft, "smoothing": smoothing}
-    target, keepdim = apply(TARGET, label, logs.detach(), **settings), label.ndim == logs.ndim
-    losses: Tensor = 0 - apply(WEIGH, target, logs).sum(-1, keepdim=keepdim)
+    target = apply(TARGET, label, logs.detach(), **settings)
+    keepdim = label.ndim == logs.ndim
+    losses = 0 - apply(WEIGH, target, logs).sum(-1, keepdim=keepdim)
     if weight is not None:
         weight = as_type(operand("weight", weight, logs), logs.dtype)
         if not agree(weight._data.shape, logs._data.shape[-1:]):
@@ -319,8 +337,6 @@ def _general(
     if reduction == "none":
         return losses
     if reduction == "sum" or (soft and weight is None):
-        reduced: Tensor = getattr(losses, reduction)()
-        return reduced
+        return losses.sum() if reduction == "sum" else losses.mean()
     count = target.sum()
-    mean: Tensor = losses.sum() / (count + (count == 0))
-    return mean
+    return losses.sum() / (count + (count == 0))

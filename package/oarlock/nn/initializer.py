@@ -1,12 +1,12 @@
 """Initializers, which set the initial values of parameters."""
 
 import math
-from typing import Any
 
-from oarlock._dtypes import DType, float64
+from oarlock._dtypes import Array, DType, float64
 from oarlock._runtime import devices
 from oarlock.ir import Dims
 from oarlock.tensor._convert import as_array, convert
+from oarlock.tensor._types import TensorLike
 
 __all__ = ["Assign"]
 
@@ -30,10 +30,10 @@ class Assign:
     [[1.0], [2.0]]
     """
 
-    def __init__(self, value: Any, *, name: str | None = None) -> None:
+    def __init__(self, value: TensorLike, *, name: str | None = None) -> None:
         self._value = devices.move(as_array("value", value, float64), "cpu").copy()
 
-    def _values(self, shape: Dims, dtype: DType) -> Any:
+    def _values(self, shape: Dims, dtype: DType) -> Array:
         if self._value.shape not in (shape, (math.prod(shape),)):
             raise ValueError(
                 f"Assign holds values of shape {list(self._value.shape)}, but the parameter has "

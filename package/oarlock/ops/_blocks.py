@@ -4,12 +4,11 @@ Its temporaries then stay in the cache, where whole ones would each be fresh pag
 Threads would only slow it, since they would hand the GIL over at every step.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
-Formula = Callable[..., Any]
+from oarlock._dtypes import Array
+from oarlock.autograd._primitive import Formula, Namespace
+
 _BLOCK = 2**16
 _LARGE = 4 * _BLOCK
 
@@ -20,11 +19,12 @@ def in_blocks(formula: Formula) -> Formula:
     Its result must have the shape and type of the first array.
     """
 
-    def run(xp: Any, *arrays: Any, **axis: int) -> Any:
+    def run(xp: Namespace, *arrays: Array, **axis: int) -> Array:
         first = arrays[0]
         if first.size < _LARGE or not _can_split(arrays, axis.get("axis", first.ndim - 1)):
             return formula(xp, *arrays, **axis)
-        width, result = first.shape[-1] if axis else 1, np.empty_like(first)
+        width = first.shape[-1] if axis else 1
+        result = np.empty_like(first)
         shape, along = ((-1, width), {"axis": 1}) if axis else ((-1,), {})
         target, *sources = (array.reshape(shape) for array in (result, *arrays))
         height = max(_BLOCK // width, 1)
@@ -36,7 +36,7 @@ def in_blocks(formula: Formula) -> Formula:
     return run
 
 
-def _can_split(arrays: tuple[Any, ...], axis: int) -> bool:
+def _can_split(arrays: tuple[Array, ...], axis: int) -> bool:
     return axis == arrays[0].ndim - 1 and all(
         type(array) is np.ndarray and array.shape == arrays[0].shape and array.flags.c_contiguous
         for array in arrays

@@ -1,22 +1,21 @@
 """New tensors: from data, filled with one value, or counting up."""
 
-from typing import Any
-
 import numpy as np
 
 from oarlock import _checks
-from oarlock._dtypes import COMPUTE, DType, float32, float64, int64
+from oarlock._dtypes import COMPUTE, Array, DType, float32, float64, int64
 from oarlock._runtime import devices
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import Primitive
-from oarlock.ir import Dims
+from oarlock.autograd._primitive import Namespace, Primitive
+from oarlock.ir import Dims, DTypeLike
 from oarlock.ops._operands import integers
 from oarlock.tensor._convert import as_array, as_dtype, check_fits, convert
 from oarlock.tensor._tensor import Tensor, wrap
+from oarlock.tensor._types import Integers, Number, TensorLike
 
 
-def _full(xp: Any, shape: Dims, value: Any, dtype: DType, place: str) -> Any:
-    array = devices.empty(shape, dtype, place)
+def _full(xp: Namespace, shape: Dims, value: float, dtype: DType, place: str) -> Array:
+    array: Array = devices.empty(shape, dtype, place)
     with devices.using(place):
         array[...] = dtype.type(value)
     return array
@@ -30,16 +29,20 @@ FULL = Primitive(
 )
 
 
-def _number(name: str, value: Any) -> Any:
+def _number(name: str, value: object) -> float:
     """Return one real number, which may be infinite, as a Python bool, int or float."""
     array = as_array(name, value, float64)
     if array.size != 1:
         raise ValueError(f"{name} must be one number, not an array of shape {list(array.shape)}")
-    return array.item()
+    number: float = array.item()
+    return number
 
 
 def to_tensor(
-    data: Any, dtype: Any = None, place: str | None = None, stop_gradient: bool = True
+    data: TensorLike,
+    dtype: DTypeLike | None = None,
+    place: str | None = None,
+    stop_gradient: bool = True,
 ) -> Tensor:
     """Create a Tensor from a copy of a number, list, array or tensor.
 
@@ -75,7 +78,12 @@ def to_tensor(
 
 
 def full(
-    shape: Any, fill_value: Any, dtype: Any = None, *, place: str = "cpu", name: str | None = None
+    shape: Integers,
+    fill_value: Number,
+    dtype: DTypeLike | None = None,
+    *,
+    place: str = "cpu",
+    name: str | None = None,
 ) -> Tensor:
     """Create a tensor filled with a constant.
 
@@ -111,7 +119,9 @@ def full(
     return apply(FULL, shape=lengths, value=value, dtype=dtype, place=devices.resolve(place))
 
 
-def zeros(shape: Any, dtype: Any = None, *, place: str = "cpu", name: str | None = None) -> Tensor:
+def zeros(
+    shape: Integers, dtype: DTypeLike | None = None, *, place: str = "cpu", name: str | None = None
+) -> Tensor:
     """Return a tensor of zeros.
 
     Parameters
@@ -134,7 +144,9 @@ def zeros(shape: Any, dtype: Any = None, *, place: str = "cpu", name: str | None
     return full(shape, 0, dtype, place=place)
 
 
-def ones(shape: Any, dtype: Any = None, *, place: str = "cpu", name: str | None = None) -> Tensor:
+def ones(
+    shape: Integers, dtype: DTypeLike | None = None, *, place: str = "cpu", name: str | None = None
+) -> Tensor:
     """Return a tensor of ones.
 
     Parameters
@@ -158,10 +170,10 @@ def ones(shape: Any, dtype: Any = None, *, place: str = "cpu", name: str | None 
 
 
 def arange(
-    start: Any = 0,
-    end: Any = None,
-    step: Any = 1,
-    dtype: Any = None,
+    start: Number = 0,
+    end: Number | None = None,
+    step: Number = 1,
+    dtype: DTypeLike | None = None,
     *,
     place: str = "cpu",
     name: str | None = None,
@@ -200,9 +212,10 @@ def arange(
     for argument, value in (given | {"step": step}).items():
         _checks.real(argument, value)
         bounds.append(_number(argument, value))
-    if not bounds[2]:
+    first, stop, spacing = bounds
+    if not spacing:
         raise ValueError("step must not be 0")
-    values = np.arange(*bounds)
+    values = np.arange(first, stop, spacing)
     dtype = as_dtype((float32 if values.dtype in COMPUTE else int64) if dtype is None else dtype)
     check_fits("the value", dtype, *values[:1].tolist(), *values[-1:].tolist())
     return wrap(devices.move(convert(values, dtype), place))

@@ -5,14 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._dtypes import COMPUTE, float32, int64
+from oarlock._dtypes import COMPUTE, Array, float32, int64
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import RESULT, Emit, Primitive, like, wide_like
-from oarlock.ir import Signature
-from oarlock.ops._blocks import Formula, in_blocks
+from oarlock.autograd._primitive import (
+    RESULT,
+    Emit,
+    Formula,
+    Namespace,
+    Operand,
+    Primitive,
+    like,
+    wide_like,
+)
+from oarlock.ir import Shaped, Signature
+from oarlock.ops._blocks import in_blocks
 from oarlock.ops._operands import as_type, broadcast, floating, operand, pair
 from oarlock.tensor._convert import check_fits
 from oarlock.tensor._tensor import Tensor, method, wrap
+from oarlock.tensor._types import TensorLike
 
 _BOOL = np.dtype(bool)
 
@@ -21,13 +31,13 @@ def unary(name: str, forward: Formula, gradient: Formula, reads: int = 0) -> Pri
     """Define f(x) by ``forward(xp, x)`` and ``gradient(xp, g, v)``; v is x or the `RESULT`."""
     backward = Primitive(f"{name}_grad", like(0), gradient)
 
-    def derivative(emit: Emit, i: int, g: Any, result: Any, x: Any) -> Any:
+    def derivative(emit: Emit[Operand], i: int, g: Operand, result: Operand, x: Operand) -> Operand:
         return emit(backward, g, result if reads == RESULT else x)
 
     return Primitive(name, like(0), forward, derivative, {0: (reads,)})
 
 
-def _infer_binary(x: Any, y: Any) -> Signature:
+def _infer_binary(x: Shaped, y: Shaped) -> Signature:
     # The types differ only where a Python number is held in float32 beside a 16-bit tensor.
     return broadcast(x.shape, y.shape), y.dtype if y.dtype.itemsize == 2 else x.dtype
 
@@ -36,31 +46,32 @@ def binary(
     name: str, forward: Formula, *gradients: tuple[Formula, tuple[int, ...]] | None
 ) -> Primitive:
     """Define f(x, y). Each gradient is a formula of g and the operands it lists, or None for g."""
+    given = {i: gradient for i, gradient in enumerate(gradients) if gradient}
     rules = {
-        i: (
-            Primitive(f"{name}_grad_{'xy'[i]}", wide_like(0), gradient[0], takes="unrounded"),
-            gradient[1],
-        )
-        for i, gradient in enumerate(gradients)
-        if gradient
+        i: (Primitive(f"{name}_grad_{'xy'[i]}", wide_like(0), formula, takes="unrounded"), reads)
+        for i, (formula, reads) in given.items()
     }
 
-    def derivative(emit: Emit, i: int, g: Any, result: Any, *operands: Any) -> Any:
+    def derivative(
+        emit: Emit[Operand], i: int, g: Operand, result: Operand, *operands: Operand
+    ) -> Operand:
         if i not in rules:
             return g
         backward, reads = rules[i]
         return emit(backward, g, *[operands[read] for read in reads])
 
-    reads = {i: rule[1] for i, rule in rules.items() if rule[1]}
+    reads = {i: reads for i, (_, reads) in given.items() if reads}
     return Primitive(name, _infer_binary, forward, derivative, reads, checks=True, broadcasts=True)
 
 
-def _pow_grad_x(xp: Any, g: Any, x: Any, y: Any) -> Any:
-    return g * y * x ** (y - (y != 0))  # the slope of x ** 0 is 0, also at x = 0
+def _pow_grad_x(xp: Namespace, g: Array, x: Array, y: Array) -> Array:
+    gradient: Array = g * y * x ** (y - (y != 0))  # the slope of x ** 0 is 0, also at x = 0
+    return gradient
 
 
-def _pow_grad_y(xp: Any, g: Any, x: Any, y: Any) -> Any:
-    return g * x**y * xp.log(x + ((x == 0) & (y >= 0)))  # 0 ** y is flat
+def _pow_grad_y(xp: Namespace, g: Array, x: Array, y: Array) -> Array:
+    gradient: Array = g * x**y * xp.log(x + ((x == 0) & (y >= 0)))  # 0 ** y is flat
+    return gradient
 
 
 ADD = binary("add", lambda xp, x, y: x + y, None, None)
@@ -88,7 +99,9 @@ ABS = unary("abs", lambda xp, x: xp.abs(x), lambda xp, g, x: g * xp.sign(x))
 TANH = unary("tanh", lambda xp, x: xp.tanh(x), in_blocks(lambda xp, g, x: g / xp.cosh(x) ** 2))
 
 
-def _with_number(x: Tensor, number: Any, compared: bool) -> tuple[Tensor, Tensor]:
+def _with_number(
+    x: Tensor, number: float | np.integer | np.floating, compared: bool
+) -> tuple[Tensor, Tensor]:
     """Return ``x`` and a number as operands. The number never widens a float ``x``."""
     if x._data.dtype not in COMPUTE:
         if isinstance(number, float | np.floating):
@@ -103,10 +116,12 @@ def _with_number(x: Tensor, number: Any, compared: bool) -> tuple[Tensor, Tensor
         return x, wrap(dtype.type(number))
 
 
-def _operator(primitive: Primitive, *, reflected: bool = False) -> Callable[[Tensor, Any], Any]:
+def _operator(
+    primitive: Primitive, *, reflected: bool = False
+) -> Callable[[Tensor, object], Tensor]:
     compared = primitive.derivative is None
 
-    def operate(x: Tensor, y: Any) -> Any:
+    def operate(x: Tensor, y: object) -> Any:
         if isinstance(y, Tensor):
             x, y = pair(x, y)
         elif isinstance(y, int | float | np.integer | np.floating):
@@ -123,8 +138,9 @@ def _operator(primitive: Primitive, *, reflected: bool = False) -> Callable[[Ten
 
 
 def _comparison(name: str) -> Primitive:
-    def forward(xp: Any, x: Any, y: Any) -> Any:
-        return getattr(xp, name)(x, y)
+    def forward(xp: Namespace, x: Array, y: Array) -> Array:
+        compare: Callable[[Array, Array], Array] = getattr(xp, name)
+        return compare(x, y)
 
     return Primitive(name, lambda x, y: (broadcast(x.shape, y.shape), _BOOL), forward, checks=True)
 
@@ -152,7 +168,7 @@ def _negative(x: Tensor) -> Tensor:
 
 
 @method("exp")
-def exp(x: Any, *, name: str | None = None) -> Tensor:
+def exp(x: TensorLike, *, name: str | None = None) -> Tensor:
     """Compute the exponential, element-wise.
 
     A float input keeps its dtype; integers and bools give float32.
@@ -176,7 +192,7 @@ def exp(x: Any, *, name: str | None = None) -> Tensor:
 
 
 @method("log")
-def log(x: Any, *, name: str | None = None) -> Tensor:
+def log(x: TensorLike, *, name: str | None = None) -> Tensor:
     """Compute the natural logarithm, element-wise.
 
     A float input keeps its dtype; integers and bools give float32. A negative element gives NaN.
@@ -200,7 +216,7 @@ def log(x: Any, *, name: str | None = None) -> Tensor:
 
 
 @method("sqrt")
-def sqrt(x: Any, *, name: str | None = None) -> Tensor:
+def sqrt(x: TensorLike, *, name: str | None = None) -> Tensor:
     """Compute the square root, element-wise.
 
     A float input keeps its dtype; integers and bools give float32. A negative element gives NaN.
@@ -224,7 +240,7 @@ def sqrt(x: Any, *, name: str | None = None) -> Tensor:
 
 
 @method("abs", "__abs__")
-def abs(x: Any, *, name: str | None = None) -> Tensor:
+def abs(x: TensorLike, *, name: str | None = None) -> Tensor:
     """Compute the absolute value, element-wise.
 
     The result has the dtype of the input. The gradient at zero is zero.
@@ -248,7 +264,7 @@ def abs(x: Any, *, name: str | None = None) -> Tensor:
 
 
 @method("tanh")
-def tanh(x: Any, *, name: str | None = None) -> Tensor:
+def tanh(x: TensorLike, *, name: str | None = None) -> Tensor:
     """Compute the hyperbolic tangent (tanh activation), element-wise.
 
     A float input keeps its dtype; integers and bools give float32.

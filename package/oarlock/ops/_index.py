@@ -1,42 +1,48 @@
 """NumPy's indexing, with gradients."""
 
-from typing import Any
+from collections.abc import Iterable, Sequence
+from types import EllipsisType
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from oarlock import _checks
-from oarlock._dtypes import float64
+from oarlock._dtypes import Array, float64
 from oarlock._runtime import devices
 from oarlock.autograd import _mode
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import REST, Emit, Primitive, like
-from oarlock.ir import UNKNOWN, Signature
+from oarlock.autograd._primitive import REST, Emit, Namespace, Operand, Primitive, like
+from oarlock.ir import UNKNOWN, Dims, Shaped, Signature
 from oarlock.ops._operands import index_operand, operand
 from oarlock.tensor._convert import as_array, contents, widen
 from oarlock.tensor._sparse import SparseRows
 from oarlock.tensor._tensor import Tensor, method
+from oarlock.tensor._types import Index, TensorLike
 
+#: An index without its arrays.
+_Fixed: TypeAlias = tuple[int | slice | EllipsisType | str | None, ...]
 #: In the ``index`` attribute, where the next operand goes.
 _OPERAND = "operand"
 _NO_BYTES = np.dtype([])
 
 
-def _fill(index: tuple[Any, ...], arrays: Any) -> tuple[Any, ...]:
+def _fill(index: _Fixed, arrays: Iterable[Array]) -> tuple[Any, ...]:
     remaining = iter(arrays)
     return tuple(next(remaining) if item == _OPERAND else item for item in index)
 
 
-def _probe(x: Any, arrays: Any, index: tuple[Any, ...], unknown: int, mask: bool) -> Any:
+def _probe(x: Shaped, arrays: Iterable[Shaped], index: _Fixed, unknown: int, mask: bool) -> Dims:
     """Index an array that takes no memory, with ``unknown`` for each length that is not known."""
 
-    def known(value: Any) -> list[int]:
+    def known(value: Shaped) -> list[int]:
         return [unknown if length == UNKNOWN else length for length in value.shape]
 
     zeros = [np.broadcast_to(mask if a.dtype == bool else 0, known(a)) for a in arrays]
-    return np.shape(np.empty(known(x), _NO_BYTES)[_fill(index, zeros)])
+    shape: Dims = np.shape(np.empty(known(x), _NO_BYTES)[_fill(index, zeros)])
+    return shape
 
 
-def _infer(x: Any, *arrays: Any, index: tuple[Any, ...]) -> Signature:
+def _infer(x: Shaped, *arrays: Shaped, index: _Fixed) -> Signature:
     # A length is known if it comes out the same for two choices of whatever is not.
     parts = [(i.start, i.stop, i.step) if isinstance(i, slice) else (i,) for i in index]
     reach = 2 + sum(abs(number) for part in parts for number in part if type(number) is int)
@@ -45,18 +51,19 @@ def _infer(x: Any, *arrays: Any, index: tuple[Any, ...]) -> Signature:
     return tuple(a if a == b else UNKNOWN for a, b in zip(long, short, strict=True)), x.dtype
 
 
-def _check_bounds(x: Any, arrays: Any, index: tuple[Any, ...]) -> None:
+def _check_bounds(x: Array, arrays: Sequence[Array], index: _Fixed) -> None:
     """Let NumPy refuse an index that is out of range, which CuPy would wrap around."""
     if arrays and type(x) is not np.ndarray:
         np.empty(x.shape, _NO_BYTES)[_fill(index, [devices.move(a, "cpu") for a in arrays])]
 
 
-def _gather(xp: Any, x: Any, *arrays: Any, index: tuple[Any, ...]) -> Any:
+def _gather(xp: Namespace, x: Array, *arrays: Array, index: _Fixed) -> Array:
     _check_bounds(x, arrays, index)
-    return x[_fill(index, arrays)]
+    taken: Array = x[_fill(index, arrays)]
+    return taken
 
 
-def _scatter(xp: Any, g: Any, x: Any, *arrays: Any, index: tuple[Any, ...]) -> Any:
+def _scatter(xp: Namespace, g: Array, x: Array, *arrays: Array, index: _Fixed) -> Array:
     g = widen(g)
     gradient = xp.zeros(x.shape, g.dtype)
     if all(array.dtype == bool for array in arrays):
@@ -69,7 +76,9 @@ def _scatter(xp: Any, g: Any, x: Any, *arrays: Any, index: tuple[Any, ...]) -> A
     return gradient.astype(x.dtype, copy=False)
 
 
-def _derivative(emit: Emit, i: int, g: Any, result: Any, *operands: Any, index: Any) -> Any:
+def _derivative(
+    emit: Emit[Operand], i: int, g: Operand, result: Operand, *operands: Operand, index: _Fixed
+) -> Operand:
     return emit(INDEX_GRAD, g, *operands, index=index)
 
 
@@ -77,9 +86,9 @@ INDEX_GRAD = Primitive("index_grad", like(1), _scatter, settings=("index",), tak
 INDEX = Primitive("index", _infer, _gather, _derivative, {0: (REST,)}, ("index",), "stored")
 
 
-def _split(x: Tensor, key: Any) -> tuple[tuple[Any, ...], list[Tensor]]:
+def _split(x: Tensor, key: Index) -> tuple[_Fixed, list[Tensor]]:
     """Return the fixed part of an index, and the arrays in it."""
-    index: list[Any] = []
+    index: list[int | slice | EllipsisType | str | None] = []
     arrays: list[Tensor] = []
     for item in key if isinstance(key, tuple) else (key,):
         if isinstance(item, slice):
@@ -97,13 +106,13 @@ def _split(x: Tensor, key: Any) -> tuple[tuple[Any, ...], list[Tensor]]:
 
 
 @method("__getitem__")
-def _getitem(x: Tensor, key: Any) -> Tensor:
+def _getitem(x: Tensor, key: Index) -> Tensor:
     index, arrays = _split(x, key)
     return apply(INDEX, x, *arrays, index=index)
 
 
 @method("__setitem__")
-def _setitem(x: Tensor, key: Any, value: Any) -> None:
+def _setitem(x: Tensor, key: Index, value: TensorLike) -> None:
     contents(x)
     tracked = not x.stop_gradient or (isinstance(value, Tensor) and not value.stop_gradient)
     if tracked and not _mode.pauses.get():

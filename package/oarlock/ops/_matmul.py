@@ -2,19 +2,19 @@
 
 import dataclasses
 import math
-from typing import Any
 
 from oarlock import _checks
-from oarlock._dtypes import COMPUTE, FLOAT_NAMES
+from oarlock._dtypes import COMPUTE, FLOAT_NAMES, Array
 from oarlock._kernels import gemm
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import Emit, Primitive, like
+from oarlock.autograd._primitive import Emit, Namespace, Operand, Primitive, like
 from oarlock.autograd._sums import SUM_LIKE
-from oarlock.ir import UNKNOWN, Dims, Signature
+from oarlock.ir import UNKNOWN, Dims, Shaped, Signature
 from oarlock.ops._operands import broadcast, pair
 from oarlock.ops._shape import TRANSPOSE
 from oarlock.tensor._convert import widen
 from oarlock.tensor._tensor import Tensor, method
+from oarlock.tensor._types import TensorLike
 
 _READS = {0: (1,), 1: (0,)}
 
@@ -23,14 +23,14 @@ def _size(lengths: Dims) -> int:
     return UNKNOWN if UNKNOWN in lengths else math.prod(lengths)
 
 
-def _flat(array: Any, split: int) -> Any:
+def _flat(array: Array, split: int) -> Array:
     shape = array.shape
     if split == 1 and len(shape) == 2:
         return array
     return array.reshape(math.prod(shape[:split]), math.prod(shape[split:]))
 
 
-def _infer(x: Any, y: Any, x_num_col_dims: int, y_num_col_dims: int) -> Signature:
+def _infer(x: Shaped, y: Shaped, x_num_col_dims: int, y_num_col_dims: int) -> Signature:
     rows, x_inner = x.shape[:x_num_col_dims], x.shape[x_num_col_dims:]
     y_inner, columns = y.shape[:y_num_col_dims], y.shape[y_num_col_dims:]
     if x_inner != y_inner:
@@ -44,32 +44,40 @@ def _infer(x: Any, y: Any, x_num_col_dims: int, y_num_col_dims: int) -> Signatur
     return rows + columns, x.dtype
 
 
-def _forward(xp: Any, x: Any, y: Any, x_num_col_dims: int, y_num_col_dims: int) -> Any:
+def _forward(xp: Namespace, x: Array, y: Array, x_num_col_dims: int, y_num_col_dims: int) -> Array:
     if x.ndim == y.ndim == 2 and x_num_col_dims == y_num_col_dims == 1:
-        return gemm.matmul(x, y)
-    product = gemm.matmul(_flat(x, x_num_col_dims), _flat(y, y_num_col_dims))
+        whole: Array = gemm.matmul(x, y)
+        return whole
+    product: Array = gemm.matmul(_flat(x, x_num_col_dims), _flat(y, y_num_col_dims))
     shape = x.shape[:x_num_col_dims] + y.shape[y_num_col_dims:]
     return product if product.shape == shape else product.reshape(shape)
 
 
-def _product_like(operand: Any, left: Any, right: Any) -> Any:
+def _product_like(operand: Array, left: Array, right: Array) -> Array:
     """Return ``left @ right`` in the shape of ``operand``, and transposed in memory if it is."""
     strides = operand.strides
     if len(strides) == 2 and strides[0] < strides[1] and operand.shape[0] == len(left):
-        return gemm.matmul(right.T, left.T).T
-    product = gemm.matmul(left, right)
+        transposed: Array = gemm.matmul(right.T, left.T)
+        return transposed.T
+    product: Array = gemm.matmul(left, right)
     return product if product.shape == operand.shape else product.reshape(operand.shape)
 
 
-def _grad_x(xp: Any, g: Any, x: Any, y: Any, x_num_col_dims: int, y_num_col_dims: int) -> Any:
+def _grad_x(
+    xp: Namespace, g: Array, x: Array, y: Array, x_num_col_dims: int, y_num_col_dims: int
+) -> Array:
     return _product_like(x, _flat(g, x_num_col_dims), _flat(y, y_num_col_dims).T)
 
 
-def _grad_y(xp: Any, g: Any, x: Any, y: Any, x_num_col_dims: int, y_num_col_dims: int) -> Any:
+def _grad_y(
+    xp: Namespace, g: Array, x: Array, y: Array, x_num_col_dims: int, y_num_col_dims: int
+) -> Array:
     return _product_like(y, _flat(x, x_num_col_dims).T, _flat(g, x_num_col_dims))
 
 
-def _derivative(emit: Emit, i: int, g: Any, result: Any, x: Any, y: Any, **splits: int) -> Any:
+def _derivative(
+    emit: Emit[Operand], i: int, g: Operand, result: Operand, x: Operand, y: Operand, **splits: int
+) -> Operand:
     return emit(_GRADIENTS[i], g, x, y, **splits)
 
 
@@ -83,7 +91,7 @@ MATMUL_WITH_FLATTEN = Primitive(
 )
 
 
-def _infer_matmul(x: Any, y: Any) -> Signature:
+def _infer_matmul(x: Shaped, y: Shaped) -> Signature:
     k, other_k = x.shape[-1], y.shape[max(y.ndim - 2, 0)]
     if k != other_k and UNKNOWN not in (k, other_k):
         raise ValueError(
@@ -95,16 +103,18 @@ def _infer_matmul(x: Any, y: Any) -> Signature:
     return (*broadcast(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1]), x.dtype
 
 
-def _swap(emit: Emit, x: Any) -> Any:
+def _swap(emit: Emit[Operand], x: Operand) -> Operand:
     return emit(TRANSPOSE, x, perm=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
-def _batched_derivative(emit: Emit, i: int, g: Any, result: Any, x: Any, y: Any) -> Any:
+def _batched_derivative(
+    emit: Emit[Operand], i: int, g: Operand, result: Operand, x: Operand, y: Operand
+) -> Operand:
     return emit(BATCHED_GRAD, *((_swap(emit, x), g) if i else (g, _swap(emit, y))))
 
 
 # When y is one matrix or vector, all the rows of x go through a single product.
-def _by_rows(xp: Any, x: Any, y: Any, bias: Any = None) -> Any:
+def _by_rows(xp: Namespace, x: Array, y: Array, bias: Array | None = None) -> Array:
     product = gemm.matmul(x, y) if x.ndim == y.ndim == 2 else _forward(xp, x, y, x.ndim - 1, 1)
     if bias is None:
         return product
@@ -114,25 +124,33 @@ def _by_rows(xp: Any, x: Any, y: Any, bias: Any = None) -> Any:
     return product
 
 
-def _by_rows_grad_x(xp: Any, g: Any, x: Any, y: Any) -> Any:
+def _by_rows_grad_x(xp: Namespace, g: Array, x: Array, y: Array) -> Array:
     if x.ndim == y.ndim == 2:
         return _product_like(x, g, y.T)
     return _grad_x(xp, g, x, y, x.ndim - 1, 1)
 
 
-def _by_rows_grad_y(xp: Any, g: Any, x: Any, y: Any) -> Any:
+def _by_rows_grad_y(xp: Namespace, g: Array, x: Array, y: Array) -> Array:
     if x.ndim == y.ndim == 2:
         return _product_like(y, x.T, g)
     return _grad_y(xp, g, x, y, x.ndim - 1, 1)
 
 
 def _by_rows_derivative(
-    emit: Emit, i: int, g: Any, result: Any, x: Any, y: Any, bias: Any = None
-) -> Any:
-    return emit(SUM_LIKE, g, bias) if i == 2 else emit(_BY_ROWS_GRADIENTS[i], g, x, y)
+    emit: Emit[Operand],
+    i: int,
+    g: Operand,
+    result: Operand,
+    x: Operand,
+    y: Operand,
+    bias: Operand | None = None,
+) -> Operand:
+    if i == 2 and bias is not None:
+        return emit(SUM_LIKE, g, bias)
+    return emit(_BY_ROWS_GRADIENTS[i], g, x, y)
 
 
-def _infer_linear(x: Any, weight: Any, bias: Any = None) -> Signature:
+def _infer_linear(x: Shaped, weight: Shaped, bias: Shaped | None = None) -> Signature:
     shape, (inputs, outputs) = x.shape, weight.shape
     if not shape or (shape[-1] != inputs and UNKNOWN not in (shape[-1], inputs)):
         raise ValueError(
@@ -168,7 +186,7 @@ BATCHED_GRAD = Primitive(
 )
 
 
-def _factors(x: Any, y: Any) -> tuple[Tensor, Tensor]:
+def _factors(x: TensorLike, y: TensorLike) -> tuple[Tensor, Tensor]:
     if not (isinstance(x, Tensor) and isinstance(y, Tensor) and x._data.dtype is y._data.dtype):
         x, y = pair(x, y)
     if x._data.dtype not in COMPUTE:
@@ -176,7 +194,7 @@ def _factors(x: Any, y: Any) -> tuple[Tensor, Tensor]:
     return x, y
 
 
-def _split(name: str, split: Any, factor: Tensor) -> int:
+def _split(name: str, split: object, factor: Tensor) -> int:
     number = split if type(split) is int else _checks.integer(f"{name}_num_col_dims", split)
     if not 0 < number < factor._data.ndim:
         raise ValueError(
@@ -187,7 +205,12 @@ def _split(name: str, split: Any, factor: Tensor) -> int:
 
 
 def matmul_with_flatten(
-    x: Any, y: Any, x_num_col_dims: int = 1, y_num_col_dims: int = 1, *, name: str | None = None
+    x: TensorLike,
+    y: TensorLike,
+    x_num_col_dims: int = 1,
+    y_num_col_dims: int = 1,
+    *,
+    name: str | None = None,
 ) -> Tensor:
     r"""Matrix multiplication of two tensors, each first flattened into a matrix.
 
@@ -247,7 +270,12 @@ def matmul_with_flatten(
 
 @method("matmul", "__matmul__")
 def matmul(
-    x: Any, y: Any, transpose_x: bool = False, transpose_y: bool = False, *, name: str | None = None
+    x: TensorLike,
+    y: TensorLike,
+    transpose_x: bool = False,
+    transpose_y: bool = False,
+    *,
+    name: str | None = None,
 ) -> Tensor:
     """Matrix multiplication of vectors, matrices or batches of matrices: the ``@`` operator.
 
@@ -301,5 +329,5 @@ def matmul(
 
 
 @method("__rmatmul__")
-def _reflected_matmul(y: Tensor, x: Any) -> Tensor:
+def _reflected_matmul(y: Tensor, x: TensorLike) -> Tensor:
     return matmul(x, y)

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._dtypes import COMPUTE, DType, float32, float64
+from oarlock._dtypes import COMPUTE, Array, DType, float32, float64
 from oarlock._runtime import devices
 from oarlock.autograd._apply import Borrowed, apply, is_symbolic
 from oarlock.autograd._primitive import Primitive
 from oarlock.ir import UNKNOWN, Dims
 from oarlock.tensor._convert import as_array, as_indices
 from oarlock.tensor._tensor import Tensor
+from oarlock.tensor._types import Integers
 
 # The walk gives every gradient the type of its tensor, so this derivative has nothing to do.
 CAST = Primitive(
@@ -25,13 +26,13 @@ CAST = Primitive(
 )
 
 
-def _borrow(array: Any, data: Any, beside: Tensor | None) -> Tensor:
+def _borrow(array: Array, data: object, beside: Tensor | None) -> Tensor:
     if beside is not None and not devices.is_array(data) and not is_symbolic(beside):
         array = devices.move(array, beside.place)  # numbers and lists have no place of their own
     return Borrowed.__new__(Borrowed)._become_leaf(array, "constant")
 
 
-def operand(name: str, data: Any, beside: Tensor | None = None) -> Tensor:
+def operand(name: str, data: object, beside: Tensor | None = None) -> Tensor:
     """Return ``data`` as a Tensor; a list takes the place and float type of ``beside``."""
     if isinstance(data, Tensor):
         return data
@@ -39,7 +40,7 @@ def operand(name: str, data: Any, beside: Tensor | None = None) -> Tensor:
     return _borrow(as_array(name, data, float_type), data, beside)
 
 
-def index_operand(name: str, data: Any, beside: Tensor | None = None) -> Tensor:
+def index_operand(name: str, data: object, beside: Tensor | None = None) -> Tensor:
     """Return ``data`` as a Tensor of integers."""
     if isinstance(data, Tensor):
         if data._data.dtype.kind in "iu":
@@ -53,7 +54,7 @@ def as_type(x: Tensor, dtype: DType) -> Tensor:
     return x if x._data.dtype == dtype else apply(CAST, x, dtype=dtype)
 
 
-def floating(name: str, data: Any) -> Tensor:
+def floating(name: str, data: object) -> Tensor:
     """Return ``data`` as a Tensor of floats; integers become float32."""
     x = data if isinstance(data, Tensor) else operand(name, data)
     return x if x._data.dtype in COMPUTE else as_type(x, float32)
@@ -67,7 +68,7 @@ def common_type(*dtypes: DType) -> DType:
     return floats.pop() if floats else np.result_type(*dtypes)
 
 
-def pair(x: Any, y: Any, names: tuple[str, str] = ("x", "y")) -> tuple[Tensor, Tensor]:
+def pair(x: object, y: object, names: tuple[str, str] = ("x", "y")) -> tuple[Tensor, Tensor]:
     """Return two arguments as Tensors of one type."""
     if not isinstance(x, Tensor):
         x = operand(names[0], x, y if isinstance(y, Tensor) else None)
@@ -86,7 +87,7 @@ def integers(name: str, values: Any, *, at_least: int | None = None) -> Dims:
     return tuple(_checks.integer(name, value, at_least=at_least) for value in values)
 
 
-def axis_of(name: str, axis: Any, ndim: int) -> int:
+def axis_of(name: str, axis: object, ndim: int) -> int:
     """Return an axis counted from the front."""
     number = axis if type(axis) is int else _checks.integer(name, axis)
     if not -ndim <= number < ndim:
@@ -94,7 +95,7 @@ def axis_of(name: str, axis: Any, ndim: int) -> int:
     return number % ndim
 
 
-def axes_of(name: str, axes: Any, ndim: int) -> Dims:
+def axes_of(name: str, axes: Integers, ndim: int) -> Dims:
     """Return distinct axes counted from the front."""
     result = tuple(axis_of(name, axis, ndim) for axis in integers(name, axes))
     if len(set(result)) < len(result):

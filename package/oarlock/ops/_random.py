@@ -1,53 +1,62 @@
 """Random tensors. A seed gives the same values on every place; a program draws anew each run."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from oarlock import _checks, random
-from oarlock._dtypes import COMPUTE, DType, bfloat16, float32, int64
+from oarlock._dtypes import COMPUTE, Array, DType, bfloat16, float32, int64
 from oarlock._runtime import devices
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import Primitive
-from oarlock.ir import Dims
+from oarlock.autograd._primitive import Formula, Namespace, Primitive
+from oarlock.ir import Dims, DTypeLike
 from oarlock.ops._operands import integers
 from oarlock.random import GeneratorLike
 from oarlock.tensor._convert import as_dtype, convert
 from oarlock.tensor._tensor import Tensor
+from oarlock.tensor._types import Integers
 
 
-def draw_uniform(generator: Any, shape: Dims, dtype: DType, low: float, high: float) -> Any:
+def draw_uniform(
+    generator: GeneratorLike | None, shape: Dims, dtype: DType, low: float, high: float
+) -> Array:
     """Return a host array of values that are still below ``high`` once rounded to ``dtype``."""
     values = random.draws(generator).random(shape, COMPUTE[dtype])
     values *= high - low
     values += low
-    values, top = convert(values, dtype), dtype.type(high)
+    values = convert(values, dtype)
+    top = dtype.type(high)
     if float(top) >= high > low:
         top = np.nextafter(top, dtype.type(-np.inf))
-    return np.minimum(values, top, out=values)
+    np.minimum(values, top, out=values)
+    return values
 
 
-def _draw_normal(generator: Any, shape: Dims, dtype: DType) -> Any:
+def _draw_normal(generator: GeneratorLike | None, shape: Dims, dtype: DType) -> Array:
     return random.draws(generator).standard_normal(shape, COMPUTE[dtype])
 
 
-def _draw_integers(generator: Any, shape: Dims, dtype: DType, low: int, high: int) -> Any:
+def _draw_integers(
+    generator: GeneratorLike | None, shape: Dims, dtype: DType, low: int, high: int
+) -> Array:
     return random.draws(generator).integers(low, high, shape)
 
 
-def _randperm(xp: Any, generator: Any, shape: Dims, dtype: DType, place: str) -> Any:
+def _randperm(
+    xp: Namespace, generator: GeneratorLike | None, shape: Dims, dtype: DType, place: str
+) -> Array:
     return convert(random.permutation(shape[0], generator, place), dtype)
 
 
-def _primitive(name: str, forward: Callable[..., Any], *bounds: str) -> Primitive:
+def _primitive(name: str, forward: Formula, *bounds: str) -> Primitive:
     settings = ("generator", "shape", "dtype", "place", *bounds)
     return Primitive(name, lambda shape, dtype, **_: (shape, dtype), forward, settings=settings)
 
 
-def _on_host(draw: Callable[..., Any]) -> Callable[..., Any]:
-    def forward(xp: Any, place: str, dtype: DType, **settings: Any) -> Any:
-        return devices.move(convert(draw(dtype=dtype, **settings), dtype), place)
+def _on_host(draw: Callable[..., Array]) -> Formula:
+    def forward(xp: Namespace, place: str, dtype: DType, **settings: object) -> Array:
+        values: Array = devices.move(convert(draw(dtype=dtype, **settings), dtype), place)
+        return values
 
     return forward
 
@@ -58,16 +67,18 @@ RANDINT = _primitive("randint", _on_host(_draw_integers), "low", "high")
 RANDPERM = _primitive("randperm", _randperm)
 
 
-def _draw(primitive: Primitive, shape: Any, dtype: DType, place: str, **settings: Any) -> Tensor:
+def _draw(
+    primitive: Primitive, shape: Integers, dtype: DType, place: str, **settings: object
+) -> Tensor:
     lengths = integers("shape", shape, at_least=0)
     return apply(primitive, shape=lengths, dtype=dtype, place=devices.resolve(place), **settings)
 
 
-def _float_type(dtype: Any) -> DType:
+def _float_type(dtype: DTypeLike | None) -> DType:
     return float32 if dtype is None else as_dtype(dtype, floating=True)
 
 
-def _integer_type(dtype: Any, low: int, high: int) -> DType:
+def _integer_type(dtype: DTypeLike | None, low: int, high: int) -> DType:
     """Return ``dtype`` if it holds every integer in ``range(low, high)`` exactly."""
     result = int64 if dtype is None else as_dtype(dtype)
     if result in COMPUTE:
@@ -83,8 +94,8 @@ def _integer_type(dtype: Any, low: int, high: int) -> DType:
 
 
 def uniform(
-    shape: Any,
-    dtype: Any = None,
+    shape: Integers,
+    dtype: DTypeLike | None = None,
     min: float = -1.0,
     max: float = 1.0,
     seed: int = 0,
@@ -125,14 +136,17 @@ def uniform(
     array([10.79328582, 14.1446344 , 11.06774747])
     """
     low = _checks.real("min", min)
-    high, generator = _checks.real("max", max, at_least=low), _checks.integer("seed", seed) or None
+    high = _checks.real("max", max, at_least=low)
+    generator = _checks.integer("seed", seed) or None
     dtype = _float_type(dtype)
     if not np.isfinite(convert(np.array([low, high, high - low]), dtype)).all():
         raise ValueError(f"the interval from {low} to {high} is too wide for {dtype}")
     return _draw(UNIFORM, shape, dtype, place, generator=generator, low=low, high=high)
 
 
-def rand(shape: Any, dtype: Any = None, *, place: str = "cpu", name: str | None = None) -> Tensor:
+def rand(
+    shape: Integers, dtype: DTypeLike | None = None, *, place: str = "cpu", name: str | None = None
+) -> Tensor:
     """Draw random numbers from the uniform distribution on ``[0, 1)``.
 
     The values follow the global seed, which :func:`~oarlock.seed` sets, and are the same on every
@@ -164,7 +178,9 @@ def rand(shape: Any, dtype: Any = None, *, place: str = "cpu", name: str | None 
     return uniform(shape, dtype, 0.0, 1.0, place=place)
 
 
-def randn(shape: Any, dtype: Any = None, *, place: str = "cpu", name: str | None = None) -> Tensor:
+def randn(
+    shape: Integers, dtype: DTypeLike | None = None, *, place: str = "cpu", name: str | None = None
+) -> Tensor:
     """Draw random numbers from the standard normal (Gaussian) distribution.
 
     The values follow the global seed, which :func:`~oarlock.seed` sets, and are the same on every
@@ -199,8 +215,8 @@ def randn(shape: Any, dtype: Any = None, *, place: str = "cpu", name: str | None
 def randint(
     low: int = 0,
     high: int | None = None,
-    shape: Any = (1,),
-    dtype: Any = None,
+    shape: Integers = (1,),
+    dtype: DTypeLike | None = None,
     *,
     place: str = "cpu",
     name: str | None = None,
@@ -247,7 +263,7 @@ def randint(
 
 def randperm(
     n: int,
-    dtype: Any = "int64",
+    dtype: DTypeLike = "int64",
     *,
     generator: GeneratorLike | None = None,
     place: str = "cpu",

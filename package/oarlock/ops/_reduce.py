@@ -1,44 +1,52 @@
 """Sums and means over axes."""
 
 import math
-from typing import Any
 
 from oarlock import _checks
-from oarlock._dtypes import COMPUTE, int64
+from oarlock._dtypes import COMPUTE, Array, int64
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import Emit, Primitive, like
+from oarlock.autograd._primitive import Emit, Formula, Namespace, Operand, Primitive, like
 from oarlock.autograd._sums import total
-from oarlock.ir import Dims, Signature
+from oarlock.ir import Dims, DTypeLike, Shaped, Signature
 from oarlock.ops._operands import as_type, axes_of, axis_of, floating, operand
 from oarlock.tensor._convert import as_dtype, widen
 from oarlock.tensor._tensor import Tensor, method
+from oarlock.tensor._types import Integers, TensorLike
 
 _SETTINGS = ("axis", "keepdim")
 
 
-def _infer(x: Any, axis: Dims, keepdim: bool) -> Signature:
+def _infer(x: Shaped, axis: Dims, keepdim: bool) -> Signature:
     lengths = enumerate(x.shape)
     return tuple(1 if i in axis else n for i, n in lengths if keepdim or i not in axis), x.dtype
 
 
-def _infer_argmax(x: Any, axis: int | None, keepdim: bool) -> Signature:
+def _infer_argmax(x: Shaped, axis: int | None, keepdim: bool) -> Signature:
     return _infer(x, tuple(range(x.ndim)) if axis is None else (axis,), keepdim)[0], int64
 
 
-def _count(x: Any, axis: Dims) -> int:
+def _count(x: Array, axis: Dims) -> int:
     return math.prod(x.shape[i] for i in axis)
 
 
-def _spread(xp: Any, g: Any, x: Any, axis: Dims) -> Any:
+def _spread(xp: Namespace, g: Array, x: Array, axis: Dims) -> Array:
     spread = xp.empty(x.shape, x.dtype)
     spread[...] = g.reshape(_infer(x, axis, True)[0])
     return spread
 
 
-def _reduction(name: str, forward: Any, gradient: Any) -> Primitive:
+def _reduction(name: str, forward: Formula, gradient: Formula) -> Primitive:
     backward = Primitive(f"{name}_grad", like(1), gradient, settings=("axis",), takes="stored")
 
-    def derivative(emit: Emit, i: int, g: Any, result: Any, x: Any, axis: Dims, **_: Any) -> Any:
+    def derivative(
+        emit: Emit[Operand],
+        i: int,
+        g: Operand,
+        result: Operand,
+        x: Operand,
+        axis: Dims,
+        **_: object,
+    ) -> Operand:
         return emit(backward, g, x, axis=axis)
 
     return Primitive(name, _infer, forward, derivative, settings=_SETTINGS)
@@ -58,7 +66,7 @@ ARGMAX = Primitive(
 )
 
 
-def _reduce(primitive: Primitive, x: Tensor, axis: Any, keepdim: Any) -> Tensor:
+def _reduce(primitive: Primitive, x: Tensor, axis: Integers | None, keepdim: object) -> Tensor:
     axes = () if axis is None else axes_of("axis", axis, x.ndim)
     keepdim = keepdim is not False and _checks.flag("keepdim", keepdim)
     return apply(primitive, x, axis=tuple(sorted(axes or range(x.ndim))), keepdim=keepdim)
@@ -66,7 +74,12 @@ def _reduce(primitive: Primitive, x: Tensor, axis: Any, keepdim: Any) -> Tensor:
 
 @method("sum")
 def sum(
-    x: Any, axis: Any = None, dtype: Any = None, keepdim: bool = False, *, name: str | None = None
+    x: TensorLike,
+    axis: Integers | None = None,
+    dtype: DTypeLike | None = None,
+    keepdim: bool = False,
+    *,
+    name: str | None = None,
 ) -> Tensor:
     """Sum the elements, over all axes or the given ones.
 
@@ -106,7 +119,9 @@ def sum(
 
 
 @method("mean")
-def mean(x: Any, axis: Any = None, keepdim: bool = False, *, name: str | None = None) -> Tensor:
+def mean(
+    x: TensorLike, axis: Integers | None = None, keepdim: bool = False, *, name: str | None = None
+) -> Tensor:
     """Compute the arithmetic mean (average), over all axes or the given ones.
 
     A float input keeps its dtype; integers and bools give float32. 16-bit floats accumulate in

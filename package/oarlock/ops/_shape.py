@@ -1,14 +1,15 @@
 """Operations that move elements without changing them: reshape, transpose, join, cast, transfer."""
 
 import math
-from typing import Any
+from collections.abc import Iterable
 
 from oarlock import _checks
+from oarlock._dtypes import Array
 from oarlock._runtime import devices
 from oarlock.autograd._apply import apply, is_symbolic
 from oarlock.autograd._mode import no_grad
-from oarlock.autograd._primitive import Emit, Primitive, like
-from oarlock.ir import UNKNOWN, Dims, Signature
+from oarlock.autograd._primitive import Emit, Namespace, Operand, Primitive, like
+from oarlock.ir import UNKNOWN, Dims, DTypeLike, Shaped, Signature
 from oarlock.ops._operands import (
     agree,
     as_type,
@@ -20,12 +21,13 @@ from oarlock.ops._operands import (
 )
 from oarlock.tensor._convert import as_dtype
 from oarlock.tensor._tensor import Tensor, method
+from oarlock.tensor._types import Integers, TensorLike
 
 # Each part's gradient looks at the parts before it, so a long list is joined in stages.
 _MOST_PARTS = 64
 
 
-def _infer_reshape(x: Any, shape: Dims) -> Signature:
+def _infer_reshape(x: Shaped, shape: Dims) -> Signature:
     # A copied axis cancels out, so that the rest can be worked out even if it is unknown.
     copied = [i for i, length in enumerate(shape) if length == 0 and i < x.ndim]
     rest = [length for i, length in enumerate(x.shape) if i not in copied]
@@ -42,7 +44,7 @@ def _infer_reshape(x: Any, shape: Dims) -> Signature:
     return tuple(lengths), x.dtype
 
 
-def _infer_concat(*parts: Any, axis: int) -> Signature:
+def _infer_concat(*parts: Shaped, axis: int) -> Signature:
     shapes = [part.shape for part in parts]
     joined = (*shapes[0][:axis], UNKNOWN, *shapes[0][axis + 1 :])
     for shape in shapes:
@@ -56,11 +58,13 @@ def _infer_concat(*parts: Any, axis: int) -> Signature:
     return (*joined[:axis], length, *joined[axis + 1 :]), parts[0].dtype
 
 
-def _transpose_back(emit: Emit, i: int, g: Any, result: Any, x: Any, perm: Dims) -> Any:
+def _transpose_back(
+    emit: Emit[Operand], i: int, g: Operand, result: Operand, x: Operand, perm: Dims
+) -> Operand:
     return emit(TRANSPOSE, g, perm=tuple(map(perm.index, range(len(perm)))))
 
 
-def _concat_grad(xp: Any, g: Any, *parts: Any, axis: int) -> Any:
+def _concat_grad(xp: Namespace, g: Array, *parts: Array, axis: int) -> Array:
     stop = sum(part.shape[axis] for part in parts)
     return g[(slice(None),) * axis + (slice(stop - parts[-1].shape[axis], stop),)]
 
@@ -112,7 +116,7 @@ DETACH = Primitive("detach", like(0), lambda xp, x: x, takes="raw")
 
 
 @method("reshape")
-def reshape(x: Any, shape: Any, *, name: str | None = None) -> Tensor:
+def reshape(x: TensorLike, shape: Integers, *, name: str | None = None) -> Tensor:
     """Reshape a tensor, as a view of its memory where possible.
 
     Parameters
@@ -145,7 +149,7 @@ def reshape(x: Any, shape: Any, *, name: str | None = None) -> Tensor:
 
 
 @method("transpose")
-def transpose(x: Any, perm: Any, *, name: str | None = None) -> Tensor:
+def transpose(x: TensorLike, perm: Integers, *, name: str | None = None) -> Tensor:
     """Transpose a tensor: permute its axes, as a view of its memory.
 
     Parameters
@@ -182,10 +186,10 @@ def _reversed_axes(self: Tensor) -> Tensor:
     return transpose(self, range(self.ndim)[::-1])
 
 
-Tensor.T = property(_reversed_axes)  # type: ignore[attr-defined]
+Tensor.T = property(_reversed_axes)  # type: ignore[assignment, method-assign]
 
 
-def concat(x: Any, axis: int = 0, *, name: str | None = None) -> Tensor:
+def concat(x: Iterable[TensorLike], axis: int = 0, *, name: str | None = None) -> Tensor:
     """Concatenate tensors along an existing axis.
 
     Parameters
@@ -218,7 +222,8 @@ def concat(x: Any, axis: int = 0, *, name: str | None = None) -> Tensor:
         raise ValueError("x must hold at least one tensor, but is empty")
     beside = next((part for part in given if isinstance(part, Tensor)), None)
     parts = [operand("x", part, beside) for part in given]
-    dtype, axis = common_type(*{part.dtype for part in parts}), axis_of("axis", axis, parts[0].ndim)
+    dtype = common_type(*{part.dtype for part in parts})
+    axis = axis_of("axis", axis, parts[0].ndim)
     parts = [as_type(part, dtype) for part in parts]
     while len(parts) > _MOST_PARTS:
         starts = range(0, len(parts), _MOST_PARTS)
@@ -227,7 +232,7 @@ def concat(x: Any, axis: int = 0, *, name: str | None = None) -> Tensor:
 
 
 @method("cast", "astype")
-def cast(x: Any, dtype: Any) -> Tensor:
+def cast(x: TensorLike, dtype: DTypeLike) -> Tensor:
     """Cast a tensor to another data type (dtype).
 
     Gradients pass between float types. A float becomes an integer by truncation toward zero. A

@@ -1,22 +1,27 @@
 """Running a program."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from oarlock import _checks
-from oarlock._dtypes import float64
+from oarlock._dtypes import Array, float64
 from oarlock._runtime import devices
 from oarlock.autograd._apply import is_symbolic, settings_of
-from oarlock.autograd._primitive import run
-from oarlock.ir import Operation, Program, Type
+from oarlock.autograd._primitive import Primitive, run
+from oarlock.ir import Operation, Program, Signature, Type
 from oarlock.ops._operands import agree
 from oarlock.static._programs import check_program, default_main_program
 from oarlock.static._training import UpdateOperation, named
 from oarlock.tensor import Parameter, SparseRows, Tensor
 from oarlock.tensor._convert import as_array, as_indices, convert
+from oarlock.tensor._sparse import Gradient
 from oarlock.tensor._tensor import wrap
+
+#: A primitive, the slots that it reads, its settings, the slot that it writes, and those it frees.
+#: A plain tuple unpacks faster than a named one.
+_Step: TypeAlias = tuple[Primitive, list[int], dict[str, object], int, set[int]]
 
 
 class _Plan:
@@ -37,7 +42,8 @@ class _Plan:
             ops = [op for op in ops if op in needed]
         slots = {op: slot for slot, op in enumerate(ops)}
         reads = {op: [slots[operand._op] for operand in op._operands] for op in ops}
-        self.size, self.fetches = len(ops), [slots[tensor._op] for tensor in fetches]
+        self.size = len(ops)
+        self.fetches = [slots[tensor._op] for tensor in fetches]
         self.updates = [(op, reads[op]) for op in ops if isinstance(op, UpdateOperation)]
         leaves: list[tuple[int, Any]] = [
             (slots[op], x) for op in ops if op._primitive is None for x in program._ops[op]
@@ -46,10 +52,10 @@ class _Plan:
         self.held = [(slot, tensor) for slot, tensor in leaves if not is_symbolic(tensor)]
         self.parameters = [tensor for _, tensor in self.held if isinstance(tensor, Parameter)]
         self.dtypes = program._dtypes
-        self.checked: Any = None  # the types that last passed the shape rules
+        self.checked: list[Signature] | None = None  # the types that last passed the shape rules
 
         live = {*self.fetches, *(slot for _, read in self.updates for slot in read)}
-        self.steps: list[tuple[Any, ...]] = []
+        self.steps: list[_Step] = []
         for op in reversed(ops):
             if op._primitive is not None:
                 last_uses = set(reads[op]) - live
@@ -83,8 +89,9 @@ class _Plan:
                 values[read] = None
 
 
-def _fed(tensor: Tensor, feed: Mapping[str, Any]) -> Any:
-    key, (shape, dtype) = tensor._op._attributes["name"], tensor._data
+def _fed(tensor: Tensor, feed: Mapping[str, object]) -> Array:
+    key = tensor._op._attributes["name"]
+    shape, dtype = tensor._data
     if key not in feed:
         raise ValueError(
             f"feed has no {key!r}, which this run needs; give it, or pass use_prune=True to run "
@@ -102,7 +109,7 @@ def _fed(tensor: Tensor, feed: Mapping[str, Any]) -> Any:
     return array
 
 
-def _is_minimize_result(item: Any) -> bool:
+def _is_minimize_result(item: object) -> bool:
     if not (isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], list)):
         return False
     return all(isinstance(op, Operation) for op in item[0])
@@ -130,7 +137,7 @@ def _collect(program: Program, item: Any, fetches: list[Tensor], targets: list[O
         raise TypeError(f"fetch_list must hold Tensors, names or minimize results, not {item!r}")
 
 
-def _fetched(value: Any, tensor: Tensor, return_numpy: bool) -> Any:
+def _fetched(value: Gradient, tensor: Tensor, return_numpy: bool) -> Array | Tensor:
     if isinstance(value, SparseRows):
         value = value.to_dense(tensor.shape[0])
     return np.array(devices.move(value, "cpu")) if return_numpy else wrap(devices.copy(value))
@@ -161,8 +168,8 @@ class Executor:
     def run(
         self,
         program: Program | None = None,
-        feed: Mapping[str, Any] | None = None,
-        fetch_list: Any = None,
+        feed: Mapping[str, object] | None = None,
+        fetch_list: Sequence[object] | Tensor | Operation | None = None,
         use_prune: bool = False,
         *,
         return_numpy: bool = True,
@@ -252,7 +259,7 @@ class Executor:
             for result, tensor in zip(results, fetches, strict=True)
         ]
 
-    def _placed(self, tensor: Tensor, array: Any, place: str) -> Any:
+    def _placed(self, tensor: Tensor, array: Array, place: str) -> Any:
         if not isinstance(tensor, Parameter):
             return array if isinstance(array, np.generic) else devices.move(array, place)
         if self._place is not None:

@@ -1,18 +1,19 @@
 """Which program operations join, and its inputs."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import SupportsIndex
 
 from oarlock._dtypes import float32
 from oarlock.autograd import _mode
-from oarlock.ir import UNKNOWN, Program, Type
+from oarlock.ir import UNKNOWN, DTypeLike, Program, Type
 from oarlock.ops._operands import integers
 from oarlock.tensor import Tensor
 from oarlock.tensor._convert import as_dtype
+from oarlock.tensor._types import Integers
 
 
-def check_program(name: str, program: Any) -> Program:
+def check_program(name: str, program: object) -> Program:
     if not isinstance(program, Program):
         raise TypeError(f"{name} must be a Program, not {type(program).__name__}")
     return program
@@ -114,7 +115,9 @@ def program_guard(main_program: Program, startup_program: Program | None = None)
         _mode.guarded.reset(token)
 
 
-def data(name: str, shape: Any, dtype: Any = None) -> Tensor:
+def data(
+    name: str, shape: Integers | Sequence[SupportsIndex | None], dtype: DTypeLike | None = None
+) -> Tensor:
     """Declare an input (a placeholder) of the program, to be given in each run's ``feed``.
 
     Parameters
@@ -153,6 +156,8 @@ def data(name: str, shape: Any, dtype: Any = None) -> Tensor:
         integers("shape", shape, at_least=-1), float32 if dtype is None else as_dtype(dtype)
     )
     tensor = Tensor.__new__(Tensor)._become_leaf(kind, "data")
-    tensor.name, tensor._op._attributes, tensor._op._program = name, {"name": name}, program
+    tensor.name = name
+    tensor._op._attributes = {"name": name}
+    tensor._op._program = program
     program._append(tensor._op)
     return tensor

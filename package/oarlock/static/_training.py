@@ -12,9 +12,12 @@ from oarlock.autograd._walk import trace, walk
 from oarlock.ir import Operation, Program
 from oarlock.static._programs import program_guard
 from oarlock.tensor import Tensor
+from oarlock.tensor._sparse import Gradient
 
 Pairs: TypeAlias = list[tuple[Tensor, Tensor]]
-Update: TypeAlias = Callable[[list[tuple[Any, Any]]], object]
+Update: TypeAlias = Callable[[list[tuple[Tensor, Gradient]]], object]
+#: Tensors of a program, or their names.
+Selection: TypeAlias = Iterable[Tensor | str]
 NOTHING_TO_MINIMIZE = (
     "the loss gives no gradient to any parameter of the optimizer; they may be frozen, or belong "
     "to another copy of the model"
@@ -34,7 +37,7 @@ def named(program: Program, name: str) -> list[Tensor]:
     return [value for value in values if value.name == name]
 
 
-def _tensors(argument: str, items: Iterable[Any], program: Program) -> list[Tensor]:
+def _tensors(argument: str, items: Iterable[object], program: Program) -> list[Tensor]:
     """Return ``items`` with each name replaced by the tensors that have it."""
     found: list[Tensor] = []
     for item in [items] if isinstance(items, Tensor | str) else items:
@@ -58,7 +61,9 @@ def _training(program: Program) -> Iterator[None]:
     program._training.update(list(program._ops)[count:])
 
 
-def append_backward(loss: Tensor, parameter_list: Any = None, no_grad_set: Any = None) -> Pairs:
+def append_backward(
+    loss: Tensor, parameter_list: Selection | None = None, no_grad_set: Selection | None = None
+) -> Pairs:
     """Append the backward pass to a static program: the gradient operations of a loss.
 
     Parameters
@@ -113,7 +118,9 @@ def append_backward(loss: Tensor, parameter_list: Any = None, no_grad_set: Any =
     return [(tensor, gradients[key]) for key, tensor in wanted.items() if key in gradients]
 
 
-def append_update(params_grads: Iterable[tuple[Tensor, Any]], update: Update) -> list[Operation]:
+def append_update(
+    params_grads: Iterable[tuple[Tensor, Tensor | None]], update: Update
+) -> list[Operation]:
     """Append an operation that calls ``update`` with (parameter, gradient array) pairs."""
     pairs = [(parameter, gradient) for parameter, gradient in params_grads if gradient is not None]
     for parameter, gradient in pairs:
@@ -121,7 +128,7 @@ def append_update(params_grads: Iterable[tuple[Tensor, Any]], update: Update) ->
             raise TypeError("in static mode, params_grads must hold pairs of Tensors")
         if is_symbolic(parameter):
             raise ValueError("only a Parameter can be updated, not a value computed by a program")
-    operands = [pair[side] for side in (0, 1) for pair in pairs]
+    operands = [parameter for parameter, _ in pairs] + [gradient for _, gradient in pairs]
     program = program_for(*operands)
     op = UpdateOperation("update", [enlist(program, operand) for operand in operands])
     op.update = update
@@ -131,7 +138,7 @@ def append_update(params_grads: Iterable[tuple[Tensor, Any]], update: Update) ->
 
 
 def append_minimize(
-    loss: Tensor, parameters: Any, no_grad_set: Any, update: Update
+    loss: Tensor, parameters: Selection | None, no_grad_set: Selection | None, update: Update
 ) -> tuple[list[Operation], Pairs]:
     """Append the gradients of ``loss`` and their update; None stands for all the parameters."""
     params_grads = append_backward(loss, parameters, no_grad_set)

@@ -1,28 +1,34 @@
 """Layers as functions, which make their own parameters."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 from oarlock import _checks
 from oarlock.autograd._apply import is_symbolic, program_for
 from oarlock.ir import UNKNOWN
 from oarlock.nn._activations import relu, sigmoid, softmax
-from oarlock.nn._create import create_parameter
+from oarlock.nn._create import AttrLike, create_parameter
 from oarlock.ops import matmul_with_flatten, tanh
 from oarlock.ops._operands import floating
 from oarlock.tensor import Tensor
+from oarlock.tensor._types import TensorLike
 
 __all__ = ["fc"]
 
-_ACTIVATIONS: dict[str, Any] = {"relu": relu, "sigmoid": sigmoid, "softmax": softmax, "tanh": tanh}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": relu,
+    "sigmoid": sigmoid,
+    "softmax": softmax,
+    "tanh": tanh,
+}
 
 
 def fc(
-    x: Any,
+    x: TensorLike,
     size: int,
     num_flatten_dims: int = 1,
-    weight_attr: Any = None,
-    bias_attr: Any = None,
+    weight_attr: AttrLike | None = None,
+    bias_attr: AttrLike | bool | None = None,
     activation: str | None = None,
     name: str | None = None,
 ) -> Tensor:
@@ -66,8 +72,10 @@ def fc(
     >>> scores.shape, [p.shape for p in program.all_parameters()]
     ([-1, 10], [[64, 10], [10]])
     """
-    several = isinstance(x, list | tuple) and x and all(isinstance(item, Tensor) for item in x)
-    inputs = [floating("x", item) for item in (x if several else [x])]
+    if isinstance(x, list | tuple) and x and all(isinstance(item, Tensor) for item in x):
+        inputs = [floating("x", item) for item in x]
+    else:
+        inputs = [floating("x", x)]
     size = _checks.integer("size", size, at_least=1)
     kept = _checks.integer("num_flatten_dims", num_flatten_dims)
     if activation is not None and activation not in _ACTIVATIONS:
@@ -75,7 +83,8 @@ def fc(
     if name is None:
         taken = {str(p.name).partition(".")[0] for p in program_for(*inputs).all_parameters()}
         name = next(f"fc_{i}" for i in range(len(taken) + 1) if f"fc_{i}" not in taken)
-    dtype, place = inputs[0].dtype, "cpu" if is_symbolic(inputs[0]) else inputs[0].place
+    dtype = inputs[0].dtype
+    place = "cpu" if is_symbolic(inputs[0]) else inputs[0].place
     splits = [item.ndim - 1 if kept == -1 else kept for item in inputs]
     weights, biases = [], []
     for i, (item, split) in enumerate(zip(inputs, splits, strict=True)):
@@ -90,5 +99,5 @@ def fc(
     if bias_attr is not False:
         biases.append(create_parameter([size], dtype, f"{name}.bias", bias_attr, True, place=place))
     first, *rest = map(matmul_with_flatten, inputs, weights, splits)
-    output: Tensor = sum([*rest, *biases], first)
+    output = sum([*rest, *biases], first)
     return output if activation is None else _ACTIVATIONS[activation](output)

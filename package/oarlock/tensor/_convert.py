@@ -1,18 +1,17 @@
 """From what users bring (numbers, lists, arrays, other frameworks' tensors) to arrays."""
 
 import reprlib
-from typing import Any
 
 import numpy as np
 
-from oarlock._dtypes import COMPUTE, FLOAT_NAMES, DType, float32, float64, is_real
+from oarlock._dtypes import COMPUTE, FLOAT_NAMES, Array, DType, float32, float64, is_real
 from oarlock._runtime import devices
-from oarlock.ir import Type, Value
+from oarlock.ir import DTypeLike, Type, Value
 
 _LARGE = 2**15
 
 
-def as_dtype(dtype: Any, *, floating: bool = False) -> DType:
+def as_dtype(dtype: DTypeLike, *, floating: bool = False) -> DType:
     """Return the dtype that a name or a type stands for."""
     try:
         result: DType = np.dtype(dtype)
@@ -25,17 +24,18 @@ def as_dtype(dtype: Any, *, floating: bool = False) -> DType:
     return result
 
 
-def contents(value: Value) -> Any:
+def contents(value: Value) -> Array:
     """Return the array of a Tensor, which a symbolic one does not have."""
+    array: Array = value._data
     if type(value._data) is Type:
         raise RuntimeError(
             "this Tensor belongs to a static Program and has no contents; "
             "put it in the fetch_list of Executor.run"
         )
-    return value._data
+    return array
 
 
-def _unwrap(data: Any, seen: set[DType]) -> Any:
+def _unwrap(data: object, seen: set[DType]) -> object:
     """Replace the tensors in nested lists by host arrays, and note the types of the leaves."""
     if isinstance(data, list | tuple):
         kinds = set(map(type, data))
@@ -46,13 +46,14 @@ def _unwrap(data: Any, seen: set[DType]) -> Any:
     return data
 
 
-def as_array(name: str, data: Any, float_type: DType = float32) -> Any:
+def as_array(name: str, data: object, float_type: DType = float32) -> Array:
     """Return ``data`` as an array, sharing its memory if it has any.
 
     Python's floats, which state no width, become ``float_type``.
     """
     if isinstance(data, Value):
         return contents(data)
+    array: Array
     if devices.is_array(data):
         # DLPack drops the flag with which torch negates a view, such as z.conj().imag.
         array = devices.adopt(data.resolve_neg() if hasattr(data, "resolve_neg") else data)
@@ -76,7 +77,7 @@ def as_array(name: str, data: Any, float_type: DType = float32) -> Any:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def convert(array: Any, dtype: DType, *, copy: bool = False) -> Any:
+def convert(array: Array, dtype: DType, *, copy: bool = False) -> Array:
     """Return ``array`` in another type; a float that is too large for it becomes infinite."""
     if array.dtype == dtype and not copy:
         return array
@@ -84,29 +85,29 @@ def convert(array: Any, dtype: DType, *, copy: bool = False) -> Any:
         return array.astype(dtype)
 
 
-def check_fits(name: str, dtype: DType, *numbers: Any) -> None:
+def check_fits(name: str, dtype: DType, *numbers: float) -> None:
     """Refuse numbers that an integer type would wrap around."""
     for number in numbers if dtype.kind in "iu" else ():
         if not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
             raise ValueError(f"{name} {number} does not fit {dtype}; choose another dtype")
 
 
-def own_copy(array: Any, dtype: DType) -> Any:
+def own_copy(array: Array, dtype: DType) -> Array:
     """Return a copy for a tensor to keep. BLAS reads a large one faster if it is aligned."""
     if type(array) is not np.ndarray or array.size < _LARGE or not array.flags.c_contiguous:
         return convert(array, dtype, copy=True)
-    copy = devices.aligned(array.shape, dtype, lambda size: np.empty(size, np.uint8))
+    copy: Array = devices.aligned(array.shape, dtype, lambda size: np.empty(size, np.uint8))
     with np.errstate(over="ignore"):
         copy[...] = array
     return copy
 
 
-def widen(array: Any) -> Any:
+def widen(array: Array) -> Array:
     """Return a 16-bit float array as float32, and any other as it is."""
     return convert(array, float32) if array.itemsize == 2 and array.dtype in COMPUTE else array
 
 
-def as_indices(name: str, data: Any) -> Any:
+def as_indices(name: str, data: object) -> Array:
     """Return ``data`` as an int64 array; floats count if they are whole."""
     array = as_array(name, data, float64)
     if array.dtype.kind in "iu":
@@ -118,7 +119,7 @@ def as_indices(name: str, data: Any) -> Any:
     return indices
 
 
-def check_range(name: str, indices: Any, count: int) -> None:
+def check_range(name: str, indices: Array, count: int) -> None:
     """Refuse int64 indices outside ``range(count)``."""
     # Read as unsigned, a negative index is too large, so one pass checks both ends.
     if indices.size and int(indices.view(np.uint64).max()) >= count:

@@ -1,25 +1,33 @@
 """Trainable tensors, and the settings that a layer gives to the ones it makes."""
 
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
 from oarlock import _checks
-from oarlock._dtypes import COMPUTE, FLOAT_NAMES
+from oarlock._dtypes import COMPUTE, FLOAT_NAMES, Array, DType
 from oarlock._runtime import devices
+from oarlock.ir import Dims
 from oarlock.regularizer import Regularizer
 from oarlock.tensor._convert import as_array
 from oarlock.tensor._tensor import Settings, Tensor
+from oarlock.tensor._types import TensorLike
 
 
-def _settings(need_clip: Any, regularizer: Any, learning_rate: Any) -> Settings:
+class Initializer(Protocol):
+    """What makes a parameter's first values, such as ``nn.initializer.Assign``."""
+
+    def _values(self, shape: Dims, dtype: DType) -> Array: ...
+
+
+def _settings(need_clip: object, regularizer: object, learning_rate: object) -> Settings:
     if regularizer is not None and not isinstance(regularizer, Regularizer):
         raise TypeError(f"regularizer must be an L1Decay, an L2Decay or None, not {regularizer!r}")
     rate = _checks.real("learning_rate", learning_rate, at_least=0)
     return _checks.flag("need_clip", need_clip), regularizer, rate
 
 
-def _name(name: Any) -> str | None:
+def _name(name: object) -> str | None:
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name must be a str or None, not {name!r}")
     return name
@@ -73,7 +81,7 @@ class Parameter(Tensor):
 
     def __init__(
         self,
-        data: Any,
+        data: TensorLike,
         name: str | None = None,
         *,
         learning_rate: float = 1.0,
@@ -99,7 +107,7 @@ class Parameter(Tensor):
         self._settings = _settings(need_clip, regularizer, learning_rate)
         self.trainable = trainable
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         slots = {"_outputs_last": getattr(self, "_outputs_last", False)}
         return *super().__reduce__(), (None, slots)
 
@@ -115,7 +123,8 @@ class Parameter(Tensor):
     @property
     def need_clip(self) -> bool:
         """True lets the optimizer's gradient clipping apply to the parameter; False exempts it."""
-        return self._settings[0]
+        need_clip, _, _ = self._settings
+        return need_clip
 
     @need_clip.setter
     def need_clip(self, need_clip: bool) -> None:
@@ -124,7 +133,7 @@ class Parameter(Tensor):
     @property
     def regularizer(self) -> Regularizer | None:
         """The regularizer that replaces the optimizer's ``weight_decay`` here, or None."""
-        regularizer: Regularizer | None = self._settings[1]
+        _, regularizer, _ = self._settings
         return regularizer
 
     @regularizer.setter
@@ -134,7 +143,8 @@ class Parameter(Tensor):
     @property
     def learning_rate(self) -> float:
         """The learning rate multiplier: the optimizer's rate is scaled by it for this parameter."""
-        return self._settings[2]
+        _, _, learning_rate = self._settings
+        return learning_rate
 
     @learning_rate.setter
     def learning_rate(self, learning_rate: float) -> None:
@@ -174,7 +184,7 @@ class ParamAttr:
     def __init__(
         self,
         name: str | None = None,
-        initializer: Any = None,
+        initializer: Initializer | None = None,
         learning_rate: float = 1.0,
         regularizer: Regularizer | None = None,
         trainable: bool = True,

@@ -1,15 +1,17 @@
 """The gradient of a table of which few rows were used."""
 
-from typing import Any
+from typing import TypeAlias, final
 
 import numpy as np
 
 from oarlock import _checks
-from oarlock._dtypes import COMPUTE, float32
+from oarlock._dtypes import COMPUTE, Array, float32
 from oarlock._runtime import devices, lazy
 from oarlock.tensor._convert import as_array, as_indices, check_range, convert, widen
+from oarlock.tensor._types import TensorLike
 
 
+@final  # the backward walk knows it by its exact type
 class SparseRows:
     """A sparse gradient, such as an embedding's: row indices and the values of those rows.
 
@@ -39,7 +41,7 @@ class SparseRows:
 
     __slots__ = ("rows", "values")
 
-    def __init__(self, rows: Any, values: Any) -> None:
+    def __init__(self, rows: TensorLike, values: TensorLike) -> None:
         rows, values = as_indices("rows", rows), as_array("values", values)
         if rows.ndim != 1 or values.shape[:1] != rows.shape:
             raise ValueError(
@@ -48,10 +50,10 @@ class SparseRows:
             )
         if rows.size and rows.min() < 0:
             raise ValueError(f"rows must not be negative, but one is {int(rows.min())}")
-        self.rows: Any = devices.move(rows, devices.place_of(values))
-        self.values: Any = values if values.dtype in COMPUTE else convert(values, float32)
+        self.rows: Array = devices.move(rows, devices.place_of(values))
+        self.values: Array = values if values.dtype in COMPUTE else convert(values, float32)
 
-    def to_dense(self, height: int) -> Any:
+    def to_dense(self, height: int) -> Array:
         """Convert to a dense array, with the dtype and device of ``values``.
 
         Parameters
@@ -81,7 +83,12 @@ class SparseRows:
             else:  # CuPy's add.at sums in an order that changes from run to run
                 rows, sums = lazy.module("_kernels.cuda_rows").coalesce(self.rows, values)
                 dense[rows] = sums
-            return devices.mark(convert(dense, self.values.dtype), place)
+            result: Array = devices.mark(convert(dense, self.values.dtype), place)
+            return result
 
     def __repr__(self) -> str:
         return f"SparseRows(rows={self.rows!r}, values={self.values!r})"
+
+
+#: A gradient as a tensor stores it.
+Gradient: TypeAlias = Array | SparseRows

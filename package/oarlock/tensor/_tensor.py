@@ -6,7 +6,7 @@ import math
 import operator
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias, TypeVar
 
@@ -15,7 +15,8 @@ import numpy as np
 from oarlock import _writes
 from oarlock._dtypes import COMPUTE, Array, DType, float32, float64
 from oarlock._runtime import devices
-from oarlock.ir import UNKNOWN, Operation, Type, Value
+from oarlock.ir import UNKNOWN, DTypeLike, Operation, Type, Value
+from oarlock.regularizer import Regularizer
 from oarlock.tensor._convert import (
     as_array,
     as_dtype,
@@ -25,11 +26,13 @@ from oarlock.tensor._convert import (
     own_copy,
     widen,
 )
-from oarlock.tensor._sparse import SparseRows
+from oarlock.tensor._sparse import Gradient, SparseRows
+from oarlock.tensor._types import Index, Integers, TensorLike
 
-Settings: TypeAlias = tuple[bool, Any, float]
-Method: TypeAlias = Callable[..., "Tensor"]
-Function = TypeVar("Function", bound=Callable[..., Any])
+Settings: TypeAlias = tuple[bool, Regularizer | None, float]
+GradSource: TypeAlias = Literal["plain", "scaled", "given"]
+Operator: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
+Function = TypeVar("Function", bound=Callable[..., object])
 
 #: need_clip, regularizer and learning_rate, as optimizers read them.
 DEFAULT_SETTINGS: Settings = (True, None, 1.0)
@@ -86,31 +89,82 @@ class Tensor(Value):
     __slots__ = ("_backward_done", "_grad", "_grad_source", "_settings", "name")
 
     name: str | None
-    _grad: Any
+    _grad: Gradient | None
     #: While there is a gradient: whether a backward pass from a loss that was not scaled has added
     #: to it, or only those through a scaler have, or it came from the caller.
-    _grad_source: Literal["plain", "scaled", "given"]
+    _grad_source: GradSource
     _backward_done: bool
     _settings: Settings
 
-    if TYPE_CHECKING:
-        __add__: ClassVar[Method]
-        __radd__: ClassVar[Method]
-        __sub__: ClassVar[Method]
-        __rsub__: ClassVar[Method]
-        __mul__: ClassVar[Method]
-        __rmul__: ClassVar[Method]
-        __truediv__: ClassVar[Method]
-        __rtruediv__: ClassVar[Method]
-        __pow__: ClassVar[Method]
-        __matmul__: ClassVar[Method]
-        __neg__: ClassVar[Method]
-        __getitem__: ClassVar[Method]
+    if TYPE_CHECKING:  # what `method` attaches
+        __add__: ClassVar[Operator]
+        __radd__: ClassVar[Operator]
+        __sub__: ClassVar[Operator]
+        __rsub__: ClassVar[Operator]
+        __mul__: ClassVar[Operator]
+        __rmul__: ClassVar[Operator]
+        __truediv__: ClassVar[Operator]
+        __rtruediv__: ClassVar[Operator]
+        __pow__: ClassVar[Operator]
+        __rpow__: ClassVar[Operator]
+        __matmul__: ClassVar[Operator]
+        __rmatmul__: ClassVar[Operator]
+        __lt__: ClassVar[Operator]
+        __le__: ClassVar[Operator]
+        __gt__: ClassVar[Operator]
+        __ge__: ClassVar[Operator]
 
-        def __getattr__(self, name: str) -> Any: ...
+        def __eq__(self, other: object) -> "Tensor": ...  # type: ignore[override]
+        def __ne__(self, other: object) -> "Tensor": ...  # type: ignore[override]
+        def __neg__(self) -> "Tensor": ...
+        def __abs__(self) -> "Tensor": ...
+        def __getitem__(self, key: Index) -> "Tensor": ...
+        def __setitem__(self, key: Index, value: TensorLike) -> None: ...
+        @property
+        def T(self) -> "Tensor": ...
+        def abs(self, *, name: str | None = None) -> "Tensor": ...
+        def exp(self, *, name: str | None = None) -> "Tensor": ...
+        def log(self, *, name: str | None = None) -> "Tensor": ...
+        def sqrt(self, *, name: str | None = None) -> "Tensor": ...
+        def tanh(self, *, name: str | None = None) -> "Tensor": ...
+        def sum(
+            self,
+            axis: Integers | None = None,
+            dtype: DTypeLike | None = None,
+            keepdim: bool = False,
+            *,
+            name: str | None = None,
+        ) -> "Tensor": ...
+        def mean(
+            self, axis: Integers | None = None, keepdim: bool = False, *, name: str | None = None
+        ) -> "Tensor": ...
+        def argmax(self, axis: int | None = None, keepdim: bool = False) -> "Tensor": ...
+        def matmul(
+            self,
+            y: TensorLike,
+            transpose_x: bool = False,
+            transpose_y: bool = False,
+            *,
+            name: str | None = None,
+        ) -> "Tensor": ...
+        def reshape(self, shape: Integers, *, name: str | None = None) -> "Tensor": ...
+        def transpose(self, perm: Integers, *, name: str | None = None) -> "Tensor": ...
+        def cast(self, dtype: DTypeLike) -> "Tensor": ...
+        def astype(self, dtype: DTypeLike) -> "Tensor": ...
+        def clone(self) -> "Tensor": ...
+        def detach(self) -> "Tensor": ...
+        def cpu(self) -> "Tensor": ...
+        def cuda(self, device_id: int | None = None) -> "Tensor": ...
+        def backward(
+            self, grad_tensor: TensorLike | None = None, retain_graph: bool = False
+        ) -> None: ...
 
     def __init__(
-        self, data: Any, dtype: Any = None, place: str | None = None, stop_gradient: bool = True
+        self,
+        data: TensorLike,
+        dtype: DTypeLike | None = None,
+        place: str | None = None,
+        stop_gradient: bool = True,
     ) -> None:
         dtype = None if dtype is None else as_dtype(dtype)
         array = as_array("data", data, float32 if dtype is None else float64)
@@ -120,14 +174,23 @@ class Tensor(Value):
         self._become_leaf(array if place is None else devices.move(array, place), "constant")
         self.stop_gradient = stop_gradient
 
-    def _become_leaf(self, data: Any, kind: str) -> Self:
+    def _become_leaf(self, data: Array | Type, kind: str) -> Self:
         """Hold ``data``, with no copy, as the stopped result of an operation with no operands."""
         self._op = op = Operation.__new__(Operation)
-        self._data, self._index, self._grad, self.name = data, 0, None, None
-        self._backward_done, self._settings = False, DEFAULT_SETTINGS
+        self._data = data
+        self._index = 0
+        self._grad = None
+        self.name = None
+        self._backward_done = False
+        self._settings = DEFAULT_SETTINGS
         self._stop_flags = op._stop_flags = [True]
-        op._name, op._primitive, op._operands, op._attributes = kind, None, (), {}
-        op._types, op._results, op._serial = ((data.shape, data.dtype),), (weakref.ref(self),), 0
+        op._name = kind
+        op._primitive = None
+        op._operands = ()
+        op._attributes = {}
+        op._types = ((data.shape, data.dtype),)
+        op._results = (weakref.ref(self),)
+        op._serial = 0
         return self
 
     @property
@@ -151,7 +214,7 @@ class Tensor(Value):
         return gradient if gradient is None or type(gradient) is SparseRows else wrap(gradient)
 
     @grad.setter
-    def grad(self, gradient: Any) -> None:
+    def grad(self, gradient: TensorLike | SparseRows | None) -> None:
         data = self._data
         if gradient is None or (
             type(gradient) is type(data) is np.ndarray
@@ -200,7 +263,8 @@ class Tensor(Value):
         >>> print(w.grad)
         None
         """
-        gradient, self._grad_source = self._grad, "given"
+        gradient = self._grad
+        self._grad_source = "given"
         if set_to_zero and isinstance(gradient, SparseRows):  # dense zeros would list every row
             no_values = devices.empty((0, *self._data.shape[1:]), self.dtype, self.place)
             self._grad = SparseRows(np.zeros(0, np.int64), no_values)
@@ -258,7 +322,7 @@ class Tensor(Value):
             )
         return self.__array__().item()
 
-    def set_value(self, value: Any) -> None:
+    def set_value(self, value: TensorLike) -> None:
         """Overwrite the values in place.
 
         Parameters
@@ -281,14 +345,14 @@ class Tensor(Value):
         """
         self._write(..., self._fit("value", value))
 
-    def _fit(self, name: str, value: Any) -> Any:
+    def _fit(self, name: str, value: object) -> Array:
         """Return ``value`` as an array that can replace this tensor's values."""
         array = as_array(name, value, float64)
         if array.shape != contents(self).shape:
             raise ValueError(f"{name} must have shape {self.shape}, not {list(array.shape)}")
         return array
 
-    def _write(self, index: Any, array: Any) -> None:
+    def _write(self, index: Any, array: Array) -> None:
         with devices.using(self.place):
             self._data[index] = devices.move(convert(array, self.dtype), self.place)
         _writes.record([_writes.stamp_of(self._data)])
@@ -296,20 +360,23 @@ class Tensor(Value):
     def _relocate(self, place: str, dtype: DType) -> None:
         """Keep this leaf, and its gradient, in another place or type from now on."""
 
-        def moved(array: Any) -> Any:
-            return devices.move(convert(array, dtype), place)
+        def moved(array: Array) -> Array:
+            result: Array = devices.move(convert(array, dtype), place)
+            return result
 
-        data, gradient = moved(self._data), self._grad
+        data = moved(self._data)
+        gradient = self._grad
         if data is self._data:
             return
         if isinstance(gradient, SparseRows):
             self._grad = SparseRows(gradient.rows, moved(gradient.values))
         elif gradient is not None:
             self._grad = moved(gradient)
-        self._data, self._op._types = data, ((data.shape, dtype),)
+        self._data = data
+        self._op._types = ((data.shape, dtype),)
         _writes.record([_writes.stamp_of(data)])
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         array = contents(self)
         if type(array) is not np.ndarray:
             if copy is False:
@@ -317,19 +384,25 @@ class Tensor(Value):
             array, copy = devices.move(array, "cpu"), None
         return np.array(array, dtype, copy=copy)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, how: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, how: str, *inputs: object, **options: object) -> Any:
         # So that array * tensor is a Tensor, while array -= tensor still writes into the array.
         if ufunc in _REFLECTED and how == "__call__" and not options and inputs[0] is not self:
             return getattr(self, _REFLECTED[ufunc])(inputs[0])
         return self.__array_function__(getattr(ufunc, how), (), inputs, options)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: tuple[object, ...],
+        options: Mapping[str, object],
+    ) -> object:
         return function(*_as_numpy(args), **{key: _as_numpy(options[key]) for key in options})
 
     def __dlpack__(self, **options: Any) -> Any:
         return contents(self).__dlpack__(**options)
 
-    def __dlpack_device__(self) -> Any:
+    def __dlpack_device__(self) -> tuple[int, int]:
         return contents(self).__dlpack_device__()
 
     def __float__(self) -> float:
@@ -355,7 +428,7 @@ class Tensor(Value):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # A copy or a pickle is a new leaf: it takes the values and settings, but not the graph.
         state = (self.stop_gradient, self.name, self._settings)
         return _restore, (type(self), contents(self), *state)
@@ -370,7 +443,7 @@ class Tensor(Value):
         return f"{prefix}{values}, dtype={self.dtype}, {place}stop_gradient={self.stop_gradient})"
 
 
-def _as_numpy(item: Any) -> Any:
+def _as_numpy(item: object) -> Any:
     """Replace the tensors among NumPy's arguments by read-only arrays, so no write goes unseen."""
     if isinstance(item, Tensor):
         view = item.__array__().view()
@@ -381,18 +454,22 @@ def _as_numpy(item: Any) -> Any:
     return item
 
 
-def wrap(array: Any) -> Tensor:
+def wrap(array: Array) -> Tensor:
     """Return a stopped Tensor that shares the memory of ``array``."""
     return Tensor.__new__(Tensor)._become_leaf(array, "constant")
 
 
-def _restore(kind: type[Tensor], array: Any, stop: bool, name: str, settings: Settings) -> Tensor:
+def _restore(
+    kind: type[Tensor], array: Array, stop: bool, name: str | None, settings: Settings
+) -> Tensor:
     tensor = kind.__new__(kind)._become_leaf(array, "constant" if kind is Tensor else "parameter")
-    tensor.stop_gradient, tensor.name, tensor._settings = stop, name, settings
+    tensor.stop_gradient = stop
+    tensor.name = name
+    tensor._settings = settings
     return tensor
 
 
-def _as_method(function: Any, name: str) -> Any:
+def _as_method(function: Callable[..., object], name: str) -> object:
     """Return a copy of ``function`` whose signature and docstring treat its first argument as self.
 
     The copy runs the same code, where a wrapper would add a call to every operation.
