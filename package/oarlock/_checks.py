@@ -5,14 +5,13 @@ import numbers
 import reprlib
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any
 
 import numpy as np
 
 from oarlock._dtypes import is_real
 
 
-def _scalar(value: Any) -> Any:
+def _scalar(value: object) -> object:
     """Unwrap a NumPy scalar or a one-element array or Tensor; leave anything else as it is."""
     if hasattr(value, "__array__"):
         array = np.asarray(value)
@@ -23,7 +22,7 @@ def _scalar(value: Any) -> Any:
 
 def real(
     name: str,
-    value: Any,
+    value: object,
     *,
     at_least: float = -math.inf,
     above: float = -math.inf,
@@ -43,7 +42,7 @@ def real(
     return float(value)
 
 
-def integer(name: str, value: Any, *, at_least: int | None = None) -> int:
+def integer(name: str, value: object, *, at_least: int | None = None) -> int:
     """Return ``value`` as an int; a float counts if it is whole, as ``1e6`` is."""
     number = _scalar(value)
     if isinstance(number, float) and number.is_integer():
@@ -55,7 +54,7 @@ def integer(name: str, value: Any, *, at_least: int | None = None) -> int:
     return int(number)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     """Return ``value`` as a bool, refusing the likes of ``"False"``, which would count as true."""
     number = _scalar(value)
     if not isinstance(number, int) or number not in (0, 1):
@@ -63,7 +62,7 @@ def flag(name: str, value: Any) -> bool:
     return bool(number)
 
 
-def state(state_dict: Any, keys: tuple[str, ...], source: str) -> None:
+def state(state_dict: object, keys: tuple[str, ...], source: str) -> None:
     """Check that ``state_dict`` is a dict with exactly these keys, as ``source`` returns."""
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must be a dict, not {reprlib.repr(state_dict)}")

@@ -7,7 +7,8 @@ memory, so a write through one view, Tensor or bare array is seen through all th
 import itertools
 import weakref
 from collections.abc import Iterable
-from typing import Any
+
+from oarlock._dtypes import Array
 
 
 class Stamp:
@@ -26,13 +27,13 @@ _stamps: dict[int, Stamp] = {}
 latest = Stamp()
 
 
-def _owner(array: Any) -> Any:
-    while hasattr(array.base, "strides") and hasattr(array.base, "base"):
-        array = array.base
+def _owner(array: Array) -> Array:
+    while (base := array.base) is not None and hasattr(base, "strides") and hasattr(base, "base"):
+        array = base
     return array
 
 
-def stamp_of(array: Any) -> Stamp:
+def stamp_of(array: Array) -> Stamp:
     """Return the stamp of the memory that ``array`` views."""
     owner = _owner(array)
     key = id(owner)
@@ -48,7 +49,7 @@ def record(stamps: Iterable[Stamp]) -> None:
         stamp.time = time
 
 
-def written_since(array: Any, time: int) -> bool:
+def written_since(array: Array, time: int) -> bool:
     """Say whether the memory of ``array`` was written after ``latest.time`` read ``time``."""
     if latest.time == time:
         return False

@@ -5,11 +5,12 @@ import secrets
 import sys
 import threading
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from oarlock import _checks
+from oarlock._dtypes import Array
 from oarlock._kernels.random import streams
 from oarlock._runtime import devices, lazy
 
@@ -72,7 +73,7 @@ class Generator:
         """
         return {"seed": self._seed, "position": self._position}
 
-    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def set_state_dict(self, state_dict: Mapping[str, object]) -> None:
         """Restore the random state, so that the stream continues from where it was saved.
 
         Parameters
@@ -190,15 +191,18 @@ def draws(generator: GeneratorLike | None = None) -> np.random.Generator:
     return np.random.default_rng(_derive(b"numpy ", draw_seed(generator), 0))
 
 
-def permutation(n: int, generator: GeneratorLike | None = None, place: str = "cpu") -> Any:
+def permutation(n: int, generator: GeneratorLike | None = None, place: str = "cpu") -> Array:
     """Return ``range(n)`` shuffled, as an int64 array; the order is the same on every place."""
-    n, place = _checks.integer("n", n, at_least=0), devices.resolve(place)
+    n = _checks.integer("n", n, at_least=0)
+    place = devices.resolve(place)
     stream = streams.name(draw_seed(generator), 0)
     if place == "cpu":
         return streams.order(stream, n)(0, n)
     if n <= streams.SMALL:
-        return devices.move(streams.order(stream, n)(0, n), place)
-    return lazy.module("_kernels.random.shuffle_gpu").permutation(stream, n, place)
+        order: Array = devices.move(streams.order(stream, n)(0, n), place)
+    else:
+        order = lazy.module("_kernels.random.shuffle_gpu").permutation(stream, n, place)
+    return order
 
 
 def _framework_draw() -> int | None:
@@ -255,6 +259,6 @@ class SamplerStream:
         self._is_new = False
         return new
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         # Calls of `seed` that came before a copy was loaded must not restart it.
         vars(self).update(state, _seeding=_seeding)

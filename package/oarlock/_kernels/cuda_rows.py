@@ -1,11 +1,12 @@
 """Summing the repeated rows of a sparse gradient on a GPU, in an order that never varies."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from oarlock._dtypes import COMPUTE, DType
+from oarlock._dtypes import COMPUTE, Array, DType
 from oarlock._runtime import cuda_launch, devices
 from oarlock._runtime.memory import load, store
 
@@ -15,7 +16,7 @@ _THREADS = 2 if devices.simulated() else 256
 
 
 @functools.cache
-def sum_kernel(real: DType) -> Any:
+def sum_kernel(real: DType) -> Callable[..., None]:
     """Return the kernel that sums each run of sorted rows, in the order they were given."""
     kind = real.type
 
@@ -31,9 +32,11 @@ def sum_kernel(real: DType) -> Any:
     return sum_rows
 
 
-def coalesce(rows: Any, values: Any) -> tuple[Any, Any]:
+def coalesce(rows: Array, values: Array) -> tuple[Array, Array]:
     """Return the distinct rows in order, and the sum of each one's values in the order given."""
-    xp, place, real = devices.namespace(values), devices.place_of(values), COMPUTE[values.dtype]
+    xp = devices.namespace(values)
+    place = devices.place_of(values)
+    real = COMPUTE[values.dtype]
     values = values.astype(real, order="C")
     order = xp.argsort(rows, kind="stable")
     unique, starts = xp.unique(rows[order], return_index=True) if len(rows) else (rows, rows)

@@ -1,13 +1,13 @@
 """Cross-entropy of a small batch on the CPU, where a dozen NumPy calls would cost far more."""
 
 import math
-from typing import Any
 
+from oarlock._dtypes import Array
 from oarlock._runtime.compiler import kernel
 
 
 @kernel
-def total(scores: Any, labels: Any, ignored: int) -> tuple[float, int]:
+def total(scores: Array, labels: Array, ignored: int) -> tuple[float, int]:
     """Return the sum of the losses and the number of rows that count, or -1 for a bad label."""
     result, count = 0.0, 0
     for i in range(len(labels)):
@@ -26,7 +26,9 @@ def total(scores: Any, labels: Any, ignored: int) -> tuple[float, int]:
 
 
 @kernel
-def gradient(scores: Any, labels: Any, ignored: int, scale: float, mean: bool, out: Any) -> None:
+def gradient(
+    scores: Array, labels: Array, ignored: int, scale: float, mean: bool, out: Array
+) -> None:
     """Write ``scale`` times the gradient of the sum, or of the mean, into ``out``."""
     if mean:
         count = 0

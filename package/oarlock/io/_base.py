@@ -3,8 +3,8 @@
 import itertools
 import operator
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any, Protocol
 
 from oarlock import _checks, _ranks, random
 from oarlock._kernels.random import streams
@@ -63,14 +63,24 @@ class Sampler:
     [[1, 2], [0]]
     """
 
-    def __init__(self, data_source: Any = None) -> None:
-        self.data_source = data_source
+    def __init__(self, data_source: Sized | None = None) -> None:
+        self.data_source: Any = data_source  # a subclass knows what it holds, and may index it
 
     def __iter__(self) -> Iterator[int]:
         raise NotImplementedError(f"{type(self).__name__} must define __iter__")
 
 
-def offer_loading(sampler: Any, base: Any) -> None:
+class Resumable(Protocol):
+    """A sampler, of indices or of batches, whose place can be saved and loaded."""
+
+    def __iter__(self) -> Iterator[object]: ...
+
+    def state_dict(self) -> Mapping[str, object]: ...
+
+    def set_state_dict(self, state_dict: Mapping[str, object]) -> None: ...
+
+
+def offer_loading(sampler: Resumable, base: type[Resumable]) -> None:
     """Give a sampler the method by which PyTorch's loaders tell that it can resume.
 
     A subclass with an order of its own and no state for it goes without, so that they replay it.
@@ -78,7 +88,7 @@ def offer_loading(sampler: Any, base: Any) -> None:
     cls = type(sampler)
     tracked = cls.__iter__ is base.__iter__ or cls.state_dict is not base.state_dict
     if tracked and not hasattr(cls, "load_state_dict"):
-        sampler.load_state_dict = sampler.set_state_dict
+        sampler.load_state_dict = sampler.set_state_dict  # type: ignore[attr-defined]
 
 
 class Pass:
@@ -88,7 +98,10 @@ class Pass:
         self, epoch: int, start: int, size: int, read: streams.Reader, source: Source
     ) -> None:
         self.source = source
-        self.epoch, self.start, self.size, self.read = epoch, start, size, read
+        self.epoch = epoch
+        self.start = start
+        self.size = size
+        self.read = read
         self.ended = False
         # The position is `stop`, less what `unread` still holds: nothing is counted per index.
         self.stop = start
@@ -110,7 +123,7 @@ class Seekable(Sampler):
     #: The checksum that the data must have, while the next pass starts within an epoch.
     _awaited: int | None = None
 
-    def __init__(self, data_source: Any, generator: random.GeneratorLike | None) -> None:
+    def __init__(self, data_source: Sized | None, generator: random.GeneratorLike | None) -> None:
         super().__init__(data_source)
         self._stream = random.SamplerStream() if generator is None else None
         self._seed = self._stream.first_seed() if self._stream else random.draw_seed(generator)
@@ -143,11 +156,15 @@ class Seekable(Sampler):
 
     def _follow_global_seed(self) -> None:
         if self._stream is not None and (seed := self._stream.restart()) is not None:
-            self._seed, self._next, self._pass = seed, (0, 0), None
+            self._seed = seed
+            self._next = (0, 0)
+            self._pass = None
 
     def _begin(self) -> Pass:
         self._follow_global_seed()
-        (epoch, start), size, source = self._next, self._size(), self._source()
+        epoch, start = self._next
+        size = self._size()
+        source = self._source()
         if start:
             self._check_source(self._awaited, source)
         if self._stream and self._stream.is_unseeded and self._pass is None:
@@ -158,7 +175,8 @@ class Seekable(Sampler):
         return run
 
     def _warn_if_ranks_differ(self) -> None:
-        if _ranks.launched_as()[1] != 1:
+        _, world_size = _ranks.launched_as()
+        if world_size != 1:
             warnings.warn(
                 f"this {type(self).__name__} has no seed, so each rank has another order, and "
                 "ranks that share it out will repeat some items and lose others; pass generator=, "
@@ -193,12 +211,13 @@ class Seekable(Sampler):
         self._follow_global_seed()
         return self._next
 
-    def _state(self, consumed: int | None, step: int) -> dict[str, Any]:
+    def _state(self, consumed: int | None, step: int) -> dict[str, object]:
         """Return the state; ``consumed`` counts steps of ``step`` indices."""
         epoch, position = self._where()
         run = self._pass if self._pass and not self._pass.ended else None
         if consumed is not None:
-            consumed, run = _checks.integer("consumed", consumed, at_least=0), self._pass
+            consumed = _checks.integer("consumed", consumed, at_least=0)
+            run = self._pass
             given = 0 if run is None else -(-(run.position - run.start) // step)
             if consumed > given:
                 raise ValueError(
@@ -211,13 +230,13 @@ class Seekable(Sampler):
         origin = {"kind": self._kind, "size": size, "checksum": source.checksum}
         return {"seed": self._seed, "epoch": epoch, "position": position} | origin
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # A copy continues where this sampler stands, as it would from `state_dict`.
-        where = self._where()
-        awaited = self._pass.source.checksum if self._pass and where[1] else self._awaited
-        return vars(self) | {"_next": where, "_pass": None, "_awaited": awaited}
+        epoch, position = self._where()
+        awaited = self._pass.source.checksum if self._pass and position else self._awaited
+        return vars(self) | {"_next": (epoch, position), "_pass": None, "_awaited": awaited}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         offer_loading(self, Seekable)  # the copy's own
 
@@ -243,7 +262,8 @@ class Seekable(Sampler):
         """
         epoch = _checks.integer("epoch", epoch, at_least=0)
         self._follow_global_seed()
-        if epoch != self._next[0]:
+        next_epoch, _ = self._next
+        if epoch != next_epoch:
             self._next = (epoch, 0)
         self._pass = None
 

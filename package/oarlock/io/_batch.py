@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import operator
 import reprlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set, Sized
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ class _Listed(Seekable):
 
     _kind = "a list of indices"
 
-    def __init__(self, indices: Collection[Any]) -> None:
+    def __init__(self, indices: Collection[object]) -> None:
         super().__init__(indices, generator=0)
         self._indices()
 
@@ -86,8 +86,8 @@ class BatchSampler(Sampler):
 
     def __init__(
         self,
-        dataset: Any = None,
-        sampler: Iterable[Any] | None = None,
+        dataset: Sized | None = None,
+        sampler: Iterable[object] | None = None,
         shuffle: bool = False,
         batch_size: int = 1,
         drop_last: bool = False,
@@ -106,7 +106,7 @@ class BatchSampler(Sampler):
         if generator is not None and not self.shuffle:
             raise ValueError("generator has no effect without shuffle=True")
         self.sampler: Any
-        if sampler is None:
+        if dataset is not None:
             if isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__"):
                 raise TypeError(
                     f"dataset must be read by index, and {type(dataset).__name__} cannot be; "
@@ -181,7 +181,7 @@ class BatchSampler(Sampler):
         """Return this rank's part of a last step that is not full."""
         return read(start, size)
 
-    def _collect_batches(self) -> Iterator[list[Any]]:
+    def _collect_batches(self) -> Iterator[list[int]]:
         """Read any other sampler an index at a time."""
         indices = iter(self.sampler)
         batch = list(itertools.islice(indices, self.batch_size))
@@ -295,7 +295,7 @@ class BatchSampler(Sampler):
             )
         return dict(state)
 
-    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def set_state_dict(self, state_dict: Mapping[str, object]) -> None:
         """Load a state dict, so that the next iteration resumes where it was saved, even mid-epoch.
 
         ``load_state_dict`` is another name for this method, which PyTorch's loaders look for.

@@ -1,15 +1,15 @@
 """Batches shared out among the ranks of a job."""
 
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sized
+from typing import Any, cast
 
 import numpy as np
 
 from oarlock import _checks, _ranks
 from oarlock._dtypes import Array
 from oarlock._kernels.random import streams
-from oarlock.io._base import Pass, Seekable
+from oarlock.io._base import Pass, Sampler, Seekable
 from oarlock.io._batch import BatchSampler
 from oarlock.io._samplers import SequenceSampler
 
@@ -39,8 +39,8 @@ def _rank_and_size(rank: int | None, size: int | None) -> tuple[int, int]:
     return rank, size
 
 
-def _check_shareable(sampler: Any, shuffle: bool, seed: int) -> None:
-    if type(sampler).__iter__ is not Seekable.__iter__:
+def _check_shareable(sampler: Iterable[object], shuffle: bool, seed: int) -> None:
+    if not isinstance(sampler, Seekable) or type(sampler).__iter__ is not Seekable.__iter__:
         raise TypeError(
             "dataset must be read by index, or be one of Oarlock's samplers, whose order all ranks "
             f"can compute; {type(sampler).__name__} is neither. Under Lightning, pass "
@@ -112,7 +112,7 @@ class DistributedBatchSampler(BatchSampler):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Sized | Sampler,
         batch_size: int,
         num_replicas: int | None = None,
         rank: int | None = None,
@@ -128,16 +128,19 @@ class DistributedBatchSampler(BatchSampler):
         # Lightning's first process builds its data before it launches the others.
         self._may_be_launched = rank is None and num_replicas is None and self.nranks == 1
         self.pad = _checks.flag("pad", pad)
-        seed, shuffle = _checks.integer("seed", seed), _checks.flag("shuffle", shuffle)
+        seed = _checks.integer("seed", seed)
+        shuffle = _checks.flag("shuffle", shuffle)
         if isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__"):
             _check_shareable(dataset, shuffle, seed)
             super().__init__(None, dataset, False, batch_size, drop_last)
             if self.sampler._stream is not None:
-                self.sampler._stream, self.sampler._seed = None, seed
+                self.sampler._stream = None
+                self.sampler._seed = seed
         else:
             generator = seed if shuffle else None
-            super().__init__(dataset, None, shuffle, batch_size, drop_last, generator=generator)
-        self.dataset = dataset
+            sized = cast(Sized, dataset)  # the base class refuses one that is not
+            super().__init__(sized, None, shuffle, batch_size, drop_last, generator=generator)
+        self.dataset: Any = dataset  # a subclass knows what it holds, and may index it
         self._count_samples()
         # One rank may peek at a batch, and must not get an epoch ahead by it.
         self.sampler._spends_epoch_at_start = False
@@ -157,7 +160,8 @@ class DistributedBatchSampler(BatchSampler):
 
     def _begin(self) -> Pass:
         self._follow_launcher()
-        earlier, run = self.sampler._pass, super()._begin()
+        earlier = self.sampler._pass
+        run = super()._begin()
         if earlier is None or earlier.epoch != run.epoch:
             self._abandoned = 0
         else:
@@ -182,7 +186,8 @@ class DistributedBatchSampler(BatchSampler):
         >>> batches.epoch, list(batches), batches.epoch
         (0, [[0, 1]], 1)
         """
-        return int(self.sampler._where()[0])
+        epoch, _ = self.sampler._where()
+        return int(epoch)
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:

@@ -1,8 +1,8 @@
 """Datasets, indices and weights as users hold them."""
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence, Set, Sized
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from oarlock._runtime import devices
 Indices: TypeAlias = Array | range
 
 
-def check_sized(name: str, dataset: Any) -> None:
+def check_sized(name: str, dataset: Sized) -> None:
     """Refuse a dataset that has no length."""
     try:
         len(dataset)
@@ -24,7 +24,7 @@ def check_sized(name: str, dataset: Any) -> None:
         ) from None
 
 
-def _vector(name: str, values: Any) -> Array:
+def _vector(name: str, values: object) -> Array:
     """Return numbers or bools as a one-dimensional host array, which may be the caller's."""
     if devices.is_array(values):
         array = np.asarray(devices.move(devices.adopt(values), "cpu"))
@@ -54,7 +54,7 @@ def _require(name: str, array: Array, good: Array, wanted: str) -> None:
         raise ValueError(f"{name} must be {wanted}, but {name}[{first}] is {array[first]}")
 
 
-def as_indices(name: str, values: Any) -> Indices:
+def as_indices(name: str, values: object) -> Indices:
     """Return a read-only int64 copy of indices, or of the positions where a mask is true."""
     if isinstance(values, range):
         return values
@@ -83,7 +83,7 @@ def take(indices: Indices, positions: Array) -> Array:
     return indices.take(positions)
 
 
-def as_weights(values: Any) -> Array:
+def as_weights(values: object) -> Array:
     """Return a read-only float64 copy of weights that can be drawn from."""
     if isinstance(values, Set):
         raise TypeError("weights must be in the order of the items, which a set does not keep")

@@ -1,6 +1,7 @@
 """Samplers that give one index at a time."""
 
-from typing import Any
+from collections.abc import Iterable, Sized
+from typing import SupportsFloat
 
 import numpy as np
 
@@ -41,7 +42,7 @@ class SequenceSampler(Seekable):
 
     _kind = "SequenceSampler"
 
-    def __init__(self, data_source: Any) -> None:
+    def __init__(self, data_source: Sized) -> None:
         _inputs.check_sized("data_source", data_source)
         super().__init__(data_source, generator=0)
 
@@ -90,7 +91,7 @@ class RandomSampler(Seekable):
 
     def __init__(
         self,
-        data_source: Any,
+        data_source: Sized,
         replacement: bool = False,
         num_samples: int | None = None,
         generator: GeneratorLike | None = None,
@@ -172,12 +173,14 @@ class SubsetRandomSampler(Seekable):
     _kind = "SubsetRandomSampler"
     _values: Source | None = None  # kept, so that its checksum is computed once
 
-    def __init__(self, indices: Any, *, generator: GeneratorLike | None = None) -> None:
+    def __init__(
+        self, indices: Iterable[SupportsFloat], *, generator: GeneratorLike | None = None
+    ) -> None:
         self.indices = indices
         super().__init__(None, generator)
 
     @property
-    def indices(self) -> Any:
+    def indices(self) -> _inputs.Indices:
         """The indices, read-only. Assign new ones to change the passes that follow.
 
         Examples
@@ -189,7 +192,7 @@ class SubsetRandomSampler(Seekable):
         return self._indices
 
     @indices.setter
-    def indices(self, indices: Any) -> None:
+    def indices(self, indices: Iterable[SupportsFloat]) -> None:
         self._indices = _inputs.as_indices("indices", indices)
         self._values = None
 
@@ -201,7 +204,8 @@ class SubsetRandomSampler(Seekable):
         return len(self._indices)
 
     def _reader(self, stream: bytes, size: int) -> streams.Reader:
-        indices, read = self._indices, streams.order(stream, len(self._indices))
+        indices = self._indices
+        read = streams.order(stream, len(indices))
         return lambda start, stop: _inputs.take(indices, read(start, stop))
 
 
@@ -253,7 +257,7 @@ class WeightedRandomSampler(Seekable):
 
     def __init__(
         self,
-        weights: Any,
+        weights: Iterable[SupportsFloat],
         num_samples: int,
         replacement: bool = True,
         *,
@@ -272,7 +276,7 @@ class WeightedRandomSampler(Seekable):
             )
 
     @property
-    def weights(self) -> Any:
+    def weights(self) -> Array:
         """The weights, read-only. Assign new ones to change the passes that follow.
 
         Examples
@@ -286,7 +290,7 @@ class WeightedRandomSampler(Seekable):
         return self._weights
 
     @weights.setter
-    def weights(self, weights: Any) -> None:
+    def weights(self, weights: Iterable[SupportsFloat]) -> None:
         weights = _inputs.as_weights(weights)
         if not self.replacement:
             self._check_enough(int(np.count_nonzero(weights)))

@@ -9,17 +9,34 @@ import reprlib
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, Protocol, TypeAlias
 
 from oarlock import _checks
 from oarlock.serialization import _container, _foreign, _tree
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
 
 __all__ = ["load", "save"]
 
 _PIECE = 1 << 16
 
+FilePath: TypeAlias = str | os.PathLike[str]
 
-def _is_file(path: Any, method: str) -> bool:
+
+class Readable(Protocol):
+    """A binary file that is open for reading. Not all such files derive from ``BinaryIO``."""
+
+    def read(self) -> bytes: ...
+
+
+class Writable(Protocol):
+    """A binary file that is open for writing, and may say how many bytes it took."""
+
+    def write(self, data: bytes, /) -> int | None: ...
+
+
+def _is_file(path: object, method: str) -> "TypeIs[Readable | Writable]":
     """Tell an open binary file from a path, and refuse what is neither."""
     if isinstance(path, str | os.PathLike):
         return False
@@ -28,7 +45,7 @@ def _is_file(path: Any, method: str) -> bool:
     return True
 
 
-def _local(path: Any) -> str:
+def _local(path: FilePath) -> str:
     """Return the place on this machine that a path means."""
     text = os.path.expanduser(os.fsdecode(path))
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", text):  # pathlib drops a URL's second slash
@@ -41,7 +58,7 @@ def _local(path: Any) -> str:
     return text
 
 
-def _write_all(file: Any, data: memoryview) -> None:
+def _write_all(file: Writable, data: memoryview) -> None:
     """Write to an open file, which may take less than it is offered."""
     while data:
         piece = bytes(data[:_PIECE])
@@ -76,7 +93,7 @@ def _replacing(path: str) -> Iterator[BinaryIO]:
         temporary.unlink(missing_ok=True)
 
 
-def save(obj: Any, path: str | os.PathLike[str] | BinaryIO) -> None:
+def save(obj: object, path: FilePath | Writable) -> None:
     """Save a checkpoint: write state dicts, tensors and plain values to a safetensors file.
 
     An earlier file is replaced only when the new one is complete, so a save that fails or is
@@ -111,18 +128,17 @@ def save(obj: Any, path: str | os.PathLike[str] | BinaryIO) -> None:
     ...     ol.load(path)
     {'epoch': 3, 'w': array([0.5, 2. ])}
     """
-    is_file = _is_file(path, "write")
-    tree, arrays = _tree.split(obj)
-    if is_file:
+    if _is_file(path, "write"):
         buffer = io.BytesIO()  # the writer seeks, which a stream cannot
-        _container.write(buffer, tree, arrays)
+        _container.write(buffer, *_tree.split(obj))
         _write_all(path, buffer.getbuffer())
     else:
+        tree, arrays = _tree.split(obj)
         with _replacing(_local(path)) as file:
             _container.write(file, tree, arrays)
 
 
-def load(path: str | os.PathLike[str] | BinaryIO, *, return_numpy: bool = False) -> Any:
+def load(path: FilePath | Readable, *, return_numpy: bool = False) -> Any:
     """Load a checkpoint that :func:`save` wrote, or any other safetensors file.
 
     A checkpoint's checksums are verified, and nothing in a file is run as code.
@@ -161,13 +177,13 @@ def load(path: str | os.PathLike[str] | BinaryIO, *, return_numpy: bool = False)
     ValueError: the file is truncated: its last 3 bytes are missing
     """
     return_numpy = _checks.flag("return_numpy", return_numpy)
-    source: Any = path
-    is_file = _is_file(path, "read")
     try:
-        with io.BytesIO(source.read()) if is_file else open(_local(source), "rb") as file:
+        with (
+            io.BytesIO(path.read()) if _is_file(path, "read") else open(_local(path), "rb") as file
+        ):
             if _foreign.is_foreign(file):
                 return _foreign.read(file)
             return _tree.join(*_container.read(file), return_numpy)
     except _container.UnreadableError as error:
-        name = "the file" if is_file else repr(os.fspath(source))
+        name = "the file" if _is_file(path, "read") else repr(os.fspath(path))
         raise ValueError(f"{name} is {error}") from None

@@ -5,6 +5,7 @@ way to or from the disk. The safetensors library offers neither.
 """
 
 import contextlib
+import io
 import json
 import math
 import os
@@ -12,7 +13,7 @@ import re
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import BinaryIO, TypedDict
 
 import numpy as np
 
@@ -42,6 +43,14 @@ _OTHER_FORMATS = {
     rb"\x80[\x02-\x05]": "a pickle, as paddle.save writes, which could run code when loaded",
     rb"version https://git-lfs": "a Git LFS pointer, which 'git lfs pull' replaces",
 }
+
+
+class Entry(TypedDict):
+    """What the header says of one array."""
+
+    dtype: str
+    shape: list[int]
+    data_offsets: list[int]
 
 
 class UnreadableError(Exception):
@@ -75,7 +84,8 @@ def _blocks(arrays: Iterable[Array]) -> list[list[Array]]:
 
 def _for_each(count: int, work: Callable[[int], None]) -> None:
     """Work through the blocks. The kernels' pool would load Numba, and be held up by the disk."""
-    indices, errors = iter(range(count)), list[BaseException]()
+    indices = iter(range(count))
+    errors: list[BaseException] = []
 
     def take_turns() -> None:
         try:
@@ -99,14 +109,14 @@ def _for_each(count: int, work: Callable[[int], None]) -> None:
         raise errors[0]
 
 
-def _checksum(pieces: Iterable[Any]) -> bytes:
+def _checksum(pieces: Iterable[bytes | memoryview]) -> bytes:
     crc = 0
     for piece in pieces:
         crc = zlib.crc32(piece, crc)
     return b"%08x" % crc
 
 
-def write(file: Any, tree: str, arrays: dict[str, Array]) -> None:
+def write(file: BinaryIO, tree: str, arrays: dict[str, Array]) -> None:
     """Write C-ordered host arrays, and the text that ties them together, to an empty file."""
     # With the widest first, every array is aligned for readers that map the file.
     arrays = dict(sorted(arrays.items(), key=lambda item: -item[1].itemsize))
@@ -125,11 +135,12 @@ def write(file: Any, tree: str, arrays: dict[str, Array]) -> None:
             f"the keys and plain values of obj take {length} bytes, above the limit of "
             f"{MAX_HEADER}: store long lists as arrays"
         )
-    checksums, lock = [b""] * len(blocks), threading.Lock()
+    checksums = [b""] * len(blocks)
+    lock = threading.Lock()
 
     def write_block(index: int) -> None:
         # A copy, so that the checksum holds even if another thread is changing the arrays.
-        block = np.concatenate(blocks[index])
+        block = np.concatenate(blocks[index]).data
         checksums[index] = _checksum([block])
         with lock:
             file.seek(8 + length + index * _BLOCK)
@@ -158,7 +169,7 @@ def _check_opening(start: bytes) -> None:
         raise UnreadableError("damaged: its version is unreadable")
 
 
-def allocate(entries: dict[str, Any], dtypes: dict[str, DType], size: int) -> dict[str, Array]:
+def allocate(entries: dict[str, Entry], dtypes: dict[str, DType], size: int) -> dict[str, Array]:
     """Return an empty array for each entry, having checked that end to end they fill ``size``."""
     layout, end = [], 0
     for name, entry in entries.items():
@@ -175,7 +186,7 @@ def allocate(entries: dict[str, Any], dtypes: dict[str, DType], size: int) -> di
     return {name: np.empty(shape, dtype) for name, shape, dtype in layout}
 
 
-def read_header(file: Any) -> tuple[bytes, int]:
+def read_header(file: io.BufferedIOBase) -> tuple[bytes, int]:
     """Return the header and the number of bytes after it, which is where the file then stands."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
@@ -187,7 +198,7 @@ def read_header(file: Any) -> tuple[bytes, int]:
     return file.read(length), size - 8 - length
 
 
-def read(file: Any) -> tuple[str, dict[str, Array]]:
+def read(file: io.BufferedIOBase) -> tuple[str, dict[str, Array]]:
     """Return what :func:`write` was given. Nothing is allocated on the header's word alone."""
     file.seek(0)
     _check_opening(file.read(8 + len(_OPENING)))
@@ -200,15 +211,17 @@ def read(file: Any) -> tuple[str, dict[str, Array]]:
         entries = json.loads(header)
         tree = entries.pop(METADATA)["oarlock.tree"]
         arrays = allocate(entries, DTYPES, size)
-    blocks, lock = _blocks(arrays.values()), threading.Lock()
+    blocks = _blocks(arrays.values())
+    lock = threading.Lock()
 
     def read_block(index: int) -> None:
         offset = 8 + length + index * _BLOCK
+        pieces = [piece.data for piece in blocks[index]]
         with lock:
             file.seek(offset)
-            for piece in blocks[index]:
+            for piece in pieces:
                 file.readinto(piece)
-        if _checksum(blocks[index]) != checksums[_DIGITS * (index + 1) : _DIGITS * (index + 2)]:
+        if _checksum(pieces) != checksums[_DIGITS * (index + 1) : _DIGITS * (index + 2)]:
             raise UnreadableError(f"damaged: the data from byte {offset} fails its checksum")
 
     _for_each(len(blocks), read_block)

@@ -1,8 +1,8 @@
 """Safetensors files that other programs wrote, which have arrays but no tree and no checksums."""
 
+import io
 import json
 import re
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -22,7 +22,7 @@ _DTYPES: dict[str, DType] = _container.DTYPES | {
 _PACKED = ("F4", "F6_E2M3", "F6_E3M2")
 
 
-def is_foreign(file: Any) -> bool:
+def is_foreign(file: io.BufferedIOBase) -> bool:
     """Say whether a file starts as safetensors do, but not as Oarlock's own."""
     file.seek(0)
     start = file.read(8 + len(_container.MAGIC))
@@ -30,7 +30,7 @@ def is_foreign(file: Any) -> bool:
     return not ours and re.match(rb".{4}\0{4}\s*\{", start, re.DOTALL) is not None
 
 
-def read(file: Any) -> dict[str, Array]:
+def read(file: io.BufferedIOBase) -> dict[str, Array]:
     """Return the arrays, in the order of the header."""
     header, size = _container.read_header(file)
     # Damage to the start of our own file must not turn its checksums off.
@@ -47,6 +47,6 @@ def read(file: Any) -> dict[str, Array]:
         stored = dict(sorted(entries.items(), key=lambda item: item[1]["data_offsets"]))
         arrays = _container.allocate(stored, _DTYPES, size)
     for name, array in arrays.items():
-        if file.readinto(array.reshape(-1).view(np.uint8)) != array.nbytes:
+        if file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
             raise UnreadableError(f"truncated: it ends inside {name!r}")
     return {name: arrays[name] for name in entries}

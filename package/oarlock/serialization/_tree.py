@@ -5,8 +5,8 @@ What JSON can say exactly stands as itself. Anything else is an object with one 
 
 import json
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -18,33 +18,38 @@ from oarlock.tensor._tensor import Tensor, wrap
 
 MAX_DEPTH = 64
 
+Json: TypeAlias = "Mapping[str, Json] | Sequence[Json] | str | float | None"
 
-def _where(path: tuple[Any, ...]) -> str:
+
+def _where(path: tuple[object, ...]) -> str:
     return "obj" + "".join(f"[{key!r}]" for key in path)
 
 
-def _key(key: Any, path: tuple[Any, ...]) -> str | int:
+def _key(key: object, path: tuple[object, ...]) -> str | int:
     if not isinstance(key, str | int | np.integer):
         raise TypeError(f"the keys of {_where(path)} must be strings or integers, not {key!r}")
     return int(key) if isinstance(key, np.integer) else key
 
 
-def split(obj: Any) -> tuple[str, dict[str, Array]]:
+def split(obj: object) -> tuple[str, dict[str, Array]]:
     """Return the JSON text of ``obj``, and its arrays by name, C-ordered and on the host."""
     arrays: dict[str, Array] = {}
-    stored: dict[int, tuple[str, Any]] = {}  # holds each object, lest its id be used again
+    names: dict[int, str] = {}  # by the id of the object
+    held: list[object] = []  # lest an id be used again
 
-    def store(value: Any, path: tuple[Any, ...]) -> str:
-        if id(value) not in stored:
+    def store(value: object, path: tuple[object, ...]) -> str:
+        if id(value) not in names:
             # Other readers of safetensors show these names, and need them to be valid UTF-8.
             name = ".".join(map(str, path)).encode(errors="replace").decode() or "obj"
             while name in arrays or name == METADATA:
                 name += f"#{len(arrays)}"
             array = devices.move(as_array(_where(path), value), "cpu")
-            arrays[name], stored[id(value)] = np.asarray(array, order="C"), (name, value)
-        return stored[id(value)][0]
+            arrays[name] = np.asarray(array, order="C")
+            names[id(value)] = name
+            held.append(value)
+        return names[id(value)]
 
-    def encode(value: Any, path: tuple[Any, ...]) -> Any:
+    def encode(value: object, path: tuple[object, ...]) -> Json:
         if len(path) > MAX_DEPTH:
             raise ValueError(f"{_where(path[:3])} holds itself or is nested over {MAX_DEPTH} deep")
         if value is None or isinstance(value, str | int):
@@ -70,10 +75,10 @@ def split(obj: Any) -> tuple[str, dict[str, Array]]:
     return json.dumps(encode(obj, ()), separators=(",", ":")), arrays
 
 
-def join(tree: str, arrays: dict[str, Array], return_numpy: bool) -> Any:
+def join(tree: str, arrays: dict[str, Array], return_numpy: bool) -> object:
     """Undo :func:`split`. An array that is named twice comes back as one."""
 
-    def decode(node: Any, depth: int) -> Any:
+    def decode(node: object, depth: int) -> object:
         if depth > MAX_DEPTH:
             raise ValueError(f"nested over {MAX_DEPTH} deep")
         if type(node) is list:
@@ -85,7 +90,7 @@ def join(tree: str, arrays: dict[str, Array], return_numpy: bool) -> Any:
             case "dict", list() if all(type(key) in (str, int, bool) for key, _ in content):
                 return {key: decode(item, depth + 1) for key, item in content}
             case "tuple", list():
-                return tuple(decode(content, depth))
+                return tuple([decode(item, depth + 1) for item in content])
             case "float", "inf" | "-inf" | "nan":
                 return float(content)
             case "scalar", str():

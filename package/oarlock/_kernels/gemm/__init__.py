@@ -1,15 +1,14 @@
 """The product of two matrices, in every float type and on every place."""
 
-from typing import Any
-
 import numpy as np
 
+from oarlock._dtypes import Array
 from oarlock._runtime import devices, lazy
 
 _SYMMETRIC = 256  # from this size on, it pays to compute only half of a symmetric product
 
 
-def _for_blas(matrix: Any) -> Any:
+def _for_blas(matrix: Array) -> Array:
     """Return a copy if BLAS cannot read the matrix, for then NumPy may use a scalar loop."""
     (rows, columns), (row_step, column_step) = matrix.shape, matrix.strides
     size = matrix.itemsize
@@ -18,7 +17,7 @@ def _for_blas(matrix: Any) -> Any:
     return matrix if by_rows or by_columns else matrix.copy()
 
 
-def matmul(a: Any, b: Any) -> Any:
+def matmul(a: Array, b: Array) -> Array:
     """Return ``a @ b`` as a new C-ordered array.
 
     Both are 2-D, with one float type and one place, and with any strides. A 16-bit product is
@@ -27,26 +26,31 @@ def matmul(a: Any, b: Any) -> Any:
     # The kernels trust these, and read raw addresses.
     if a.shape[1] != len(b) or a.dtype != b.dtype:
         raise ValueError(f"cannot multiply {a.dtype} {a.shape} by {b.dtype} {b.shape}")
+    product: Array
     if type(a) is not np.ndarray and devices.place_of(a) != "cpu":
-        return lazy.module("_kernels.gemm.gpu").matmul(a, b)
-    if a.itemsize == 2:
-        return lazy.module("_kernels.gemm.cpu").matmul(a, b)
-    if len(b) == 1:  # NumPy would take an outer product to a slow scalar loop
-        return np.multiply(a, b, order="C")
-    if a.flags.forc and b.flags.forc:
-        return a.dot(b)  # quicker to call than matmul, but it would copy a strided matrix
-    return _for_blas(a) @ _for_blas(b)
+        product = lazy.module("_kernels.gemm.gpu").matmul(a, b)
+    elif a.itemsize == 2:
+        product = lazy.module("_kernels.gemm.cpu").matmul(a, b)
+    elif len(b) == 1:  # NumPy would take an outer product to a slow scalar loop
+        product = np.multiply(a, b, order="C")
+    elif a.flags.forc and b.flags.forc:
+        product = a.dot(b)  # quicker to call than matmul, but it would copy a strided matrix
+    else:
+        product = _for_blas(a) @ _for_blas(b)
+    return product
 
 
-def stacked_matmul(a: Any, b: Any, *, symmetric: bool = False) -> Any:
+def stacked_matmul(a: Array, b: Array, *, symmetric: bool = False) -> Array:
     """Return the product of each pair of matrices in two stacks, none of them empty.
 
     The caller may know that the products are symmetric. On the CPU a stack holds one matrix.
     """
     if type(a) is not np.ndarray:
-        return lazy.module("_kernels.gemm.gpu").stacked_matmul(a, b)
+        products: Array = lazy.module("_kernels.gemm.gpu").stacked_matmul(a, b)
+        return products
     assert len(a) == len(b) == 1
     left, right = a[0], b[0]
     if symmetric and len(left) >= _SYMMETRIC:
-        return lazy.module("_kernels.gemm.symmetric").matmul(left, right)[None]
+        product: Array = lazy.module("_kernels.gemm.symmetric").matmul(left, right, matmul)
+        return product[None]
     return matmul(left, right)[None]

@@ -1,17 +1,20 @@
 """The product on a GPU: cuBLAS, through CuPy, and a tiled kernel for what is too small for it."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
-from oarlock._dtypes import COMPUTE, DType, bfloat16, float16, float32, float64
+from oarlock._dtypes import COMPUTE, Array, DType, bfloat16, float16, float32, float64
 from oarlock._kernels import codecs
 from oarlock._runtime import cuda_launch, devices
 from oarlock._runtime.compiler import scalar
 from oarlock._runtime.memory import load, store
 
 cuda: Any = None  # `cuda_launch` fills it in
+
+_Value = TypeVar("_Value")
 
 TILE = 16
 _SIMULATED_TILE = 4  # each simulated thread is a Python thread
@@ -23,7 +26,7 @@ _ZERO_AND_ONE = {real: np.array([0, 1], real) for real in _COMPUTE_TYPES}
 
 
 @scalar
-def _unchanged(value: Any) -> Any:
+def _unchanged(value: _Value) -> _Value:
     return value
 
 
@@ -34,7 +37,7 @@ _CODECS = {
 
 
 @functools.cache
-def tiled_kernel(dtype: DType, tile: int) -> Any:
+def tiled_kernel(dtype: DType, tile: int) -> Callable[..., None]:
     """Return the kernel in which ``tile`` by ``tile`` threads compute a tile of the result.
 
     Its arguments are addresses, sizes and steps in bytes.
@@ -79,10 +82,10 @@ def tiled_kernel(dtype: DType, tile: int) -> Any:
     return multiply
 
 
-def multiply_tiled(a: Any, b: Any, tile: int) -> Any:
+def multiply_tiled(a: Array, b: Array, tile: int) -> Array:
     """Return the product by the tiled kernel, on the current device."""
     (rows, inner), columns = a.shape, b.shape[1]
-    out = devices.empty((rows, columns), a.dtype, devices.place_of(a))
+    out: Array = devices.empty((rows, columns), a.dtype, devices.place_of(a))
     if out.size:
         cuda_launch.launch(
             tiled_kernel(a.dtype, tile),
@@ -95,7 +98,7 @@ def multiply_tiled(a: Any, b: Any, tile: int) -> Any:
     return out
 
 
-def matmul(a: Any, b: Any) -> Any:
+def matmul(a: Array, b: Array) -> Array:
     """Return the product of two matrices on one GPU."""
     if devices.simulated():
         return multiply_tiled(a, b, _SIMULATED_TILE)
@@ -104,11 +107,13 @@ def matmul(a: Any, b: Any) -> Any:
             return multiply_tiled(a, b, TILE)
         if len(a) == b.shape[1] == 1:  # CuPy would sum this itself, in the type of the inputs
             real = COMPUTE[a.dtype]
-            return (a.astype(real) * b.T.astype(real)).sum(keepdims=True).astype(a.dtype)
-        return devices.namespace(a).matmul(a, b)
+            product: Array = (a.astype(real) * b.T.astype(real)).sum(keepdims=True).astype(a.dtype)
+        else:
+            product = devices.namespace(a).matmul(a, b)
+        return product
 
 
-def _blas_operand(stack: Any) -> tuple[bool, int]:
+def _blas_operand(stack: Array) -> tuple[bool, int]:
     """Return whether cuBLAS must transpose a stack's matrices, and their leading dimension."""
     if stack.flags.c_contiguous:
         return False, stack.shape[2]
@@ -116,18 +121,19 @@ def _blas_operand(stack: Any) -> tuple[bool, int]:
     return True, stack.shape[1]
 
 
-def stacked_matmul(a: Any, b: Any) -> Any:
+def stacked_matmul(a: Array, b: Array) -> Array:
     """Return the products of two stacks on the current device, in one call of cuBLAS.
 
     Each stack is C-ordered, or is that with its matrices transposed. CuPy's own batched product
     does not take bfloat16.
     """
     (count, rows, inner), columns = a.shape, b.shape[2]
-    out = devices.empty((count, rows, columns), a.dtype, devices.place_of(a))
+    out: Array = devices.empty((count, rows, columns), a.dtype, devices.place_of(a))
     if devices.simulated():
         out[...] = list(map(matmul, a, b))
         return out
-    gpu, kind, real = devices.namespace(a).cuda, _DATA_TYPES[a.dtype], COMPUTE[a.dtype]
+    gpu = devices.namespace(a).cuda
+    kind, real = _DATA_TYPES[a.dtype], COMPUTE[a.dtype]
     (turn_a, lead_a), (turn_b, lead_b) = _blas_operand(a), _blas_operand(b)
     zero = devices.address(_ZERO_AND_ONE[real])
     # cuBLAS takes matrices by columns, so it computes the transpose of the product.

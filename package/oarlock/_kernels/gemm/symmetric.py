@@ -1,9 +1,10 @@
 """A product that is known to be symmetric, of which the CPU computes only the upper strips."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from oarlock._dtypes import Array
-from oarlock._kernels import gemm
 from oarlock._runtime import devices
 from oarlock._runtime.compiler import kernel
 from oarlock._runtime.memory import load, store
@@ -28,11 +29,12 @@ def _place(product: int, size: int, top: int, strip: int, height: int, like: Arr
                 store(product, (top + column) * size + top + row, value)
 
 
-def matmul(a: Array, b: Array) -> Array:
+def matmul(a: Array, b: Array, multiply_strip: Callable[[Array, Array], Array]) -> Array:
     """Return ``a @ b``."""
     size = len(a)
-    product, like = np.empty((size, size), a.dtype), np.empty(0, f"u{a.itemsize}")
+    product = np.empty((size, size), a.dtype)
+    like = np.empty(0, f"u{a.itemsize}")
     for top in range(0, size, _STRIP):
-        strip = gemm.matmul(a[top : top + _STRIP], b[:, top:])
+        strip = multiply_strip(a[top : top + _STRIP], b[:, top:])
         _place(devices.address(product), size, top, devices.address(strip), len(strip), like)
     return product

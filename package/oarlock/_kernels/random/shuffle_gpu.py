@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._dtypes import int64
+from oarlock._dtypes import Array, int64
 from oarlock._kernels.random import shuffle
 from oarlock._runtime import cuda_launch, devices
 
@@ -23,9 +23,10 @@ def fill(
     shuffle.fill_as_thread(address, thread, threads, network)
 
 
-def permutation(stream: bytes, n: int, place: str) -> Any:
+def permutation(stream: bytes, n: int, place: str) -> Array:
     """Return the whole order of a stream, made on ``place``."""
-    network, out = shuffle.network(stream, n), devices.empty(n, int64, place)
+    network = shuffle.network(stream, n)
+    out: Array = devices.empty(n, int64, place)
     blocks, threads = -(-n // (_THREADS * _POSITIONS)), _THREADS
     if devices.simulated():  # each of its threads is a Python thread
         blocks, threads = 2, 4

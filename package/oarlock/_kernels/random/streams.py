@@ -1,6 +1,5 @@
 """Random bits and orders that depend on a name alone, on every machine and in every release."""
 
-import hashlib
 from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
@@ -8,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from oarlock._dtypes import Array
+from oarlock._kernels.random import words as words
 from oarlock._runtime import lazy
 
 #: Jobs up to this size take all their bits from `words` and run in NumPy, with nothing to compile.
@@ -17,7 +17,6 @@ SMALL = 2048
 #: Gives the entries ``start`` to ``stop`` of a sequence as int64, without making those before.
 Reader: TypeAlias = Callable[[int, int], Array]
 
-_WORD = np.dtype("<u8")
 _POSITIONS = np.arange(SMALL, dtype=np.int64)
 _POSITION_BITS, _RANDOM_BITS = np.array(SMALL - 1, np.int64), np.array(-SMALL, np.int64)
 
@@ -25,11 +24,6 @@ _POSITION_BITS, _RANDOM_BITS = np.array(SMALL - 1, np.int64), np.array(-SMALL, n
 def name(seed: int, number: int) -> bytes:
     """Name one of the streams of a seed. No two pairs share a name, as sums of the two would."""
     return b"%d %d" % (seed, number)
-
-
-def words(stream: bytes, count: int) -> Array:
-    """Return the first ``count`` 64-bit words of a stream, read-only."""
-    return np.frombuffer(hashlib.shake_128(stream).digest(8 * count), _WORD)
 
 
 def slices(entries: Array) -> Reader:

@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from oarlock._dtypes import Array
 from oarlock._runtime import signals
 from oarlock.optimizer._lbfgs.history import History
 from oarlock.optimizer._lbfgs.objective import Objective, Sample, peak
@@ -32,12 +33,12 @@ class Limits(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def _slope(sample: Sample, direction: Any) -> float:
+def _slope(sample: Sample, direction: Array) -> float:
     return float(sample.gradient @ direction)
 
 
 @np.errstate(all="ignore")
-def _moved(sample: Sample, direction: Any, size: float) -> Any:
+def _moved(sample: Sample, direction: Array, size: float) -> Array:
     master = direction * size
     master += sample.master
     return master
@@ -59,7 +60,7 @@ class Descent:
 
     limits: Limits
     history: History | None = None
-    master: Any = None
+    master: Array | None = None
 
     def run(self, objective: Objective, rate: float) -> None:
         """Iterate until a limit is reached, or raise `NotFinite`."""
@@ -71,7 +72,7 @@ class Descent:
         with signals.deferred() as deferral:
             # A handler may end a closure that is stuck. It may also save, so it sees `master`.
             objective.around_closure = lambda: deferral.lifted(
-                lambda: objective.showing(self.master)
+                lambda: objective.showing(self._accepted())
             )
             try:
                 for iteration in range(1, self.limits.max_iter + 1):
@@ -82,6 +83,10 @@ class Descent:
                 objective.store(self.master)
                 objective.around_closure = contextlib.nullcontext
 
+    def _accepted(self) -> Array:
+        assert self.master is not None  # a run sets it first
+        return self.master
+
     def _curvature(self) -> float:
         return self.history.curvature if self.history else 0.0
 
@@ -89,7 +94,8 @@ class Descent:
         self, objective: Objective, here: Sample, rate: float, iteration: int
     ) -> Sample | None:
         """Move once. Return the sample to go on from, or None if the step is over."""
-        limits, tolerance = self.limits, self.limits.tolerance_change
+        limits = self.limits
+        tolerance = limits.tolerance_change
         if here.steepest <= limits.tolerance_grad * min(1.0, self._curvature() or abs(here.loss)):
             return None
         direction, size = self._proposal(here, rate)
@@ -134,10 +140,11 @@ class Descent:
         _, there = self._search(objective, here, direction, size)
         if here.loss - there.loss <= 10 * least_gain:
             return None
-        self.history, self.master = History.starting_at(here.point, here.gradient), there.master
+        self.history = History.starting_at(here.point, here.gradient)
+        self.master = there.master
         return there if objective.calls < self.limits.max_eval else None
 
-    def _proposal(self, here: Sample, rate: float) -> tuple[Any, float]:
+    def _proposal(self, here: Sample, rate: float) -> tuple[Array, float]:
         """Return a direction, and the size of step to try along it."""
         if self.history is None:
             self.history = History.starting_at(here.point, here.gradient)
@@ -150,9 +157,9 @@ class Descent:
         return direction, rate
 
     def _search(
-        self, objective: Objective, here: Sample, direction: Any, size: float
+        self, objective: Objective, here: Sample, direction: Array, size: float
     ) -> tuple[float, Sample]:
-        def attempt(size: float) -> Trial:
+        def attempt(size: float) -> Trial[Sample]:
             sample = objective.sample(_moved(here, direction, size))
             return Trial(size, sample.loss, _slope(sample, direction), sample)
 

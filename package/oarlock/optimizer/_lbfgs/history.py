@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
@@ -15,12 +14,13 @@ def _solved(upper: Array, vector: Array) -> Array:
     return np.linalg.solve(upper, vector)  # no row of an upper triangle is ever swapped
 
 
-def _on_host(vector: Any) -> Array:
+def _on_host(vector: Array) -> Array:
     return np.array(devices.move(vector, "cpu"), float64)
 
 
-def _beside(vector: Array, array: Any) -> Any:
-    return devices.move(vector.astype(array.dtype), devices.place_of(array))
+def _beside(vector: Array, array: Array) -> Array:
+    moved: Array = devices.move(vector.astype(array.dtype), devices.place_of(array))
+    return moved
 
 
 @dataclasses.dataclass
@@ -32,10 +32,10 @@ class History:
     """
 
     #: Where the latest direction was asked for, and the gradient there.
-    point: Any
-    gradient: Any
-    moves: Any
-    changes: Any
+    point: Array
+    gradient: Array
+    moves: Array
+    changes: Array
     #: Oldest first: ``products[i, j]`` is move i times change j, for j from i on.
     products: Array
     #: Oldest first: each move times ``gradient``.
@@ -43,7 +43,7 @@ class History:
     oldest: int = 0
 
     @classmethod
-    def starting_at(cls, point: Any, gradient: Any) -> "History":
+    def starting_at(cls, point: Array, gradient: Array) -> "History":
         """Return a history with no pairs."""
         return cls(point, gradient, point[None][:0], point[None][:0], np.zeros((0, 0)), np.zeros(0))
 
@@ -81,15 +81,17 @@ class History:
         return count
 
     @np.errstate(all="ignore")
-    def advance(self, point: Any, gradient: Any, limit: int) -> None:
+    def advance(self, point: Array, gradient: Array, limit: int) -> None:
         """Go on to a new point, keeping the pair that leads there if its curvature is positive."""
         move, change = point - self.point, gradient - self.gradient
-        count, curvature = len(self.products), float(move @ change)
+        count = len(self.products)
+        curvature = float(move @ change)
         projections = _on_host(self.moves[:count] @ gradient)[self._rows()]
         square = float(change @ change)
         if square and 1e-10 * math.sqrt(square * float(move @ move)) < curvature < math.inf:
             products = np.zeros((count + 1, count + 1))
-            products[:-1, :-1], products[-1, -1] = self.products, curvature
+            products[:-1, :-1] = self.products
+            products[-1, -1] = curvature
             products[:-1, -1] = projections - self.projections
             projections = np.append(projections, float(move @ gradient))[-limit:]
             row = self._free_row(limit)
@@ -99,7 +101,7 @@ class History:
         self.point, self.gradient, self.projections = point, gradient, projections
 
     @np.errstate(all="ignore")
-    def direction(self) -> Any:
+    def direction(self) -> Array:
         """Return minus the gradient times the estimate of the inverse Hessian."""
         products, rows = self.products, self._rows()
         if not len(rows):
@@ -107,7 +109,7 @@ class History:
         moves, changes = self.moves[: len(rows)], self.changes[: len(rows)]
         ages = rows.argsort()
         first = _solved(products, self.projections)
-        direction = _beside(first[ages], moves) @ changes
+        direction: Array = _beside(first[ages], moves) @ changes
         direction -= self.gradient
         direction *= 1 / self.curvature
         wanted = products.diagonal() * first + _on_host(changes @ direction)[rows]

@@ -2,22 +2,25 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 _DECREASE, _CURVATURE = 1e-4, 0.9
 _MAX_TRIALS = 26
 
+#: What the caller keeps of each evaluation. The search only hands it back.
+_Sample = TypeVar("_Sample")
 
-class Trial(NamedTuple):
+
+class Trial(NamedTuple, Generic[_Sample]):
     """The loss and its slope after a step of some size. A loss that is not finite is inf."""
 
     size: float
     loss: float
     slope: float
-    sample: Any
+    sample: _Sample
 
 
-def _interpolated(one: Trial, other: Trial, low: float, high: float) -> float:
+def _interpolated(one: Trial[_Sample], other: Trial[_Sample], low: float, high: float) -> float:
     """Return the minimum of the cubic through two trials, kept in bounds; or else their middle."""
     a, b = (one, other) if one.size < other.size else (other, one)
     width = b.size - a.size
@@ -29,14 +32,18 @@ def _interpolated(one: Trial, other: Trial, low: float, high: float) -> float:
 
 
 def strong_wolfe(
-    attempt: Callable[[float], Trial], start: Trial, size: float, resolution: float
-) -> Trial:
+    attempt: Callable[[float], Trial[_Sample]],
+    start: Trial[_Sample],
+    size: float,
+    resolution: float,
+) -> Trial[_Sample]:
     """Return the first trial that meets the conditions, or else the best, which may be ``start``.
 
     The step grows until an acceptable one is bracketed between ``best`` and ``bound``. The
     bracket then shrinks, down to a width of ``resolution``.
     """
-    best, bound, crowded = start, None, False
+    best, bound = start, None
+    crowded = False
     for _ in range(_MAX_TRIALS):
         trial, previous = attempt(size), best
         enough = trial.loss <= start.loss + _DECREASE * size * start.slope
@@ -54,7 +61,8 @@ def strong_wolfe(
         low, high = sorted((best.size, bound.size))
         if high - low <= max(resolution, 16 * math.ulp(high)):
             break
-        size, margin = _interpolated(best, bound, low, high), 0.1 * (high - low)
+        size = _interpolated(best, bound, low, high)
+        margin = 0.1 * (high - low)
         # One trial may crowd an end of the bracket. A second in a row is moved away from it.
         inside = min(max(size, low + margin), high - margin)
         crowded = inside != size and low < size < high and not crowded

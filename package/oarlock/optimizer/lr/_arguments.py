@@ -2,17 +2,19 @@
 
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TypeVar
 
 from oarlock import _checks
 
+_Function = TypeVar("_Function", bound=Callable[..., float])
 
-def rate(name: str, value: Any) -> float:
+
+def rate(name: str, value: object) -> float:
     """Return ``value`` as a learning rate."""
     return _checks.real(name, value, at_least=0)
 
 
-def epoch(name: str, value: Any) -> float:
+def epoch(name: str, value: object) -> float:
     """Return ``value`` as an epoch: an int if it is whole, since it may be used as an index."""
     if type(value) is int and value >= 0:
         return value
@@ -20,7 +22,7 @@ def epoch(name: str, value: Any) -> float:
     return int(number) if number.is_integer() else number
 
 
-def numbers(name: str, values: Any, check: Callable[[str, Any], float]) -> list[float]:
+def numbers(name: str, values: object, check: Callable[[str, object], float]) -> list[float]:
     """Return a list of ``values``, each passed through ``check``."""
     if hasattr(values, "tolist"):
         values = values.tolist()
@@ -29,7 +31,7 @@ def numbers(name: str, values: Any, check: Callable[[str, Any], float]) -> list[
     return [check(f"{name}[{index}]", value) for index, value in enumerate(values)]
 
 
-def ascending_epochs(name: str, values: Any) -> list[float]:
+def ascending_epochs(name: str, values: object) -> list[float]:
     """Return ``values`` as a list of epochs, refusing one that is out of order."""
     epochs = numbers(name, values, epoch)
     if epochs != sorted(epochs):
@@ -37,14 +39,14 @@ def ascending_epochs(name: str, values: Any) -> list[float]:
     return epochs
 
 
-def choice(name: str, value: Any, *options: str) -> str:
+def choice(name: str, value: object, *options: str) -> str:
     """Return the one of ``options`` that ``value`` spells, in either case."""
     if not isinstance(value, str) or value.lower() not in options:
         raise ValueError(f"{name} must be {' or '.join(map(repr, options))}, not {value!r}")
     return value.lower()
 
 
-def function(name: str, value: Callable[[Any], float]) -> Callable[[Any], float]:
+def function(name: str, value: _Function) -> _Function:
     """Return ``value``, which must be callable."""
     if not callable(value):
         raise TypeError(f"{name} must be a function of one number, not {reprlib.repr(value)}")
@@ -55,7 +57,7 @@ def function(name: str, value: Callable[[Any], float]) -> Callable[[Any], float]
 DEFAULT_END = 0.0001
 
 
-def end_rate(name: str, value: Any, peak: Any) -> float:
+def end_rate(name: str, value: object, peak: object) -> float:
     """Check the rate that a schedule falls to, whose default may lie above a small peak."""
     if value is DEFAULT_END and rate("learning_rate", peak) < value:
         raise ValueError(

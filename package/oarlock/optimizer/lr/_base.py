@@ -13,7 +13,7 @@ from oarlock._runtime import signals
 from oarlock.optimizer.lr import _arguments
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Copy ``value``, turning arrays, Tensors and NumPy scalars into lists and Python numbers."""
     if hasattr(value, "__array__"):
         return np.asarray(value).tolist()
@@ -195,9 +195,9 @@ class LRScheduler:
         """Say whether these methods are all Oarlock's own."""
         return all(_definer(type(self), name).__module__.startswith("oarlock.") for name in methods)
 
-    def _origin(self) -> dict[str, Any]:
+    def _origin(self) -> dict[str, object]:
         """Return the kind, and the arguments too where the rate cannot simply be computed anew."""
-        origin: dict[str, Any] = {"kind": _definer(type(self), "get_lr").__name__}
+        origin: dict[str, object] = {"kind": _definer(type(self), "get_lr").__name__}
         if not (self._is_curve and self._inherits("get_lr", "step")):
             origin["arguments"] = {
                 name: value
@@ -206,7 +206,7 @@ class LRScheduler:
             }
         return {key: value for key, value in origin.items() if key not in self.keys}
 
-    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def set_state_dict(self, state_dict: Mapping[str, object]) -> None:
         """Load a state dict to resume, on the curve of this scheduler's own arguments.
 
         Parameters
@@ -257,7 +257,7 @@ class LRScheduler:
                 vars(self).update(attributes)
                 raise
 
-    def _resumed_rate(self, saved: Any, origin: dict[str, Any], remembers: bool) -> float:
+    def _resumed_rate(self, saved: object, origin: dict[str, object], remembers: bool) -> float:
         """Return the rate of the restored epoch, given the arguments that it was saved with."""
         if not self._inherits("set_state_dict"):  # it has yet to restore its own state
             return self.last_lr
@@ -277,11 +277,11 @@ class LRScheduler:
         base = saved.get("base_lr")
         return self.last_lr * (self.base_lr / base) if base else self.last_lr
 
-    def _restore(self, state_dict: Mapping[str, Any]) -> None:
+    def _restore(self, state_dict: Mapping[str, object]) -> None:
         for key, value in self._checked_state(state_dict).items():
             setattr(self, key, value)
 
-    def _checked_state(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    def _checked_state(self, state_dict: Mapping[str, object]) -> dict[str, object]:
         """Return the attributes to set, having changed nothing."""
         self.state_keys()
         state = {key: copy.deepcopy(state_dict[key]) for key in self.keys}

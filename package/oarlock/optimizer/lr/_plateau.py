@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, SupportsFloat
 
 from oarlock import _checks
 from oarlock.optimizer.lr import _arguments
@@ -102,7 +102,7 @@ class ReduceOnPlateau(LRScheduler):
     def _enter_first_epoch(self) -> None:
         self.last_epoch = 0
 
-    def step(self, metrics: Any, epoch: float | None = None) -> None:  # type: ignore[override]
+    def step(self, metrics: SupportsFloat, epoch: float | None = None) -> None:  # type: ignore[override]
         """Record one epoch's metric, and reduce the learning rate if patience has run out.
 
         Parameters
@@ -132,7 +132,8 @@ class ReduceOnPlateau(LRScheduler):
         if self.cooldown_counter:
             self.cooldown_counter -= 1
         elif self._beats_best(metric):
-            self.best, self.num_bad_epochs = metric, 0
+            self.best = metric
+            self.num_bad_epochs = 0
         elif self.num_bad_epochs < self.patience:
             self.num_bad_epochs += 1
         else:
@@ -145,7 +146,8 @@ class ReduceOnPlateau(LRScheduler):
         return metric < self.best - margin if self.mode == "min" else metric > self.best + margin
 
     def _cut(self) -> None:
-        self.num_bad_epochs, self.cooldown_counter = 0, self.cooldown
+        self.num_bad_epochs = 0
+        self.cooldown_counter = self.cooldown
         rate = max(self.last_lr * self.factor, self.min_lr)
         if self.last_lr - rate > self.epsilon:
             self.last_lr = rate
@@ -155,7 +157,7 @@ class ReduceOnPlateau(LRScheduler):
     def get_lr(self) -> float:
         return self.last_lr
 
-    def _resumed_rate(self, saved: Any, origin: dict[str, Any], remembers: bool) -> float:
+    def _resumed_rate(self, saved: object, origin: dict[str, object], remembers: bool) -> float:
         if isinstance(saved, Mapping) and saved.get("mode", self.mode) != self.mode:
             raise ValueError(f"state_dict was saved with mode={saved['mode']!r}; use the same")
         rate = super()._resumed_rate(saved, origin, remembers)
@@ -164,10 +166,10 @@ class ReduceOnPlateau(LRScheduler):
     def state_keys(self) -> None:
         self.keys = ["last_epoch", "last_lr", "best", "num_bad_epochs", "cooldown_counter"]
 
-    def _checked_state(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    def _checked_state(self, state_dict: Mapping[str, object]) -> dict[str, object]:
         state = super()._checked_state(state_dict)
-        state["best"] = _metric("state_dict['best']", state["best"])
-        if math.isnan(state["best"]):
+        state["best"] = best = _metric("state_dict['best']", state["best"])
+        if math.isnan(best):
             raise ValueError("state_dict['best'] must not be NaN, which no metric could beat")
         for key in "num_bad_epochs", "cooldown_counter":
             state[key] = _checks.integer(f"state_dict[{key!r}]", state[key], at_least=0)
