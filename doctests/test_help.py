@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 
@@ -49,19 +50,43 @@ def test_help_refuses_another_language_and_a_name():
         ol.help("seed")
 
 
-def test_a_wheel_speaks_chinese_and_takes_a_step_away_from_the_sources(tmp_path):
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
-    subprocess.run(build, cwd=public.ROOT, check=True, capture_output=True)
+def built(kind, source, folder):
+    """Build a wheel, an sdist or an editable wheel as pip would, and unpack it in a new folder."""
+    program = f"import sys, hatchling.build as b; print(b.build_{kind}(sys.argv[1]))"
+    name = subprocess.check_output([sys.executable, "-c", program, folder], cwd=source, text=True)
+    archive = folder / name.strip()
+    if kind == "sdist":
+        shutil.unpack_archive(archive, folder, filter="data")
+        return folder / archive.name.removesuffix(".tar.gz")
+    shutil.unpack_archive(archive, folder / kind, format="zip")
+    return folder / kind
+
+
+@pytest.mark.parametrize("kinds", ["wheel", "sdist wheel", "editable"])
+def test_an_installed_package_speaks_chinese_and_takes_a_step(kinds, tmp_path):
+    site = public.ROOT
+    for kind in kinds.split():
+        site = built(kind, site, tmp_path)
     script = """if True:
-        import glob, shutil
-        shutil.unpack_archive(glob.glob("*.whl")[0], format="zip")
+        import site, sys
+        others, sys.path = sys.path, []
+        site.addsitedir(sys.argv[1])
+        sys.path += others
         import numpy as np, oarlock as ol
         w = np.ones(2)
         ol.optimizer.SGD(0.5, parameters=[w]).apply_gradients([(w, np.ones(2))])
         print(ol.__file__, w)
         ol.help(ol.help, lang="zh")
     """
-    command = [sys.executable, "-X", "utf8", "-c", script]
+    command = [sys.executable, "-X", "utf8", "-c", script, site]
     text = subprocess.check_output(command, cwd=tmp_path, encoding="utf-8")
-    assert text.startswith(f"{tmp_path / 'oarlock/__init__.py'} [0.5 0.5]")
+    home = public.ROOT / "package" if kinds == "editable" else site
+    assert text.startswith(f"{home / 'oarlock/__init__.py'} [0.5 0.5]")
     assert translations.HAN.search(text)
+
+
+def test_the_sources_hold_no_symlink_since_some_checkouts_cannot():
+    folders = [public.ROOT / name for name in ("package", "docs", "doctests", "locales", ".ci")]
+    paths = [path for folder in folders for path in folder.rglob("*")]
+    assert len(paths) > 100
+    assert [path for path in paths if path.is_symlink()] == []

@@ -14,10 +14,16 @@ __all__ = ["help"]
 
 Translate = Callable[[str], str]
 
-# A link to locales/zh_CN/LC_MESSAGES/docs.po, which a wheel holds as a copy.
-_CATALOG = Path(__file__).with_name("_zh_CN.po")
+_CATALOG = "locales/zh_CN/LC_MESSAGES/docs.po"
 _MESSAGE = re.compile(r'^(#, fuzzy.*\n)?msgid ((?:".*"\n)+)msgstr ((?:".*"\n)+)', re.MULTILINE)
 _PARAGRAPH = re.compile(r"^( *(?:[-*] )?)(\S.*(?:\n(?! *[-*] ) *\S.*)*)", re.MULTILINE)
+
+
+def _catalog() -> Path:
+    """Return the catalog, which a wheel holds inside the package and a checkout at its root."""
+    package = Path(__file__).resolve().parent
+    installed = package / _CATALOG
+    return installed if installed.exists() else package.parent.parent / _CATALOG
 
 
 @functools.cache
@@ -25,7 +31,7 @@ def _chinese() -> dict[str, str]:
     def unquote(lines: str) -> str:
         return " ".join("".join(map(json.loads, lines.splitlines())).split())
 
-    _header, *messages = _MESSAGE.findall(_CATALOG.read_text("utf-8"))
+    _header, *messages = _MESSAGE.findall(_catalog().read_text("utf-8"))
     return {unquote(key): unquote(text) for fuzzy, key, text in messages if not fuzzy}
 
 
