@@ -1,12 +1,12 @@
 """Fail loudly where a library's private struct or name is not as Oarlock assumes."""
 
-import platform
+import pkgutil
 import sys
 
 
 def _version(library: str) -> str:
     if library == "Python":
-        return f"{platform.python_version()} on {platform.platform()}"
+        return f"{sys.version.split()[0]} on {sys.platform}"
     module = sys.modules.get(library.lower())
     return str(getattr(module, "__version__", "(version unknown)"))
 
@@ -22,3 +22,12 @@ def require(holds: bool, what: str, library: str) -> None:
             f"Oarlock assumes that {what}, which does not hold for {library} {_version(library)}. "
             f"Install a version of {library} that Oarlock's README lists, or upgrade Oarlock"
         )
+
+
+def require_names(library: str, *names: str) -> None:
+    """Raise RuntimeError unless each private name, written ``module:Class.member``, exists."""
+    for name in names:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            require(False, f"{name} exists", library)

@@ -3,22 +3,44 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, cast, overload
 
 import numba
-from numba.core import ccallback, errors, extending
+from numba.core import caching, ccallback, errors, extending
+from numba.core.base import BaseContext
+from numba.core.cpu import CPUContext
 
+from oarlock._runtime.assumptions import require, require_names
 from oarlock._runtime.cache import DiskCache
 from oarlock._runtime.fingerprint import Fingerprint, fingerprint
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+require_names(
+    "Numba",
+    "numba.core.compiler_lock:global_compiler_lock._lock",  # which `lazy` takes before a fork
+    "numba.core.cpu:CPUTargetOptions._nrt",
+    "numba.core.extending:_Intrinsic._register",
+)
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 # Python's error model tests every divisor for zero, which keeps a loop from vectorising.
 _OPTIONS = {"error_model": "numpy"}
-_registered: set[Any] = set()
+_registered: set[Callable[..., object]] = set()
 
 
-def _named(function: Any) -> Fingerprint:
+class Native(Protocol):
+    """A compiled C function of int64 arguments."""
+
+    @property
+    def address(self) -> int: ...
+
+    def ctypes(self, *arguments: int) -> None:
+        """Call it from Python, without the GIL."""
+
+    def inspect_llvm(self) -> str: ...
+
+
+def _named(function: Callable[..., object]) -> Fingerprint:
     """Return the identity of ``function``, and give its symbols a name that no other has."""
     identity = fingerprint(function)
     # Numba tells closures of one factory apart by a counter, which restarts in each process.
@@ -26,26 +48,38 @@ def _named(function: Any) -> Fingerprint:
     return identity
 
 
-def kernel(function: Any = None, **options: Any) -> Any:
+def _use_cache(owner: object, cache: DiskCache) -> None:
+    """Replace the cache of one of Numba's compiled functions."""
+    default = getattr(owner, "_cache", None)
+    what = f"a {type(owner).__name__} keeps its cache in _cache"
+    require(isinstance(default, caching.NullCache), what, "Numba")
+    vars(owner)["_cache"] = cache
+
+
+@overload
+def kernel(function: Function, **options: object) -> Function: ...
+@overload
+def kernel(function: None = None, **options: object) -> Callable[[Function], Function]: ...
+def kernel(function: Callable[..., object] | None = None, **options: object) -> object:
     """Compile ``function`` for the CPU at its first call; it runs without the GIL."""
     if function is None:
         return functools.partial(kernel, **options)
     cache = DiskCache(_named(function), options)
     options = {"nogil": True, **_OPTIONS, **options}
     dispatcher = numba.njit(no_cfunc_wrapper=True, **options)(function)
-    dispatcher._cache = cache
+    _use_cache(dispatcher, cache)
     return dispatcher
 
 
-def native(function: Any) -> Any:
+def native(function: Callable[..., object]) -> Native:
     """Compile a function of int64 arguments now, for `memory.call` to run by its ``address``."""
     arguments = (numba.int64,) * function.__code__.co_argcount
     cache = DiskCache(_named(function))
     options = {**_OPTIONS, "forceinline": True, "_nrt": False}
-    compiled: Any = ccallback.CFunc(function, (arguments, numba.void), {}, options)
-    compiled._cache = cache
-    compiled.compile()
-    return compiled
+    callback = ccallback.CFunc(function, (arguments, numba.void), {}, options)
+    _use_cache(callback, cache)
+    callback.compile()
+    return cast(Native, callback)
 
 
 def scalar(function: Function) -> Function:
@@ -78,31 +112,49 @@ def blaming(name: str) -> Iterator[None]:
         ) from error
 
 
-class _Primitive(extending._Intrinsic):  # type: ignore[misc]
-    body: Callable[..., Any]
+class Primitive(Protocol):
+    """A function that emits its own LLVM code."""
 
-    def __call__(self, *arguments: Any) -> Any:
+    _name: str
+
+    def __call__(self, *arguments: object) -> Any: ...
+
+
+class _Primitive(extending._Intrinsic):  # type: ignore[misc]
+    body: Callable[..., object]
+
+    def __call__(self, *arguments: object) -> object:
         return self.body(*arguments)
 
 
-def primitive(body: Callable[..., Any] | None = None) -> Callable[[Any], Any]:
+def primitive(
+    body: Callable[..., object] | None = None,
+) -> Callable[[Callable[..., object]], Primitive]:
     """Like Numba's ``intrinsic``; ``body`` does the same in Python, for the CUDA simulator."""
 
-    def decorate(typer: Any) -> Any:
+    def decorate(typer: Callable[..., object]) -> Primitive:
         made = _Primitive(typer.__name__, typer, prefer_literal=True)
+        # Primitives are renamed through it, and a fingerprint tells them apart by their repr.
+        name = getattr(made, "_name", None)
+        require(name == typer.__name__ and name in repr(made), "an intrinsic has a _name", "Numba")
         if body is not None:
             made.body = body
         made._register()
-        return made
+        return cast(Primitive, made)
 
     return decorate
 
 
-def on_gpu(context: Any) -> bool:
+def on_gpu(context: BaseContext) -> bool:
     """Say whether a primitive is being generated for CUDA."""
-    return "CUDA" in type(context).__name__
+    cuda = "CUDA" in type(context).__name__
+    require(cuda or isinstance(context, CPUContext), "a GPU's context is named CUDA", "Numba")
+    return cuda
 
 
-def cpu_has(context: Any, feature: str) -> bool:
+def cpu_has(context: BaseContext, feature: str) -> bool:
     """Say whether the CPU that code is being generated for has an LLVM feature, like ``f16c``."""
-    return f"+{feature}" in context.codegen().magic_tuple()[2].split(",")
+    features = str(context.codegen().magic_tuple()[-1]).split(",")
+    signed = all(each[:1] in ("+", "-", "") for each in features)
+    require(signed, "a code generator's magic_tuple ends with the CPU's features", "Numba")
+    return f"+{feature}" in features

@@ -8,35 +8,40 @@ import functools
 import importlib.metadata
 import sys
 import warnings
-from typing import Any
+from collections.abc import Callable
 
 from oarlock._runtime import cache, devices
+from oarlock._runtime.assumptions import require
 from oarlock._runtime.fingerprint import fingerprint
 
+Kernel = Callable[..., object]
 
-def compilable(function: Any) -> Any:
+
+def compilable(function: Kernel) -> Kernel:
     """Return a kernel, having given its module the global ``cuda`` that its code refers to."""
     if function.__globals__["cuda"] is None:
         function.__globals__["cuda"] = devices.cuda()
     return function
 
 
-def signature_of(function: Any) -> str:
+def signature_of(function: Kernel) -> str:
     """Return the signature, for Numba, of a kernel whose arguments are annotated int or float."""
     kinds = [kind for name, kind in function.__annotations__.items() if name != "return"]
     return f"void({', '.join(f'{kind.__name__}64' for kind in kinds)})"
 
 
-def _compiled(function: Any, device: int) -> bytes:
+def _compiled(function: Kernel, device: int) -> bytes:
     """Return the name of a kernel's entry point, a zero byte, and its cubin."""
     cuda = devices.cuda()
     with cuda.gpus[device]:
         (kernel,) = cuda.jit(signature_of(function))(compilable(function)).overloads.values()
+        holds = hasattr(kernel, "entry_name") and hasattr(kernel.library, "get_cubin")
+        require(holds, "a kernel has an entry_name and a cubin", "numba_cuda")
         return b"%s\0%s" % (kernel.entry_name.encode(), bytes(kernel.library.get_cubin().code))
 
 
 @functools.cache
-def _loaded(function: Any, device: int) -> Any:
+def _loaded(function: Kernel, device: int) -> Callable[..., None]:
     """Return CuPy's function for a kernel on the current device, which is ``device``."""
     cuda = devices._cupy().cuda
     capability, driver = cuda.Device(device).compute_capability, cuda.runtime.driverGetVersion()
@@ -49,16 +54,19 @@ def _loaded(function: Any, device: int) -> Any:
     name, _, cubin = payload.partition(b"\0")
     module = cuda.function.Module()
     module.load(cubin)
-    return module.get_function(name.decode())
+    loaded: Callable[..., None] = module.get_function(name.decode())
+    return loaded
 
 
-def prepare(function: Any) -> None:
+def prepare(function: Kernel) -> None:
     """Get a kernel ready on the current device, so that compiling cannot fail inside a step."""
     if not devices.simulated():
         _loaded(function, devices._cupy().cuda.runtime.getDevice())
 
 
-def _simulate(function: Any, blocks: int, threads: Any, arguments: tuple[Any, ...]) -> None:
+def _simulate(
+    function: Kernel, blocks: int, threads: tuple[int, ...], arguments: tuple[float, ...]
+) -> None:
     kernel = devices.cuda().jit(compilable(function))
     # The simulator spins while its threads wait for the GIL, so let it go sooner.
     interval = sys.getswitchinterval()
@@ -71,7 +79,9 @@ def _simulate(function: Any, blocks: int, threads: Any, arguments: tuple[Any, ..
         sys.setswitchinterval(interval)
 
 
-def launch(function: Any, blocks: int, threads: tuple[int, ...], *arguments: int | float) -> None:
+def launch(
+    function: Kernel, blocks: int, threads: tuple[int, ...], *arguments: int | float
+) -> None:
     """Start a kernel on the current device and stream, without waiting for it.
 
     Each argument must have the type, int or float, that the kernel's annotation gives it.

@@ -14,26 +14,49 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import ModuleType, SimpleNamespace
+from typing import Any, Literal, Protocol, cast
 
 import numpy as np
 
-from oarlock._dtypes import DType, bfloat16
+from oarlock._dtypes import Array, DType
+from oarlock._runtime import dlpack
+from oarlock._runtime.assumptions import require
 
 _INSTALL = "install Oarlock with its cuda extra: pip install '.[cuda]' in a checkout"
 _CACHE_LINE = 64
 _DLPACK_HOST = (1, 3)  # kDLCPU and kDLCUDAHost
-_DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
+_DATA_OFFSET = object.__basicsize__  # in NumPy's PyArrayObject
 _known_places = {"cpu"}
+
+
+class DevicePointer(Protocol):
+    """CuPy's pointer into the memory of a GPU."""
+
+    ptr: int
+    device_id: int
+
+    def copy_from_host_async(self, source: int, size: int, stream: object) -> None: ...
+
+
+class _Addressed(Protocol):
+    @property
+    def ptr(self) -> int: ...
+
+
+class DeviceMemory(Protocol):
+    """Anything that says where it lies as a CuPy array does."""
+
+    @property
+    def data(self) -> _Addressed: ...
 
 
 class SimulatedArray(np.ndarray[Any, Any]):
     """Host memory that stands for the memory of ``gpu:0`` on the simulator."""
 
     @property
-    def data(self) -> Any:
+    def data(self) -> SimpleNamespace:  # type: ignore[override]
         """Where it lies, as a CuPy array says so."""
         return SimpleNamespace(ptr=address(self), device_id=0)
 
@@ -44,19 +67,23 @@ def simulated() -> bool:
     return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
 
 
-def _shared(memory: Any, shape: Any, dtype: Any) -> Any:
+def _shared(memory: object, shape: int | Sequence[int], dtype: DType) -> Array:
     """Replace the simulator's shared array, whose racing threads may each get their own."""
     caller = sys._getframe(1)
     fresh = np.empty(shape, str(dtype) if hasattr(dtype, "bitwidth") else dtype)
-    return memory._allocations.setdefault((caller.f_code, caller.f_lineno), fresh)
+    allocations: dict[object, Array] = vars(memory)["_allocations"]
+    return allocations.setdefault((caller.f_code, caller.f_lineno), fresh)
 
 
 @functools.cache
-def cuda() -> Any:
+def cuda() -> ModuleType:
     """Return ``numba.cuda``, ready to compile; this needs no driver."""
     if simulated():
         module = importlib.import_module("numba.cuda")
-        importlib.import_module("numba.cuda.simulator.kernelapi").FakeCUDAShared.array = _shared
+        shared = importlib.import_module("numba.cuda.simulator.kernelapi").FakeCUDAShared
+        holds = isinstance(getattr(shared(0), "_allocations", None), dict)
+        require(holds, "the simulator keeps shared arrays in _allocations", "Numba")
+        shared.array = _shared
         return module
     if importlib.util.find_spec("_numba_cuda_redirector") is None:
         raise RuntimeError(f"the GPU needs numba-cuda; {_INSTALL}")
@@ -76,7 +103,7 @@ def cuda() -> Any:
 
 
 @functools.cache
-def _cupy() -> Any:
+def _cupy() -> ModuleType:
     try:
         cupy = importlib.import_module("cupy")
     except ImportError as error:
@@ -91,7 +118,7 @@ def _cupy() -> Any:
     return cupy
 
 
-def resolve(place: Any) -> str:
+def resolve(place: object) -> str:
     """Return ``place`` as ``"cpu"`` or ``"gpu:N"``, having checked that it exists."""
     if not isinstance(place, str):
         raise TypeError(f"place must be 'cpu', 'gpu' or 'gpu:N', not {place!r}")
@@ -111,43 +138,43 @@ def resolve(place: Any) -> str:
     return f"gpu:{index}"
 
 
-def _is_cupy(array: Any) -> bool:
+def _is_cupy(array: object) -> bool:
     return "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray)
 
 
-def is_array(obj: Any) -> bool:
+def is_array(obj: object) -> bool:
     """Say whether :func:`adopt` can take ``obj``."""
     return isinstance(obj, np.ndarray) or hasattr(obj, "__dlpack__")
 
 
-def place_of(array: Any) -> str:
+def place_of(array: Array | np.generic) -> str:
     """Return the place of a NumPy or CuPy array."""
     if isinstance(array, np.ndarray | np.generic):
         return "gpu:0" if isinstance(array, SimulatedArray) else "cpu"
     return f"gpu:{array.device.id}"
 
 
-def namespace(array: Any) -> Any:
+def namespace(array: Array | np.generic) -> ModuleType:
     """Return the module, NumPy or CuPy, whose functions take ``array``."""
     return np if isinstance(array, np.ndarray | np.generic) else _cupy()
 
 
-def using(place: str) -> contextlib.AbstractContextManager[Any]:
+def using(place: str) -> contextlib.AbstractContextManager[object]:
     """Return a context in which new CuPy arrays and launches go to ``place``."""
     if place == "cpu" or simulated():
         return contextlib.nullcontext()
-    device: contextlib.AbstractContextManager[Any] = _cupy().cuda.Device(int(place[4:]))
+    device: contextlib.AbstractContextManager[object] = _cupy().cuda.Device(int(place[4:]))
     return device
 
 
-def mark(array: Any, place: str) -> Any:
+def mark(array: Array | np.generic, place: str) -> Array:
     """Return a result computed on ``place`` as an array of that place, with no copy."""
     if place == "cpu":
         return np.asarray(array)
-    return np.asarray(array).view(SimulatedArray) if simulated() else array
+    return np.asarray(array).view(SimulatedArray) if simulated() else cast(Array, array)
 
 
-def move(array: Any, place: str) -> Any:
+def move(array: Array, place: str) -> Array:
     """Return ``array`` if it is on ``place``, else a copy there."""
     place = resolve(place)
     if place_of(array) == place:
@@ -155,37 +182,37 @@ def move(array: Any, place: str) -> Any:
     if simulated():
         return mark(np.array(array), place)
     if place == "cpu":
-        return array.get()
+        return cast(Array, array.get())  # type: ignore[attr-defined]  # CuPy's method
     with using(place):
         # CuPy stages other host memory, but reads pinned memory later, when it may have changed.
-        return _cupy().array(array, blocking=_is_pinned(array))
+        return cast(Array, _cupy().array(array, blocking=_is_pinned(array)))
 
 
-def _is_pinned(array: Any) -> bool:
+def _is_pinned(array: Array) -> bool:
     if not isinstance(array, np.ndarray) or not array.size:
         return False
     runtime = _cupy().cuda.runtime
     return bool(runtime.pointerGetAttributes(address(array)).type == runtime.memoryTypeHost)
 
 
-def copy(array: Any, order: str = "C") -> Any:
+def copy(array: Array, order: Literal["C", "F", "A", "K"] = "C") -> Array:
     """Return a copy in the same place. CuPy's own goes to the current device."""
     if type(array) is np.ndarray:
-        return array.copy(order)  # type: ignore[arg-type]
+        return array.copy(order)
     with using(place_of(array)):
         return array.copy(order)
 
 
-def empty(shape: Any, dtype: DType, place: str) -> Any:
+def empty(shape: int | Sequence[int], dtype: DType, place: str) -> Array:
     """Return an uninitialised C-ordered array on ``place``."""
     place = resolve(place)
     if place == "cpu" or simulated():
         return mark(np.empty(shape, dtype), place)
     with using(place):
-        return _cupy().empty(shape, dtype)
+        return cast(Array, _cupy().empty(shape, dtype))
 
 
-def zeros(shape: Any, dtype: DType, place: str) -> Any:
+def zeros(shape: int | Sequence[int], dtype: DType, place: str) -> Array:
     """Return a C-ordered array of zeros on ``place``."""
     array = empty(shape, dtype, place)
     with using(place):
@@ -193,7 +220,7 @@ def zeros(shape: Any, dtype: DType, place: str) -> Any:
     return array
 
 
-def aligned(shape: Any, dtype: DType, make: Callable[[int], Any]) -> Any:
+def aligned(shape: Sequence[int], dtype: DType, make: Callable[[int], Array]) -> Array:
     """Return a host array that starts on a cache line, within the bytes that ``make`` gives."""
     size = math.prod(shape) * dtype.itemsize
     block = make(size + _CACHE_LINE)
@@ -201,41 +228,35 @@ def aligned(shape: Any, dtype: DType, make: Callable[[int], Any]) -> Any:
     return block[start : start + size].view(dtype).reshape(shape)
 
 
-def address(array: Any) -> int:
+def pointer(array: Array) -> DevicePointer:
+    """Return the pointer to a GPU array's first element."""
+    return cast(DevicePointer, array.data)
+
+
+def address(array: Array | DeviceMemory) -> int:
     """Return the address of the first element."""
-    if isinstance(array, np.ndarray):  # the first field of its C struct: `ctypes.data` is slow
-        return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+    if isinstance(array, np.ndarray):  # `ctypes.data` is slow
+        return ctypes.c_size_t.from_address(id(array) + _DATA_OFFSET).value
     return int(array.data.ptr)
 
 
-class _HostExport:
-    """A DLPack producer whose bfloat16, which NumPy refuses, is passed on as uint16."""
-
-    def __init__(self, producer: Any) -> None:
-        self.producer = producer
-        self.relabelled = False
-
-    def __dlpack__(self, **options: Any) -> Any:
-        capsule = self.producer.__dlpack__(**options)
-        get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
-        get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        name = get_name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
-        tensor = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name)
-        # The type code is 20 bytes into a DLTensor, which a versioned header puts off by 32.
-        code = ctypes.c_uint8.from_address(tensor + (52 if name == b"dltensor_versioned" else 20))
-        if code.value == _DLPACK_BFLOAT:
-            code.value, self.relabelled = _DLPACK_UINT, True
-        return capsule
+def _check_array_struct() -> None:
+    probe = np.zeros(2)[1:]
+    holds = address(probe) == probe.ctypes.data
+    require(holds, "an array's C struct starts with its data pointer", "NumPy")
 
 
-def adopt(obj: Any) -> Any:
+_check_array_struct()
+
+
+def adopt(obj: Any) -> Array:
     """Return a NumPy or CuPy array that shares the memory of an array or a DLPack tensor."""
     if isinstance(obj, np.ndarray):
         if isinstance(obj, np.ma.MaskedArray):
             raise TypeError("a masked array would lose its mask; pass array.filled(value)")
         return obj if isinstance(obj, SimulatedArray) else np.asarray(obj)
     if _is_cupy(obj):
-        return obj
+        return cast(Array, obj)
     if not hasattr(obj, "__dlpack__"):
         raise TypeError(f"expected an array or a DLPack tensor, not {type(obj).__name__}")
     if hasattr(obj, "detach"):  # frameworks refuse to export a tensor that takes gradients
@@ -243,10 +264,8 @@ def adopt(obj: Any) -> Any:
     if hasattr(obj, "data_ptr") and not obj.data_ptr() and 0 not in obj.shape:
         raise ValueError("a tensor has no memory of its own: it is lazy, sharded or released")
     if obj.__dlpack_device__()[0] not in _DLPACK_HOST:
-        return _cupy().from_dlpack(obj)
-    export: Any = _HostExport(obj)
-    array = np.from_dlpack(export)
-    return array.view(bfloat16) if export.relabelled else array
+        return cast(Array, _cupy().from_dlpack(obj))
+    return dlpack.host_array(obj)
 
 
 def fence() -> Callable[[], object]:

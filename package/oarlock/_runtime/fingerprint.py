@@ -9,7 +9,7 @@ import enum
 import hashlib
 import sys
 from types import CodeType, EllipsisType, FunctionType, ModuleType, NoneType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,12 +32,12 @@ class ModuleCopy(ModuleType):
     """Those attributes of a module that a function reads, as they were at one time."""
 
 
-def is_library(module: Any) -> bool:
+def is_library(module: object) -> bool:
     """Say whether this is the name of a module that Numba knows of by itself."""
     return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
 
 
-def _library_name(value: Any) -> str | None:
+def _library_name(value: object) -> str | None:
     """Return the name of a library's own function or class."""
     module, name = getattr(value, "__module__", None), getattr(value, "__name__", "")
     if is_library(module) and getattr(sys.modules.get(str(module)), name, None) is value:
@@ -50,9 +50,9 @@ class _Describer:
 
     def __init__(self) -> None:
         self.complete = True
-        self._seen: list[Any] = []
+        self._seen: list[object] = []
 
-    def describe(self, value: Any) -> Any:
+    def describe(self, value: object) -> object:
         if type(value) in _LITERALS:
             return value
         if isinstance(value, tuple | list):
@@ -72,12 +72,12 @@ class _Describer:
             if value in self._seen:
                 return "seen", self._seen.index(value)
             self._seen.append(value)
-            return self._function(value) if callable(value) else self._module(value)
+            return self._module(value) if isinstance(value, ModuleType) else self._function(value)
         if isinstance(value, type):
             return self._class(value)
         return self._object(value)
 
-    def _function(self, function: Any) -> Any:
+    def _function(self, function: FunctionType) -> object:
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
         if isinstance(known := vars(function).get("fingerprint"), Fingerprint):
             self.complete &= known.complete
@@ -88,21 +88,22 @@ class _Describer:
         read = [(name, scope[name]) for name in names_in(function.__code__) if name in scope]
         return self.describe([function.__code__, read, cells, function.__defaults__])
 
-    def _module(self, module: ModuleType) -> Any:
+    def _module(self, module: ModuleType) -> object:
         if isinstance(module, ModuleCopy):
             return self.describe(sorted(vars(module).items()))
         return module.__name__ if is_library(module.__name__) else self._unknown(module)
 
-    def _class(self, kind: Any) -> Any:
+    def _class(self, kind: type) -> object:
         """Describe a named tuple or an enum, either of which may be edited and keep its name."""
         if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-            return repr(kind), kind._fields, self.describe(list(kind._field_defaults.items()))
+            defaults = getattr(kind, "_field_defaults", {})
+            return repr(kind), kind._fields, self.describe(list(defaults.items()))
         if issubclass(kind, enum.Enum):
             members = [(name, member.value) for name, member in kind.__members__.items()]
             return repr(kind), issubclass(kind, int), self.describe(members)
         return self._unknown(kind)
 
-    def _object(self, value: Any) -> Any:
+    def _object(self, value: object) -> object:
         module = type(value).__module__
         if module.startswith(_OURS) and dataclasses.is_dataclass(value):
             fields = dataclasses.fields(value)
@@ -112,7 +113,7 @@ class _Describer:
             return repr(value)
         return self._unknown(value)
 
-    def _unknown(self, value: Any) -> Any:
+    def _unknown(self, value: object) -> object:
         self.complete = False
         return "unknown", id(value)
 
@@ -123,7 +124,7 @@ def names_in(code: CodeType) -> list[str]:
     return sorted({*code.co_names, *(name for each in inner for name in names_in(each))})
 
 
-def fingerprint(value: Any) -> Fingerprint:
+def fingerprint(value: object) -> Fingerprint:
     """Return a digest that changes whenever code compiled from ``value`` could."""
     describer = _Describer()
     text = repr(describer.describe(value))

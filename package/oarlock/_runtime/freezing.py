@@ -5,22 +5,26 @@ copy, so the code that is stored is the code that was described.
 """
 
 import dis
+import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import TypeGuard, TypeVar, cast
 
 import numpy as np
 
+from oarlock._runtime.assumptions import require
 from oarlock._runtime.fingerprint import Fingerprint, ModuleCopy, fingerprint, is_library, names_in
+
+Value = TypeVar("Value")
 
 #: Numba remembers a function as it first compiled it. One copy per digest keeps that truthful.
 _frozen: dict[Fingerprint, FunctionType] = {}
 
 
-def _outside_values(code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:
+def _outside_values(code: CodeType, scope: dict[str, object]) -> Iterator[object]:
     """Yield each outside value that ``code`` reads, following ``module.name`` chains."""
-    value = None
+    value: object = None
     for instruction in dis.get_instructions(code):
         operation, name = instruction.opname, instruction.argval
         if operation in ("LOAD_GLOBAL", "LOAD_DEREF") and name in scope:
@@ -34,7 +38,11 @@ def _outside_values(code: CodeType, scope: dict[str, Any]) -> Iterator[Any]:
             yield from _outside_values(constant, scope)
 
 
-def _is_random(value: Any) -> bool:
+def _raises(code: CodeType) -> bool:
+    return dis.opmap.get("RAISE_VARARGS", -1) in code.co_code[::2]
+
+
+def _is_random(value: object) -> bool:
     if isinstance(value, ModuleType):
         return value.__name__ in ("random", "numpy.random")
     source = getattr(value, "__self__", value)
@@ -44,17 +52,17 @@ def _is_random(value: Any) -> bool:
     )
 
 
-def _is_helper(value: Any) -> bool:
+def _is_helper(value: object) -> TypeGuard[FunctionType]:
     """Say whether ``value`` is a plain function that Numba does not know of by itself."""
     return isinstance(value, FunctionType) and not is_library(value.__module__)
 
 
-def _check(function: Any, callers: tuple[Any, ...] = ()) -> None:
+def _check(function: Callable[..., object], callers: tuple[object, ...] = ()) -> None:
     """Refuse a function that would be wrong inside a step, or that calls one."""
     name, code = function.__qualname__, function.__code__
     if function in callers:
         raise TypeError(f"{name} is compiled into a step, so it may not call itself; use a loop")
-    if dis.opmap["RAISE_VARARGS"] in code.co_code[::2]:
+    if _raises(code):
         raise TypeError(
             f"{name} is compiled into a step that cannot stop halfway, so it may not raise or "
             "assert; check settings in __init__"
@@ -82,7 +90,10 @@ class _Copier:
         self.helpers: list[FunctionType] = []
         self._modules: dict[ModuleType, ModuleCopy] = {}
 
-    def copy(self, value: Any) -> Any:
+    def copy(self, value: Value) -> Value:
+        return cast(Value, self._copy(value))
+
+    def _copy(self, value: object) -> object:
         if _is_helper(value):
             self.helpers.append(_freeze(value))
             return self.helpers[-1]
@@ -102,7 +113,7 @@ class _Copier:
         return copy
 
 
-def _freeze(function: Any) -> FunctionType:
+def _freeze(function: Callable[..., object]) -> FunctionType:
     copier, old = _Copier(function.__code__), function.__globals__
     read = _read_globals(function.__code__)
     scope = {name: copier.copy(old[name]) for name in read if name in old}
@@ -125,10 +136,25 @@ def _read_globals(code: CodeType) -> Iterator[str]:
             yield from _read_globals(constant)
 
 
-def frozen(function: Any) -> FunctionType:
+@functools.cache
+def _check_bytecode() -> None:
+    """Read a known function, since a renamed instruction would be passed over in silence."""
+    enclosed = object()
+
+    def probe() -> None:
+        raise ValueError(np.pi, enclosed)
+
+    code = probe.__code__
+    values = list(_outside_values(code, {"np": np, "enclosed": enclosed}))
+    holds = values == [np, np.pi, enclosed] and "np" in _read_globals(code) and _raises(code)
+    require(holds, "bytecode reads names and raises by the usual instructions", "Python")
+
+
+def frozen(function: Callable[..., object]) -> FunctionType:
     """Check a function, and return a copy of it and of all that it reads.
 
     The copy has the attributes ``fingerprint`` and ``helpers``, the copies that it calls.
     """
+    _check_bytecode()
     _check(function)
     return _freeze(function)

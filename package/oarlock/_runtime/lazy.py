@@ -10,14 +10,14 @@ import logging  # noqa: F401 (compiling takes its lock, so its fork hook must be
 import os
 import sys
 import threading
-from typing import Any
+from types import ModuleType
 
 _importing = threading.RLock()
-_held: list[Any] = []
+_held: "list[threading.RLock]" = []
 
 
 @functools.cache
-def module(name: str) -> Any:
+def module(name: str) -> ModuleType:
     """Return a module of Oarlock, by its dotted name within the package."""
     with _importing:
         return importlib.import_module(f"oarlock.{name}")
@@ -27,9 +27,10 @@ def _acquire() -> None:
     _importing.acquire()
     # The program may use Numba itself, before any kernel of ours has been loaded.
     compiler = getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None)
-    if compiler is not None:
-        compiler._lock.acquire()
-        _held.append(compiler._lock)
+    lock = getattr(compiler, "_lock", None)  # a hook cannot raise, so `compiler` checks this name
+    if lock is not None:
+        lock.acquire()
+        _held.append(lock)
 
 
 def _release() -> None:

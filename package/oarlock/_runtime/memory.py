@@ -11,20 +11,24 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numpy.typing import DTypeLike
 
 from oarlock._dtypes import Array, DType
+from oarlock._runtime.assumptions import require
 from oarlock._runtime.compiler import on_gpu, primitive
+
+require(ctypes.sizeof(ctypes.c_void_p) == 8, "an address has 64 bits", "Python")
 
 _I64 = ir.IntType(64)
 
 
-def window(address: Any, index: Any, dtype: Any, count: int = 1) -> Array:
+def window(address: int, index: int, dtype: DTypeLike, count: int = 1) -> Array:
     """Return host memory as an array: the simulator's access, as strict on alignment as a GPU."""
     size = np.dtype(dtype).itemsize
     start = int(address) + int(index) * size
     if not address or index < 0 or start % min(size * count, np.dtype(dtype).alignment * count, 16):
         raise MemoryError(f"bad access to {count} {np.dtype(dtype)} at {address:#x}[{index}]")
-    return np.frombuffer((ctypes.c_char * (size * count)).from_address(start), dtype)
+    return np.frombuffer(memoryview((ctypes.c_char * (size * count)).from_address(start)), dtype)
 
 
 def pointer(context: Any, builder: Any, address: Any, index: Any, element: Any) -> Any:

@@ -7,20 +7,34 @@ leave half a change, and one that saves a checkpoint would save it.
 import _signal  # type: ignore[import-not-found]  # `signal` takes 1 us to wrap each result
 import contextlib
 import ctypes
+import functools
 import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import FrameType
+
+from oarlock._runtime.assumptions import require
 
 _SIGNALS = sorted(_signal.valid_signals())
 _Action = ctypes.c_char * 256  # room for any system's struct sigaction
 _sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
 
-Surrounding = Callable[[], contextlib.AbstractContextManager[Any]]
+Surrounding = Callable[[], contextlib.AbstractContextManager[object]]
+_Handler = Callable[[int, FrameType | None], object]
 
 
-def _replace(number: int, handler: Any) -> None:
+@functools.cache
+def _check_action_size() -> None:
+    """Have the system fill a buffer with room to spare, and see that it leaves that room alone."""
+    spare = b"\xa5" * 4096
+    size = ctypes.sizeof(_Action)
+    buffer = ctypes.create_string_buffer(bytes(size) + spare, size + len(spare))
+    _sigaction(_signal.SIGINT, None, buffer)
+    require(buffer.raw[size:] == spare, f"struct sigaction fits in {size} bytes", "Python")
+
+
+def _replace(number: int, handler: _Handler) -> None:
     """Change Python's handler, and keep any native one in front of it, such as faulthandler's."""
     action = _Action()
     _sigaction(number, None, action)
@@ -32,14 +46,15 @@ class deferred:
     """A context that runs to its end, and only then the handler of each signal that came."""
 
     def __init__(self) -> None:
-        self._handlers: dict[int, Any] = {}
-        self._waiting: list[tuple[int, Any]] = []
+        self._handlers: dict[int, _Handler] = {}
+        self._waiting: list[tuple[int, FrameType | None]] = []
         self._process = os.getpid()
         #: If handlers run at once, what they run inside.
         self._surrounding: Surrounding | None = None
 
     def __enter__(self) -> "deferred":
         if threading.current_thread() is threading.main_thread():  # handlers run only there
+            _check_action_size()
             caught = itertools.compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS)))
             self._handlers = {number: _signal.getsignal(number) for number in caught}
             try:
@@ -57,7 +72,7 @@ class deferred:
                 _replace(number, handler)
         self._deliver()
 
-    def _receive(self, number: int, frame: Any) -> None:
+    def _receive(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._process:  # a forked child may never leave the context
             self._handlers[number](number, frame)
             return

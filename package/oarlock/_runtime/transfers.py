@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-from typing import Any
 
 import numpy as np
 
@@ -36,7 +35,7 @@ class Mirror:
             events = [self._cuda.Event(disable_timing=True) for _ in stages]
             self._turns = itertools.cycle(zip(stages, events, strict=True))
 
-    def refreshed(self) -> Any:
+    def refreshed(self) -> Array:
         """Queue a copy of the bytes as they are now on the current stream, and return its array."""
         if devices.simulated():
             self._copy[:] = self._source
@@ -46,7 +45,7 @@ class Mirror:
             copied.synchronize()
         stage[:] = self._source
         stream = self._cuda.get_current_stream()
-        self._copy.data.copy_from_host_async(devices.address(stage), stage.size, stream)
+        devices.pointer(self._copy).copy_from_host_async(devices.address(stage), stage.size, stream)
         copied.record(stream)
         return self._copy
 
