@@ -27,6 +27,6 @@ def _team(library: str, process: int) -> Team | None:
 
 
 def team_of(library: str) -> int:
-    """Return the address of a board worked by a loaded library's threads, or 0 if there is none."""
+    """Return the address of a work queue run by a loaded library's threads, or 0 if it has none."""
     team = _team(library, os.getpid())
     return team.address if team else 0
