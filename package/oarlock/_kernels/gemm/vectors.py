@@ -23,18 +23,10 @@ ROWS, PANELS = LANES // 2, 3
 _ROWS_AHEAD = 8
 
 
-class _BFloat(ir.Type):  # type: ignore[misc]
-    """LLVM's bfloat, which llvmlite lacks."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
 _I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _WORDS = ir.VectorType(_I32, LANES)
 _HALVES = ir.VectorType(_I16, LANES)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
 
 
 def _instructions(emit: Callable[..., None]) -> Any:
@@ -117,7 +109,8 @@ def pack_contiguous(builder: Any, target: Any, source: Any, line_step: Any, coun
 
 def _add_products(builder: Any, total: Any, left: Any, right: Any, dot: bool) -> Any:
     if dot:
-        name, kind = "llvm.x86.avx512bf16.dpbf16ps.512", _PAIRS
+        # LLVM 15 takes only words, which later versions convert to their vectors of bfloat.
+        name, kind = "llvm.x86.avx512bf16.dpbf16ps.512", _WORDS
     else:
         name, kind = f"llvm.fmuladd.v{LANES}f32", _FLOATS
     factors = [builder.bitcast(left, kind), builder.bitcast(right, kind)]
