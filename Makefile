@@ -6,9 +6,15 @@ ARGS ?=
 
 PEERS := torch==2.13.0 paddlepaddle==3.3.1 optax==0.2.9
 CUDA := "cuda-toolkit==13.0.*" "nvidia-nvjitlink==13.0.*"
+# The lower bounds of pyproject.toml.
+OLDEST := numba==0.61.0 numpy==2.0.0 ml_dtypes==0.5.0
+# The tests that depend most on the versions of Python, Numba and NumPy.
+CORE := $(addprefix package/tests/,autograd backend nn ops optimizer static tensor)
 
 packages.docs := -e ".[docs]"
 packages.test := -e ".[docs,test]"
+packages.oldest := -e . hypothesis "pytest>=9" $(OLDEST)
+packages.newest := -e . hypothesis "pytest>=9"
 packages.browser := -e ".[docs,test]" playwright axe-playwright-python
 packages.peers := -e ".[mpi,test]" $(PEERS) mpich torchdata==0.11.0
 packages.bench := -e . $(PEERS) deepspeed==0.20.4 safetensors scipy
@@ -20,7 +26,7 @@ packages.bench-gpu := -e ".[cuda]" $(filter-out paddle%,$(PEERS)) "jax[cuda13]"
 in = PATH="$(CURDIR)/.venvs/$(1)/bin:$$PATH"
 
 .PHONY: help docs serve translations doctest lint test bench test-gpu bench-gpu test-ptx \
-	test-peers test-browser
+	test-peers test-browser test-oldest test-newest
 .PRECIOUS: .venvs/%/ready
 
 help:
@@ -52,6 +58,13 @@ lint: .venvs/test/ready ## Check style, types and import layers
 test: lint ## Lint, then run the tests and the doctests
 	$(call in,test) pytest $(addprefix --ignore=package/tests/,gpu peers ptx)
 	$(MAKE) --no-print-directory doctest
+
+test-oldest: .venvs/oldest/ready ## Run the core tests on the oldest Numba and NumPy
+	$(call in,oldest) pytest $(CORE) $(ARGS)
+
+.venvs/newest/ready: PYTHON = python3.14
+test-newest: .venvs/newest/ready ## Run the core tests on the newest Python and Numba
+	$(call in,newest) pytest $(CORE) $(ARGS)
 
 test-peers: .venvs/peers/ready ## Run the tests and examples that need PyTorch, Paddle or MPI
 	$(call in,peers) pytest package/tests/peers
