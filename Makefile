@@ -13,8 +13,8 @@ CORE := $(addprefix package/tests/,autograd backend nn ops optimizer static tens
 
 packages.docs := -e ".[docs]"
 packages.test := -e ".[docs,test]"
-packages.oldest := -e . hypothesis "pytest>=9" $(OLDEST)
-packages.newest := -e . hypothesis "pytest>=9"
+packages.oldest := -e ".[test]" $(OLDEST)
+packages.newest := -e ".[test]"
 packages.browser := -e ".[docs,test]" playwright axe-playwright-python
 packages.peers := -e ".[mpi,test]" $(PEERS) mpich torchdata==0.11.0
 packages.bench := -e . $(PEERS) deepspeed==0.20.4 safetensors scipy

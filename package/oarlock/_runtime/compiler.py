@@ -123,7 +123,7 @@ class Primitive(Protocol):
 class _Primitive(extending._Intrinsic):  # type: ignore[misc]
     body: Callable[..., object]
 
-    def __call__(self, *arguments: object) -> object:
+    def __call__(self, *arguments: object) -> Any:
         return self.body(*arguments)
 
 
