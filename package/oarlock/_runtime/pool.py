@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 _lock = threading.Lock()
 _threads: int | None = None
-_queue: "Board | None" = None
+_board: "Board | None" = None
 
 
 def _forget() -> None:
-    global _queue, _lock
-    _queue, _lock = None, threading.Lock()
+    global _board, _lock
+    _board, _lock = None, threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):
@@ -70,21 +70,21 @@ def set_num_threads(count: int) -> None:
     global _threads
     with _lock:
         _threads = _checks.integer("count", count, at_least=1)
-        if _queue is not None:
-            _queue.resize(_threads - 1)
+        if _board is not None:
+            _board.resize(_threads - 1)
 
 
 def board() -> "Board":
     """Return the work queue, having started its workers."""
-    global _queue
-    if _queue is None:
+    global _board
+    if _board is None:
         workers = lazy.module("_runtime.workers")
         with _lock:
-            if _queue is None:
+            if _board is None:
                 made = workers.Board()
                 made.resize(get_num_threads() - 1)
-                _queue = made
-    return _queue
+                _board = made
+    return _board
 
 
 def for_each(count: int, work: Callable[[int], object]) -> None:
