@@ -71,18 +71,18 @@ def set_num_threads(count: int) -> None:
     with _lock:
         _threads = _checks.integer("count", count, at_least=1)
         if _board is not None:
-            _board.staff(_threads - 1)
+            _board.resize(_threads - 1)
 
 
 def board() -> "Board":
-    """Return the board at which the workers wait."""
+    """Return the work queue, having started its workers."""
     global _board
     if _board is None:
         workers = lazy.module("_runtime.workers")
         with _lock:
             if _board is None:
                 made = workers.Board()
-                made.staff(get_num_threads() - 1)
+                made.resize(get_num_threads() - 1)
                 _board = made
     return _board
 
