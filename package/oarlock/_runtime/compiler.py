@@ -127,13 +127,31 @@ class _Primitive(extending._Intrinsic):  # type: ignore[misc]
         return self.body(*arguments)
 
 
+def _with_shared_emitters(typer: Callable[..., Any]) -> Callable[..., object]:
+    """Make a typer give every target the same emitter for one signature.
+
+    Numba before 0.67 remembers only the latest, which the other target cannot then find.
+    """
+    emitters: dict[object, object] = {}
+
+    @functools.wraps(typer)
+    def shared(*arguments: object, **keywords: object) -> object:
+        typed = typer(*arguments, **keywords)
+        if typed is None:
+            return None
+        signature, emit = typed
+        return signature, emitters.setdefault(signature.args, emit)
+
+    return shared
+
+
 def primitive(
     body: Callable[..., object] | None = None,
 ) -> Callable[[Callable[..., object]], Primitive]:
     """Like Numba's ``intrinsic``; ``body`` does the same in Python, for the CUDA simulator."""
 
     def decorate(typer: Callable[..., object]) -> Primitive:
-        made = _Primitive(typer.__name__, typer, prefer_literal=True)
+        made = _Primitive(typer.__name__, _with_shared_emitters(typer), prefer_literal=True)
         # Primitives are renamed through it, and a fingerprint tells them apart by their repr.
         name = getattr(made, "_name", None)
         require(name == typer.__name__ and name in repr(made), "an intrinsic has a _name", "Numba")

@@ -120,3 +120,15 @@ def test_a_renamed_instruction_is_noticed(renamed, monkeypatch):
     freezing._check_bytecode.cache_clear()
     with refused("bytecode", "Python"):
         freezing.frozen(lambda: None)
+
+
+def test_a_primitive_gives_every_target_one_emitter_for_a_signature():
+    @compiler.primitive()
+    def identity(typing, value):
+        return value(value), lambda *_: None
+
+    def emitter(target, kind):
+        return identity._defn(target, kind)[1]
+
+    assert emitter("cpu", numba.int64) is emitter("cuda", numba.int64)
+    assert emitter("cpu", numba.int64) is not emitter("cpu", numba.float64)
