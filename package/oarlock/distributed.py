@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
+from oarlock._adapters import adapter_for
+from oarlock._adapters.gradients import converted_for
 from oarlock._dtypes import COMPUTE, Array
 from oarlock._runtime import devices
-from oarlock.optimizer import _groups, _holders
+from oarlock.optimizer._machinery import groups
 from oarlock.tensor import SparseRows, Tensor
 
 __all__ = ["average_gradients", "broadcast_parameters"]
@@ -117,11 +119,11 @@ def broadcast_parameters(parameters: Iterable[Any], root: int = 0, *, comm: Any 
         root = _checks.integer("root", root, at_least=0)
         if root >= comm.size:
             raise ValueError(f"root must be below {comm.size}, the number of ranks, not {root}")
-        given = [parameter for _, parameter in _groups.named(parameters)]
+        given = [parameter for _, parameter in groups.named(parameters)]
         if not given:
             raise ValueError("parameters is empty; if it was a generator, make it anew")
-        holder = _holders.hold(given)
-        arrays = holder.arrays()
+        adapter = adapter_for(given)
+        arrays = adapter.arrays()
         if any(isinstance(array, np.ndarray) and not array.flags.writeable for array in arrays):
             raise ValueError("a parameter is read-only; pass a copy")
     _meet(comm, f"broadcast from {root}", arrays)
@@ -135,24 +137,25 @@ def broadcast_parameters(parameters: Iterable[Any], root: int = 0, *, comm: Any 
         for array, part in parts if comm.rank != root else ():
             with devices.using(place := devices.place_of(array)):
                 array[...] = devices.move(part, place)
-    holder.watch(arrays)
-    holder.written(arrays)
+    for index, array in enumerate(arrays):
+        adapter.watch(index, array)
+    adapter.written()
 
 
 def _read(parameters: Any) -> tuple[list[Any], list[Any], bool]:
     """Return the parameters, their gradients, and whether they hold those themselves."""
-    items = _groups.listed(parameters)
+    items = groups.listed(parameters)
     if not items:
         raise ValueError("parameters is empty; if it was a generator, make it anew")
     if all(isinstance(item, tuple | list) and not isinstance(item[0], str) for item in items):
         return [parameter for parameter, _ in items], [gradient for _, gradient in items], False
-    given = [parameter for _, parameter in _groups.named(items)]
+    given = [parameter for _, parameter in groups.named(items)]
     if not all(isinstance(parameter, Tensor) for parameter in given):
         raise TypeError(
             "parameters must be Oarlock's tensors, or else (parameter, gradient) pairs; a PyTorch "
             "or Paddle model is averaged by its own framework's data-parallel wrapper"
         )
-    return given, _holders.hold(given).gradients(), True
+    return given, adapter_for(given).gradients(), True
 
 
 def _dense_mean(comm: Any, arrays: list[Any], gradients: list[Any], share: float) -> list[Array]:
@@ -237,11 +240,9 @@ def average_gradients(
     with _failing_together(comm):
         weight = _checks.real("weight", weight, at_least=0)
         given, gradients, held = _read(parameters)
-        arrays = _holders.hold(given).arrays()
+        arrays = adapter_for(given).arrays()
         gradients = [
-            _holders.cleaned(str(index), gradient, array)
-            if gradient is not None and weight
-            else None
+            converted_for(str(index), gradient, array) if gradient is not None and weight else None
             for index, (array, gradient) in enumerate(zip(arrays, gradients, strict=True))
         ]
     ours = bytes(

@@ -1,134 +1,206 @@
-"""A whole step on the CPU in one native call, which Ctrl-C therefore cannot split."""
+"""Executing a schedule on the CPU in one native call, which Ctrl-C therefore cannot split."""
 
-import math
+import ctypes
+import functools
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from oarlock._engine.cpu_kernels import job_at
-from oarlock._engine.cpu_scan import scan
-from oarlock._engine.element import begin, row_at
-from oarlock._engine.table import KERNELS, NORM, REDUCE, ROW_BYTES, UPDATE
-from oarlock._runtime.compiler import kernel, native, scalar
+from oarlock._engine import scalars
+from oarlock._engine.binding import accept
+from oarlock._engine.descriptor import ADDRESSES, GRAD, PARAM, Descriptor, Job
+from oarlock._engine.rule import Rule
+from oarlock._engine.scalars import descriptor_at, entry_at, job_at, member
+from oarlock._engine.schedule import (
+    COEFFICIENTS,
+    COMMIT,
+    EACH,
+    FOLD,
+    GUARD,
+    REDUCE,
+    TOTAL,
+    Entry,
+    Schedule,
+)
+from oarlock._kernels.passes.cpu import CHUNK
+from oarlock._kernels.passes.description import Team
+from oarlock._kernels.search import count_up_to
+from oarlock._runtime.compiler import Native, blaming, kernel, native, scalar
 from oarlock._runtime.memory import call, load, store
+from oarlock._runtime.objects import data_of, has_form, index_at, is_writable, item
+from oarlock._runtime.structs import WORD
 from oarlock._runtime.workers import RUN
 
-#: Elements in a chunk. Norms are summed chunk by chunk, so no thread count changes them.
-CHUNK = 16384
 #: Below this many elements, waking a thread costs more than it saves.
 PARALLEL = 4 * CHUNK
-DONE, SKIPPED, SPOILED = 0, -1, -2
-
-
-def _task(address: int, index: int) -> None:
-    """Run a few neighbouring chunks."""
-    job = job_at(address, 0)
-    chunk = index * job.grain
-    end = min(chunk + job.grain, job.chunks)
-    at, last = job.first, job.last
-    while at < last:
-        middle = (at + last) >> 1
-        if row_at(job.table, middle).end_chunk <= chunk:
-            at = middle + 1
-        else:
-            last = middle
-    while chunk < end:
-        row, where = row_at(job.table, at), job.table + at * ROW_BYTES
-        if row.end_chunk <= chunk:
-            at += 1
-            continue
-        start = (chunk - row.first_chunk) * CHUNK
-        stop = min(start + CHUNK, row.work)
-        work, norms = load(where + KERNELS, job.phase, np.int64), job.partials + 16 * chunk
-        if job.phase < UPDATE:
-            store(norms, 0, 0.0)
-            store(norms, 1, 0.0)
-        if row.route:
-            call(row.route, (where, work, job.phase, start, stop, norms))
-        else:
-            call(work, (where, row.param, row.grad, start, stop, norms))
-        chunk += 1
-
-
-def _sweep(address: int, phase: int, first: int, last: int) -> None:
-    """Run one pass over a range of rows."""
-    job = job_at(address, 0)
-    chunks = total = 0
-    for index in range(first, last):
-        row = row_at(job.table, index)
-        row.work = row.listed * row.width if row.lazy else row.length
-        if not row.grad or not load(job.table + index * ROW_BYTES + KERNELS, phase, np.int64):
-            row.work = 0
-        row.first_chunk = chunks
-        chunks += (row.work + CHUNK - 1) // CHUNK
-        row.end_chunk = chunks
-        total += row.work
-    job.phase, job.first, job.last, job.chunks = phase, first, last, chunks
-    if job.board and total >= PARALLEL:
-        job.grain = max(1, CHUNK * chunks // total)
-        tasks = (chunks + job.grain - 1) // job.grain
-        # Measuring backwards leaves in the cache what the update reads first.
-        count = -tasks if phase < UPDATE else tasks
-        call(load(job.board, RUN, np.int64), (job.board, job.task, address, count))
-    else:
-        job.grain = chunks
-        call(job.task, (address, 0))
-
-
-task, sweep = native(_task), native(_sweep)
+#: How a call of `step` ended.
+DONE, UNBOUND, REJECTED = range(3)
+_ENTRY_BYTES = ctypes.sizeof(Entry)
 
 
 @scalar
-def _gathered(partials: int, first: int, end: int) -> float:
-    norm = 0.0
-    for chunk in range(first, end):
-        norm = math.hypot(norm, load(partials, 2 * chunk, np.float64))
-    return norm
+def _extent(descriptor: Descriptor, entry: Entry) -> tuple[int, int]:
+    """Return how many elements or items a pass visits, and how many of them make a chunk."""
+    if entry.operation != EACH:
+        return descriptor.length, CHUNK
+    items = load(descriptor.items, entry.number, np.int64)
+    return items, max(1, items * CHUNK // max(1, descriptor.length))
 
 
-def _step(
-    address: int, board: int, arrays: int, gradients: int, none: int, rate: float, unscale: float
-) -> int:
-    """Scan the lists, if there are any, and step. A positive result is that of the scan.
+def _run_chunks(job_address: int, number: int) -> None:
+    """Run a few neighbouring chunks of the pass under way."""
+    job = job_at(job_address, 0)
+    entry = entry_at(job.entry, 0)
+    chunk = number * job.grain
+    end = min(chunk + job.grain, load(job.end_chunks, job.count - 1, np.int64))
+    position = count_up_to(job.end_chunks, job.count, 1, chunk)
+    while chunk < end:
+        address = load(job.tasks, position, np.int64)
+        descriptor = descriptor_at(address, 0)
+        if descriptor.end_chunk <= chunk:
+            position += 1
+            continue
+        length, size = _extent(descriptor, entry)
+        start = (chunk - descriptor.first_chunk) * size
+        stop = min(start + size, length)
+        function = load(descriptor.kernels, entry.number, np.int64)
+        partials = job.partials + chunk * entry.count * WORD
+        if descriptor.gather:
+            gather = load(descriptor.gather, 0, np.int64)
+            call(gather, (address, function, entry.number, start, stop, partials))
+        else:
+            grad = load(address, ADDRESSES + GRAD, np.int64)
+            param = load(address, ADDRESSES + PARAM, np.int64)
+            call(function, (address, grad, param, start, stop, partials))
+        chunk += 1
 
-    A job with transforms stops before the update, which the caller runs once they have succeeded.
+
+def _run_pass(job_address: int, entry_address: int) -> None:
+    """Number the chunks of a pass, and share them out among the threads."""
+    job, entry = job_at(job_address, 0), entry_at(entry_address, 0)
+    chunks = elements = 0
+    for position in range(job.count):
+        descriptor = descriptor_at(load(job.tasks, position, np.int64), 0)
+        descriptor.first_chunk = chunks
+        if member(job, entry, position) and load(descriptor.kernels, entry.number, np.int64):
+            length, size = _extent(descriptor, entry)
+            chunks += (length + size - 1) // size
+            elements += descriptor.length
+        descriptor.end_chunk = chunks
+        store(job.end_chunks, position, np.int64(chunks))
+    job.entry = entry_address
+    if job.queue and elements >= PARALLEL:
+        job.grain = max(1, CHUNK * chunks // elements)
+        count = (chunks + job.grain - 1) // job.grain
+        # Measuring backwards leaves in the cache what the update reads first.
+        signed = -count if entry.operation == REDUCE else count
+        call(load(job.queue, RUN, np.int64), (job.queue, job.run_chunks, job_address, signed))
+    elif chunks:
+        job.grain = chunks
+        call(job.run_chunks, (job_address, 0))
+
+
+@scalar
+def _alone(team: Team, by: int, partial: float) -> float:
+    return partial
+
+
+_ALONE: Team = 0, 1, 0
+_fold_one = scalars.folder(_alone)
+_total_alone = scalars.totaller(_alone)
+_guard_alone = scalars.guard_of(_alone)
+
+
+def _fold(job_address: int, entry_address: int) -> None:
+    job, entry = job_at(job_address, 0), entry_at(entry_address, 0)
+    for position in range(job.count):
+        address = member(job, entry, position)
+        if address:
+            _fold_one(address, job, entry, _ALONE)
+
+
+def _total(job_address: int, entry_address: int) -> None:
+    _total_alone(job_at(job_address, 0), entry_at(entry_address, 0), _ALONE)
+
+
+def _guard(job_address: int, entry_address: int) -> None:
+    _guard_alone(job_at(job_address, 0), _ALONE)
+
+
+@functools.cache
+def _coefficients(rule: Rule) -> Native:
+    write_constants = scalars.coefficients_of(rule)
+
+    def for_each(job_address: int, entry_address: int) -> None:
+        job, entry = job_at(job_address, 0), entry_at(entry_address, 0)
+        for position in range(job.count):
+            address = member(job, entry, position)
+            if address:
+                write_constants(address, job, entry)
+
+    with blaming("the optimizer's coefficients"):
+        return native(for_each)
+
+
+_compiled: Callable[[Callable[..., None]], Native] = functools.cache(native)
+
+
+def install(schedule: Schedule, entries: Iterable[Entry]) -> None:
+    """Give some entries of a schedule the C functions that execute them."""
+    for entry in entries:
+        if entry.operation in (COEFFICIENTS, COMMIT):
+            entry.function = _coefficients(schedule.rules[entry.rule]).address
+        else:
+            function = {FOLD: _fold, TOTAL: _total, GUARD: _guard}.get(entry.operation, _run_pass)
+            entry.function = _compiled(function).address
+
+
+def chunk_runner() -> int:
+    """Return the address for `Job.run_chunks`."""
+    return _compiled(_run_chunks).address
+
+
+@scalar
+def _accept_all(job: Job, chosen: int, arrays: int, gradients: int) -> bool:
+    """Make a task of each parameter that is unchanged, and whose gradient is like its last."""
+    complete = True
+    for position in range(job.count):
+        address = load(job.descriptors, index_at(chosen, position), np.int64)
+        array, gradient = item(arrays, position), item(gradients, position)
+        accepted = (
+            address != 0
+            and has_form(gradient, descriptor_at(address, 0).grad_form)
+            and has_form(array, descriptor_at(address, 0).param_form)
+            and data_of(array) == load(address, ADDRESSES + PARAM, np.int64)
+            and is_writable(array)
+            and accept(job, position, address, data_of(gradient))
+        )
+        if not accepted:
+            store(job.tasks, position, np.int64(0))
+            complete = False
+    return complete
+
+
+@kernel(_nrt=False)
+def step(job_address: int, first: int, end: int, chosen: int, arrays: int, gradients: int) -> int:
+    """Execute the entries from one address to another.
+
+    Given the ids of three lists, make the tasks from them first, and execute nothing unless all
+    could be made. ``chosen`` is 0 for all parameters, and ``gradients`` is 0 for no lists.
     """
-    job = job_at(address, 0)
-    if gradients:
-        changed = scan(job, arrays, gradients, none)
-        if changed:
-            return changed
-    job.board, job.rate = board, rate
-    joint = 0.0
-    if job.guarded:
-        call(job.sweep, (address, NORM, 0, job.count))
-        for index in range(job.count):
-            row = row_at(job.table, index)
-            row.norm = _gathered(job.partials, row.first_chunk, row.end_chunk)
-            if not row.norm < math.inf:
-                return SKIPPED
-            if row.joint:
-                joint = math.hypot(joint, row.norm)
-    for index in range(job.count):
-        row = row_at(job.table, index)
-        if row.grad:
-            begin(row, joint if row.joint else row.norm, unscale)
-            call(row.settle, (job.table + index * ROW_BYTES, address))
-    if job.reduces:
-        call(job.sweep, (address, REDUCE, 0, job.count))
-        for index in range(job.count):
-            row = row_at(job.table, index)
-            if row.work:
-                row.param_norm = _gathered(job.partials, row.first_chunk, row.end_chunk)
-                row.direction_norm = _gathered(job.partials + 8, row.first_chunk, row.end_chunk)
-                call(row.settle, (job.table + index * ROW_BYTES, address))
-                row.step -= row.held
-    if job.transforms:
-        return DONE
-    call(job.sweep, (address, UPDATE, 0, job.count))
-    for index in range(job.count):
-        if load(row_at(job.table, index).report, 0, np.int64):
-            return SPOILED
+    job = job_at(job_address, 0)
+    if gradients and not _accept_all(job, chosen, arrays, gradients):
+        return UNBOUND
+    for entry_address in range(first, end, _ENTRY_BYTES):
+        if not job.cancelled:
+            call(entry_at(entry_address, 0).function, (job_address, entry_address))
+    for position in range(job.count):
+        if descriptor_at(load(job.tasks, position, np.int64), 0).rejected:
+            return REJECTED
     return DONE
 
 
-step = kernel(_step, _nrt=False)
+@kernel(_nrt=False)
+def accept_one(job_address: int, position: int, address: int, gradient: int) -> bool:
+    """Call `accept` from Python."""
+    return accept(job_at(job_address, 0), position, address, gradient)

@@ -1,53 +1,47 @@
-"""The plan for parameters on a GPU. A step queues its work on the current stream and returns."""
+"""The executor for parameters on a GPU. A step queues work on the current stream and returns."""
 
 import dataclasses
-import itertools
-import math
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple, SupportsInt
+from collections.abc import Callable, Hashable, Iterator
+from typing import SupportsInt
 
 import numpy as np
 
-from oarlock._dtypes import float64
-from oarlock._engine import cuda_gradients, cuda_kernels, element
-from oarlock._engine.cuda_gradients import GradientWatch, signature_of
-from oarlock._engine.cuda_threads import TABLE
-from oarlock._engine.description import Entry, Rule, Variant
-from oarlock._engine.element import Pass
-from oarlock._engine.plan import Cleaner, Outdated, Plan
-from oarlock._engine.state import allocate, order_of
-from oarlock._engine.table import ROW
-from oarlock._engine.transforms import Transforms, batch_key, direction_bytes
-from oarlock._kernels import cuda_rows
-from oarlock._runtime import cuda_launch, devices, signals, transfers
+from oarlock._dtypes import Array
+from oarlock._engine import cpu_driver, cuda_gradients, cuda_scalars, passes
+from oarlock._engine.binding import Binding, Operands
+from oarlock._engine.cuda_gradients import GradientWatch
+from oarlock._engine.cuda_image import Image, Launch
+from oarlock._engine.descriptor import Job, Variant
+from oarlock._engine.executor import Converter, Executor
+from oarlock._engine.record import Record, picked
+from oarlock._engine.schedule import (
+    COEFFICIENTS,
+    COMMIT,
+    EVERY_RULE,
+    FOLD,
+    NORM_PASS,
+    TRANSFORM,
+    Entry,
+    Schedule,
+)
+from oarlock._engine.transforms import Batch
+from oarlock._kernels.passes import cuda
+from oarlock._kernels.passes.description import Pass
+from oarlock._runtime import cuda_launch, devices, overlap, transfers, uploads
 from oarlock._runtime.exchange import DeviceWindow
+from oarlock._runtime.structs import WORD, word_of
 
-Stage = Callable[[Variant], Pass]
-#: The most bytes of directions that are transformed in one call, unless a single one is larger.
-BATCH_BYTES = 2**28
-_EMPTY = 16  # stands for the address of an empty gradient, which may be 0
-
-
-def norm_stage(variant: Variant) -> Pass:
-    """Return the pass that measures the gradient of a variant."""
-    return element.norm_pass(variant.grad)
-
-
-_STAGES: tuple[Stage, ...] = norm_stage, element.direction_pass, element.update_pass
-
-
-def sweeps(stage: Stage, rule: Rule) -> bool:
-    """Say whether a rule's rows join a pass over all rows. Transformed ones go in batches."""
-    plain = rule.direction is None and stage is element.update_pass
-    return stage is norm_stage or plain or rule.reduces
+#: The records whose step counts and reports share a block of pinned memory.
+_BLOCK = 1024
+_CANCELLED = WORD * word_of(Job, "cancelled")
 
 
 @dataclasses.dataclass(frozen=True)
-class Verdict:
+class Skipped:
     """Whether a step was skipped. Reading it waits for the step."""
 
-    flag: Any
+    flag: Array
     wait: Callable[[], object]
 
     def __int__(self) -> int:
@@ -58,303 +52,244 @@ class Verdict:
         return bool(int(self))
 
 
-class Sources(NamedTuple):
-    """The dense arrays that stand for a row during one step, with its rows if it is lazy."""
-
-    param: Any
-    grad: Any
-    rows: Any
+def _writes_constants(entry: Entry) -> bool:
+    return entry.operation in (COEFFICIENTS, COMMIT)
 
 
-@dataclasses.dataclass
-class Launch:
-    """A kernel, and the range of chunks that it runs on."""
+class CudaExecutor(Executor):
+    """Each step sends the GPU an `Image`, and the host may run several steps ahead.
 
-    kernel: Any
-    first: int
-    end: int
-
-
-def _is_usable(array: Any) -> bool:
-    return array.flags.c_contiguous and not devices.address(array) % array.itemsize
-
-
-class CudaPlan(Plan):
-    """Each step uploads the table, and the host may run several steps ahead of the GPU.
-
-    While a step may be skipped, or a tensor held back, only the GPU knows how many steps were
-    taken, until `settle`.
+    Step counts, skips and reports are in pinned memory, which both sides reach. While the GPU
+    executes the entries that write them, the host reads them only after `synchronize`.
     """
 
-    def __init__(self, entries: list[Entry]) -> None:
-        super().__init__(entries)
-        count = len(entries)
-        self._rules = list(dict.fromkeys(entry.rule for entry in entries))
-        self.table["settle"] = [self._rules.index(entry.rule) for entry in entries]
-        self._place = self._state_place = devices.place_of(entries[0].array)
-        self._job = np.zeros(TABLE + self.table.nbytes + 16 * count, np.uint8)
-        with devices.using(self._place):
-            self._uploads = transfers.Mirror(self._job, self._place)
-            # Kernels write their reports to the host, which can then read them with no wait.
-            self.report_to(transfers.pinned(8 * count).view(np.int64))
-        table = self._job[TABLE : TABLE + self.table.nbytes].view(ROW)
-        table[:] = self.table
-        self.table = table
-        self._table_address = devices.address(table)
-        self._extents_span = devices.address(self.extents), len(self.extents)
-        self._listing = self._job[TABLE + table.nbytes :].view(np.int64).reshape(count, 2)
-        self._orders = [order_of(entry) for entry in entries]
-        self._arrays = [entry.array for entry in entries]
-        self._signatures = [(signature_of(array), array.data.ptr) for array in self._arrays]
-        self._watch = GradientWatch(type(self._arrays[0]), count)
-        self._variants: dict[Variant, int] = {}
-        self._kinds = np.zeros(count, np.int64)
-        self._sizes = np.zeros(count, np.int64)
-        keys: dict[Any, int] = {}
-        self._batch_keys = np.array([keys.setdefault(batch_key(e), len(keys)) for e in entries])
-        self._batches: list[list[int]] = []
-        self._arrangement: Any = None
-        self._may_rearrange = True
-        self._launches: dict[Stage, list[Launch]] = {}
-        self._whole_tensor = any(rule.direction for rule in self._rules)
-        alone = any(entry.limits.norm < math.inf and not entry.limits.joint for entry in entries)
-        self._clip_blocks = 1 + count * alone
-        chunks = int((-(-table["length"] // cuda_kernels.GEOMETRY.chunk)).sum())
-        self._partials = devices.empty((chunks, 2), float64, self._place)
-        #: On the GPU, the step of each row, then the skips without and with a scaler.
-        self._counts: Any = None
-        self._wait: Callable[[], object] = lambda: None
-        self._skips = np.zeros(2, np.int64)
+    batch_bytes = 2**28
+
+    def __init__(
+        self, records: list[Record], extents: overlap.Extents, convert: Converter, place: str
+    ) -> None:
+        self._watch = GradientWatch(type(records[0].array))
+        #: The array that each record was last bound with.
+        self._arrays: list[Array | None] = []
+        #: Blocks of step counts, and of words that report a result that was not finite.
+        self._counters: list[Array] = []
+        self._reports: list[Array] = []
+        with devices.using(place):
+            #: Of steps without and with a scaler.
+            self._skips = transfers.pinned(2 * WORD).view(np.int64)
+        self._uploads = uploads.Uploads(place)
+        self._upload: uploads.Upload
+        #: Whether a step that the GPU counts may be under way.
+        self._counting = False
+        self._image: Image
+        #: What the image was made for, or None if a binding has changed since.
+        self._image_key: Hashable = None
+        self._launches: dict[Hashable, list[Launch]] = {}
+        super().__init__(records, extents, convert, place)
+
+    def forget(self, index: int) -> None:
+        self._wait_for_counts()
+        self._arrays += [None] * (index + 1 - len(self._arrays))
+        self._watch.trust(index, None)
+        self._image_key = None
+        super().forget(index)
+
+    def synchronize(self) -> tuple[int, int]:
+        self._uploads.wait()
+        self._counting = False
+        self._read_reports()
+        without_scaler, with_scaler = self._skips.tolist()
+        self._skips[:] = 0
+        return without_scaler, with_scaler
 
     def step(
         self,
-        arrays: list[Any],
-        gradients: list[Any],
-        clean: Cleaner,
+        chosen: list[int] | None,
+        arrays: list[Array],
+        gradients: list[object],
         rate: float,
         unscale: float | None,
     ) -> SupportsInt:
-        guarded = self.guarded or unscale is not None
-        with devices.using(self._place):
+        with devices.using(self.place):
             devices.refuse_capture()
-            self._check_parameters(arrays)
-            sources = self._bind(gradients, clean)
-            self._arrange(guarded)
-            with signals.deferred():
-                self.read_reports()  # of earlier steps
-                job = self._run(sources, rate, guarded, unscale)
-                for index, source in sources.items():
-                    target = self._arrays[index].transpose(self._orders[index])
-                    if devices.address(source.param) != devices.address(target):
-                        target[...] = source.param
-                # Only a scaler asks, and by then the next step may have overwritten the job.
-                skipped = None if unscale is None else job[:TABLE].copy()
-                self._wait = devices.fence()
-        return 0 if skipped is None else Verdict(skipped, self._wait)
+            schedule = self._prepare_job(len(arrays), rate, unscale)
+            self._job.skips = devices.address(self._skips) + WORD * (unscale is not None)
+            addresses = self._watch.addresses(chosen, gradients)
+            known = picked(self._arrays, chosen)
+            if not all(map(operator.is_, arrays, known)):
+                addresses *= list(map(operator.is_, arrays, known))
+            listed, operands = 0 if chosen is None else id(chosen), {}
+            if not cuda_gradients.accept_all(self._job_address, listed, devices.address(addresses)):
+                operands = self._bind_rest(chosen, arrays, gradients)
+            return self._finish(schedule, chosen, operands, asks=unscale is not None)
 
-    def _run(
-        self, sources: dict[int, Sources], rate: float, guarded: bool, unscale: float | None
-    ) -> Any:
-        """Count the step and update, or raise with nothing changed. Return the job on the GPU."""
-        if not (guarded or self._whole_tensor):
-            self._fetch_counts()
-            self._settle_on_host(len(self.entries), rate, counts=True)
-            self._update(None, sources, None, rate)
-            return None
-        if self._counts is None:
-            self._counts = devices.move(np.append(self.table["step"], (0, 0)), self._place)
-            self.table["counter"] = devices.address(self._counts) + 8 * np.arange(len(self.table))
-        transforms = before = None
-        if self._batches:
-            transforms = Transforms(self.entries, self.table, self._batches, self._state_place)
-            before = self._counts.copy()
-        job = self._decide(rate, guarded, unscale)
+    def run_bound(self, binding: Binding, rate: float) -> None:
+        with devices.using(self.place):
+            devices.refuse_capture()
+            self._image_key = None
+            self._finish(self._prepare_job(1, rate, None), None, {}, asks=False)
+
+    def _finish(
+        self,
+        schedule: Schedule,
+        chosen: list[int] | None,
+        operands: dict[int, Operands],
+        *,
+        asks: bool,
+    ) -> SupportsInt:
+        """Execute the schedule. Only a scaler ``asks`` whether the step was skipped."""
+        self._read_reports()  # of earlier steps
         try:
-            self._update(job, sources, transforms, rate)
-        except BaseException:
-            if before is not None:
-                self._counts[...] = before
-            raise
-        return job
+            self._execute(schedule, chosen, operands)
+            if not asks:
+                return 0
+            flag = self._upload.device[_CANCELLED : _CANCELLED + WORD].copy()
+            return Skipped(flag, devices.fence())
+        finally:
+            self._uploads.finish()
 
-    def _settle_on_host(self, count: int, rate: float, *, counts: bool) -> None:
-        for number, rule in enumerate(self._rules):
-            cuda_kernels.host_settler(rule)(self._table_address, number, count, rate, counts)
+    def _wait_for_counts(self) -> None:
+        if self._counting:
+            self._uploads.wait()
+            self._counting = False
 
-    def _fetch_counts(self) -> None:
-        if self._counts is not None:
-            self._wait()
-            counts, self._counts = devices.move(self._counts, "cpu"), None
-            self.table["step"] = counts[:-2]
-            self._skips += counts[-2:]
+    def _read_reports(self) -> None:
+        for block, reports in enumerate(self._reports):
+            (indices,) = reports.nonzero()
+            if len(indices):
+                reports[indices] = 0
+                self.rejected.update((block * _BLOCK + indices).tolist())
 
-    def settle(self) -> None:
-        self._wait()
-        self._fetch_counts()
-        self.read_reports()
-        super().settle()
-
-    def take_skips(self) -> tuple[int, int]:
-        (unexpected, expected), self._skips[:] = self._skips.tolist(), 0
-        return unexpected, expected
-
-    def _check_parameters(self, arrays: list[Any]) -> None:
-        """Take any new array that is a view of the same memory; raise `Outdated` for any other."""
-        if all(map(operator.is_, arrays, self._arrays)):
-            return
-        kind = type(self._arrays[0])
-        for index, (array, known) in enumerate(zip(arrays, self._signatures, strict=True)):
-            if type(array) is not kind or (signature_of(array), array.data.ptr) != known:
-                raise Outdated
-            self._arrays[index] = self.entries[index].array = array
-
-    def _bind(self, gradients: list[Any], clean: Cleaner) -> dict[int, Sources]:
-        """Check the gradients and point the rows at them. The result keeps any copies alive."""
-        addresses = self._watch.addresses(gradients)
-        found = cuda_gradients.point_rows(
-            self._table_address, len(addresses), devices.address(addresses), *self._extents_span
-        )
-        if not found:
-            return {}
-        self._may_rearrange = True
-        sources = {}
-        for index in np.flatnonzero(addresses == cuda_gradients.STALE).tolist():
-            given = gradients[index]
-            gradient = given.array() if type(given) is DeviceWindow else given
-            sources[index] = self._bind_row(index, clean(index, gradient))
-        return sources
-
-    def _bind_row(self, index: int, gradient: Any) -> Sources:
-        entry, row, order = self.entries[index], self.table[index], self._orders[index]
+    def _bind(self, position: int, index: int, given: object) -> Operands:
+        old = self._bindings[index]
+        before = old and self._descriptors[index] and (old.variant, old.descriptor.length)
         self._watch.trust(index, None)
-        if not row["grad_bytes"]:
-            self.attach_state(index, self._state_place)
-        rows, direct = None, hasattr(gradient, "strides")
-        if not direct:
-            rows, gradient = cuda_rows.coalesce(gradient.rows, gradient.values)
-        if not direct and not entry.lazy:
-            dense = allocate(entry.array.shape, gradient.dtype, order, self._place)
-            dense[rows] = gradient
-            rows, gradient = None, dense
-        param, grad = entry.array.transpose(order), gradient.transpose(order)
-        if not _is_usable(param):
-            param, direct = param.copy(), False
-        if not _is_usable(grad) or self.touches_parameters(grad):
-            grad, direct = grad.copy(), False
-        variant = self.variant(index, grad.dtype)
-        self._kinds[index] = self._variants.setdefault(variant, len(self._variants))
-        self._sizes[index] = grad.size
-        row["param"], row["grad"] = devices.address(param), devices.address(grad) or _EMPTY
-        row["grad_bytes"], row["rows"], row["width"] = grad.itemsize, 0, 0
-        if rows is not None:
-            row["rows"], row["width"] = devices.address(rows), math.prod(grad.shape[1:])
-        if direct and grad.size:
-            self._watch.trust(index, gradient)
-        return Sources(param, grad, rows)
+        image_key, self._image_key = self._image_key, None
+        gradient = given.array() if type(given) is DeviceWindow else given
+        operands = super()._bind(position, index, gradient)
+        (binding,) = self._bound([index])
+        if before == (binding.variant, binding.descriptor.length):
+            self._image_key = image_key
+        return operands
 
-    def _arrange(self, guarded: bool) -> None:
-        """Number the chunks, variant by variant, and compile all that the step will run."""
-        if not self._may_rearrange and self._arrangement and self._arrangement[0] == guarded:
-            return
-        self._may_rearrange = False
-        table = self.table
-        work = np.where(table["grad"] != 0, self._sizes, 0)
-        arrangement = guarded, work.tobytes(), self._kinds.tobytes()
-        if arrangement == self._arrangement:
-            return
-        self._arrangement = None
-        chunks = -(-work // cuda_kernels.GEOMETRY.chunk)
-        order = np.lexsort((self._batch_keys, self._kinds))
-        self._listing[:, 0], self._listing[:, 1] = chunks[order].cumsum(), order
-        table["work"], table["end_chunk"][order] = work, self._listing[:, 0]
-        table["first_chunk"] = table["end_chunk"] - chunks
-        self._batches = self._batched(order[work[order] > 0].tolist())
-        totals = [int(chunks[self._kinds == kind].sum()) for kind in self._variants.values()]
-        spans = zip(self._variants, totals, itertools.accumulate(totals), strict=True)
-        self._launches = {stage: [] for stage in _STAGES}
-        for (variant, total, end), stage in itertools.product(spans, _STAGES):
-            wanted = {norm_stage: guarded, element.direction_pass: variant.rule.direction}
-            if total and wanted.get(stage, True):
-                kernel, launches = self._kernel(stage, variant), self._launches[stage]
-                if launches and launches[-1].kernel is kernel and launches[-1].end == end - total:
-                    launches[-1].end = end
-                elif sweeps(stage, variant.rule):
-                    launches.append(Launch(kernel, end - total, end))
-        self._settle_on_host(0, 0.0, counts=False)
-        for rule in self._rules:
-            if guarded or self._whole_tensor:
-                cuda_launch.prepare(cuda_kernels.clip_kernel(rule))
-            if rule.reduces and self._state_place != "cpu":
-                cuda_launch.prepare(cuda_kernels.adapt_kernel(rule))
-        self._arrangement = arrangement
+    def _new_binding(self, index: int) -> Binding:
+        block, offset = divmod(index, _BLOCK)
+        while len(self._counters) <= block:
+            memory = transfers.pinned(2 * WORD * _BLOCK)
+            self._counters.append(memory[: WORD * _BLOCK].view(np.float64))
+            self._reports.append(memory[WORD * _BLOCK :].view(np.int64))
+        state, counter = self._records[index].state, self._counters[block][offset, ...]
+        counter[...] = state.counter
+        state.counter = counter
+        binding = super()._new_binding(index)
+        binding.descriptor.report = devices.address(self._reports[block]) + WORD * offset
+        return binding
 
-    def _batched(self, rows: list[int]) -> list[list[int]]:
-        """Cut the transformed rows, in the order of their chunks, into batches of like ones."""
-        batches = []
-        rows = [index for index in rows if self.entries[index].transform]
-        for _, alike in itertools.groupby(rows, lambda i: (self._kinds[i], self._batch_keys[i])):
-            run = list(alike)
-            most = max(1, BATCH_BYTES // direction_bytes(self.entries[run[0]]))
-            batches += [run[start : start + most] for start in range(0, len(run), most)]
-        return batches
+    def _device_passes(self, variant: Variant) -> dict[int, Pass[passes.Constants]]:
+        """Return the passes that the GPU runs, by their numbers, but for the gradient's norm."""
+        return passes.passes_of(variant, cuda.COLUMNS)
 
-    def _kernel(self, stage: Stage, variant: Variant) -> Any:
-        if stage is norm_stage:
-            kernel = cuda_kernels.norm_kernel(variant.grad)
+    def _choose_kernels(self, index: int, binding: Binding, operands: Operands) -> None:
+        variant = binding.variant
+        for work in self._device_passes(variant).values():
+            cuda_launch.prepare(cuda.kernel_of(work))
+        if self._measures:
+            cuda_launch.prepare(cuda.kernel_of(passes.norm_pass(variant.grad, variant.listed_grad)))
+        self._arrays[index] = binding.record.array
+        if operands.rows is None and operands.param is binding.record.array:
+            self._watch.trust(index, operands.grad)
+
+    def _host_entries(self, schedule: Schedule) -> int:
+        """Return how many of the first entries the host executes, which saves their launches."""
+        return len(schedule.rules) if schedule.is_plain else 0
+
+    def _compile(self, schedule: Schedule) -> None:
+        if on_host := self._host_entries(schedule):
+            cpu_driver.install(schedule, schedule.entries[:on_host])
         else:
-            kernel = cuda_kernels.pass_kernel(stage(variant))
-        cuda_launch.prepare(kernel)
-        return kernel
+            for rule in schedule.rules:
+                cuda_launch.prepare(cuda_scalars.kernel_of(rule))
 
-    def _launch(self, kernel: Any, blocks: int, job: Any, *arguments: Any) -> None:
-        threads = (cuda_kernels.GEOMETRY.threads,)
-        cuda_launch.launch(kernel, blocks, threads, devices.address(job), *arguments)
+    def _passes(
+        self, entry: Entry, bindings: list[Binding], positions: range | tuple[int, ...]
+    ) -> Iterator[tuple[int, Pass[passes.Constants]]]:
+        """Yield the position of each task that an entry is for, and its form of the pass."""
+        for position in positions:
+            binding = bindings[position]
+            variant = binding.variant
+            if entry.number == NORM_PASS:
+                yield position, passes.norm_pass(variant.grad, variant.listed_grad)  # type: ignore[misc]
+            elif entry.rule in (EVERY_RULE, binding.descriptor.rule):
+                work = self._device_passes(variant).get(entry.number)
+                if work is not None:
+                    yield position, work
 
-    def _sweep(self, stage: Stage, job: Any, batch: list[int] | None = None) -> None:
-        """Run one pass on the GPU, over all rows or one batch."""
-        count, partials = len(self.entries), devices.address(self._partials)
-        launches = self._launches[stage]
-        if batch is not None:
-            kernel = self._kernel(stage, list(self._variants)[self._kinds[batch[0]]])
-            first, end = self.table["first_chunk"][batch[0]], self.table["end_chunk"][batch[-1]]
-            launches = [Launch(kernel, int(first), int(end))]
-        for each in launches:
-            self._launch(each.kernel, each.end - each.first, job, count, each.first, partials)
+    def _arrange(self, schedule: Schedule, bindings: list[Binding], batches: list[Batch]) -> None:
+        """Make the image and the launches of a step, unless those of the last will do."""
+        members = tuple((batch.rule, batch.number, batch.positions) for batch in batches)
+        key = schedule, self._tasks[: len(bindings)].tobytes(), members
+        if key == self._image_key:
+            return
+        self._image_key = None
+        self._image = image = Image(schedule, list(bindings))
+        self._launches = {}
+        for position, entry in enumerate(schedule.entries):
+            if entry.operation < TRANSFORM:
+                every = range(len(bindings))
+                self._launches[position] = image.launches(self._passes(entry, bindings, every))
+            elif entry.operation == TRANSFORM:
+                for rule, number, positions in members:
+                    if (rule, number) == (entry.rule, entry.number):
+                        launches = image.launches(self._passes(entry, bindings, positions))
+                        self._launches[position, positions] = launches
+        self._image_key = key
 
-    def _decide(self, rate: float, guarded: bool, unscale: float | None) -> Any:
-        """Upload the job, and let the GPU decide on the step, count it and write its constants."""
-        job, count, steps = (
-            self._uploads.refreshed(),
-            len(self.entries),
-            devices.address(self._counts),
-        )
-        self._sweep(norm_stage, job)
-        chunks = int(self._listing[-1, 0]) if guarded else 0
-        tally = steps + 8 * (count + (unscale is not None))
-        for number, rule in enumerate(self._rules):
-            self._launch(
-                cuda_kernels.clip_kernel(rule),
-                self._clip_blocks,
-                *(job, number, count, chunks, devices.address(self._partials), steps, tally),
-                *(rate, 1.0 if unscale is None else unscale),
-            )
-        return job
+    def _start(self, schedule: Schedule, bindings: list[Binding], batches: list[Batch]) -> None:
+        self._arrange(schedule, bindings, batches)
+        self._upload = self._uploads.next(self._image.size, self._image.device_size)
+        if on_host := self._host_entries(schedule):
+            self._wait_for_counts()
+            self._run_on_host(schedule, 0, on_host)
+        else:
+            self._counting = True
+        self._send()
 
-    def _update(
-        self, job: Any, sources: dict[int, Sources], transforms: Transforms | None, rate: float
+    def _send(self) -> None:
+        self._image.write(self._job_address, self._upload)
+        self._upload.send(self._image.size)
+
+    def _launch(self, launches: list[Launch]) -> None:
+        job = devices.address(self._upload.device)
+        for kernel, blocks, listing, count in launches:
+            cuda_launch.launch(kernel, blocks, (cuda.THREADS,), job, job + listing, count)
+
+    def _launch_scalars(
+        self, schedule: Schedule, combining: int | None, constants: int | None
     ) -> None:
-        """Apply the rules. ``job`` is None if the constants are in the host's table."""
-        job, partials = (
-            self._uploads.refreshed() if job is None else job,
-            devices.address(self._partials),
-        )
-        self._sweep(element.direction_pass, job)
-        for number, rule in enumerate(self._rules):
-            if rule.reduces:
-                adapt = cuda_kernels.adapt_kernel(rule)
-                self._launch(adapt, len(self.entries), job, number, partials, rate)
-        if transforms:
-            transforms.compute(lambda batch: self._sweep(element.direction_pass, job, batch))
-        self._sweep(element.update_pass, job)
-        if transforms:
-            transforms.apply(lambda batch: self._sweep(element.update_pass, job, batch))
+        """Launch the entries at one or two positions: one that combines, one for coefficients."""
+        job = devices.address(self._upload.device)
+        addresses = [
+            0 if at is None else job + self._image.entry_offset(at) for at in (combining, constants)
+        ]
+        folds = combining is not None and schedule.entries[combining].operation == FOLD
+        rule = schedule.rules[0 if constants is None else schedule.entries[constants].rule]
+        blocks = self._job.count if folds else 1
+        cuda_launch.launch(cuda_scalars.kernel_of(rule), blocks, (cuda.THREADS,), job, *addresses)
+
+    def _run(self, schedule: Schedule, first: int, end: int) -> None:
+        position = max(first, self._host_entries(schedule))
+        while position < end:
+            entry = schedule.entries[position]
+            if entry.operation < TRANSFORM:
+                self._launch(self._launches[position])
+            elif _writes_constants(entry):
+                self._launch_scalars(schedule, None, position)
+            elif position + 1 < end and _writes_constants(schedule.entries[position + 1]):
+                self._launch_scalars(schedule, position, position + 1)
+                position += 1
+            else:
+                self._launch_scalars(schedule, position, None)
+            position += 1
+
+    def _write_inputs(self, schedule: Schedule, position: int, batch: Batch) -> None:
+        self._launch(self._launches[position, batch.positions])

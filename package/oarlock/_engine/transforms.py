@@ -1,78 +1,115 @@
-"""Rules whose direction is transformed as a whole tensor, as Muon's is.
+"""The memory and the Python calls of one step's transforms.
 
-A transform is Python code that allocates, so it can fail. Every direction is therefore transformed
-before any parameter is written, and the results are held until then.
+A transform can fail, so every result is held until the step is committed.
 """
 
-import operator
+import dataclasses
+import functools
+import inspect
+import math
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import numpy as np
 
-from oarlock._dtypes import COMPUTE, Array
-from oarlock._engine.description import Entry
-from oarlock._engine.state import allocate, order_of
+from oarlock._dtypes import Array
+from oarlock._engine.binding import Binding
+from oarlock._engine.declarations import Transform
+from oarlock._engine.schedule import VALUES, Entry, pass_number
 from oarlock._runtime import devices, layout
 
-#: Runs one pass over some rows.
-Sweep = Callable[[list[int]], object]
+
+@functools.cache
+def _setting_names(apply: Callable[..., Array]) -> tuple[str, ...]:
+    return tuple(inspect.signature(apply).parameters)[1:]
 
 
-def batch_key(entry: Entry) -> Hashable:
-    """Return what the parameters that are transformed in one call must share."""
-    array = entry.array
-    return entry.transform and (entry.transform, array.shape, array.dtype, order_of(entry))
+@dataclasses.dataclass
+class Batch:
+    """Parameters that are alike enough to be transformed in one call."""
+
+    stage: Transform
+    #: The numbers of their rule, and of the pass that writes what is transformed.
+    rule: int
+    number: int
+    #: Their positions among the step's tasks.
+    positions: tuple[int, ...]
+    first: Binding
+    results: Array = dataclasses.field(init=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the stack that the transform is given."""
+        return len(self.positions), *self.first.record.array.shape
+
+    def stacked(self, flat: Array) -> Array:
+        """Return a view in that shape of a vector that has each parameter's elements in order."""
+        order = (0, *(axis + 1 for axis in self.first.order))
+        return flat.reshape([self.shape[axis] for axis in order]).transpose(layout.inverse(order))
+
+    @property
+    def input_bytes(self) -> int:
+        """The size of that stack."""
+        return len(self.positions) * _input_bytes(self.first)
 
 
-def direction_bytes(entry: Entry) -> int:
-    """Return the size of a parameter's direction."""
-    return int(entry.array.size * COMPUTE[entry.array.dtype].itemsize)
+def _input_bytes(binding: Binding) -> int:
+    return binding.record.array.size * binding.record.real.itemsize
+
+
+def _batches(bindings: list[Binding], most_bytes: int) -> list[Batch]:
+    alike: dict[Hashable, tuple[Transform, int, list[int]]] = {}
+    for position, binding in enumerate(bindings):
+        for index, stage in enumerate(binding.update.rule.stages):
+            if isinstance(stage, Transform) and binding.descriptor.length:
+                settings = tuple(binding.update.settings[n] for n in _setting_names(stage.apply))
+                key = index, binding.variant, binding.record.array.shape, binding.order, settings
+                _, _, positions = alike.setdefault(key, (stage, pass_number(index, VALUES), []))
+                positions.append(position)
+    batches = []
+    for stage, number, positions in alike.values():
+        first = bindings[positions[0]]
+        size = max(1, most_bytes // _input_bytes(first))
+        for start in range(0, len(positions), size):
+            members = tuple(positions[start : start + size])
+            batches.append(Batch(stage, first.descriptor.rule, number, members, first))
+    return batches
 
 
 class Transforms:
-    """The transforms of one step, whose batches of rows take turns in one block of memory."""
+    """Each batch has room for its results. Their inputs take turns in one block of memory."""
 
-    def __init__(
-        self, entries: list[Entry], table: Array, batches: list[list[int]], place: str
-    ) -> None:
-        self._entries = entries
-        self._batches = batches
+    def __init__(self, bindings: list[Binding], place: str, most_bytes: int) -> None:
         self._place = place
-        #: For each batch so far, its part of the memory and what to put there.
-        self._results: list[tuple[Any, Any]] = []
-        sizes = [direction_bytes(entries[rows[0]]) for rows in batches]
-        largest = max(map(operator.mul, map(len, batches), sizes), default=0)
-        if place == "cpu":
-            self._scratch = allocate([largest], np.dtype(np.uint8), [0], place)
-        else:
-            self._scratch = devices.empty(largest, np.dtype(np.uint8), place)
-        start, addresses = devices.address(self._scratch), table["direction"]
-        for rows, size in zip(batches, sizes, strict=True):
-            for position, row in enumerate(rows):
-                addresses[row] = start + position * size
+        self.batches = _batches(bindings, most_bytes)
+        largest = max((batch.input_bytes for batch in self.batches), default=0)
+        # Zeros, since Python still runs where the GPU has skipped the step or held a tensor.
+        self._inputs = layout.zeros([largest], np.dtype(np.uint8), (0,), place)
+        for batch in self.batches:
+            dtype = batch.first.record.result_type(batch.stage)
+            batch.results = batch.stacked(devices.empty(math.prod(batch.shape), dtype, place))
+            inputs, results = devices.address(self._inputs), devices.address(batch.results)
+            for position in batch.positions:
+                binding = bindings[position]
+                binding.addresses[binding.layout.inputs[batch.stage.name]] = inputs
+                binding.addresses[binding.layout.results[batch.stage.name]] = results
+                inputs += _input_bytes(binding)
+                results += binding.record.array.size * dtype.itemsize
 
-    def _directions(self, rows: list[int]) -> Any:
-        """Return a batch's part of the memory, as a stack of arrays in the parameters' shape."""
-        entry = self._entries[rows[0]]
-        order, real = order_of(entry), COMPUTE[entry.array.dtype]
-        stack = self._scratch[: len(rows) * direction_bytes(entry)].view(real)
-        stack = stack.reshape(len(rows), *(entry.array.shape[axis] for axis in order))
-        return stack.transpose(0, *(axis + 1 for axis in layout.inverse(order)))
+    def batches_of(self, entry: Entry) -> list[Batch]:
+        """Return the batches that an entry of the schedule transforms."""
+        return [b for b in self.batches if (b.rule, b.number) == (entry.rule, entry.number)]
 
-    def compute(self, write_directions: Sweep) -> None:
-        """Transform each batch. No parameter or state is written."""
-        for rows in self._batches:
-            entry = self._entries[rows[0]]
-            assert entry.transform is not None
-            write_directions(rows)
-            directions = self._directions(rows)
-            stack = devices.move(directions, devices.place_of(entry.array))
-            result = entry.transform(stack if stack.flags.c_contiguous else stack.copy())
-            self._results.append((directions, devices.move(result, self._place)))
-
-    def apply(self, update: Sweep) -> None:
-        """Update each batch from its result."""
-        for rows, (directions, result) in zip(self._batches, self._results, strict=True):
-            directions[...] = result
-            update(rows)
+    def apply(self, batch: Batch) -> None:
+        """Transform a batch whose inputs have been written."""
+        record, stage = batch.first.record, batch.stage
+        stack = batch.stacked(self._inputs[: batch.input_bytes].view(record.real))
+        stack = devices.move(stack, record.signature.place)
+        settings = [batch.first.update.settings[name] for name in _setting_names(stage.apply)]
+        result = stage.apply(stack if stack.flags.c_contiguous else stack.copy(), *settings)
+        if not devices.is_array(result) or tuple(result.shape) != batch.shape:
+            raise ValueError(
+                f"the transform {stage.name!r} must return an array of the shape that it was "
+                f"given, {list(batch.shape)}, not {getattr(result, 'shape', type(result))}"
+            )
+        with np.errstate(over="ignore"):
+            batch.results[...] = devices.move(devices.adopt(result), self._place)

@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from oarlock._dtypes import DType, bfloat16, float16, float32, float64
+from oarlock._dtypes import Array, DType, bfloat16, float16, float32, float64
 from oarlock._runtime import devices
 from oarlock._runtime.compiler import kernel, scalar
 from oarlock._runtime.memory import call, load, stack, store
+from oarlock._runtime.objects import index_at, item, point, type_of
 
+Sizes = tuple[int, ...]
 _MAX_RANK = 8
 #: The first three words are those of a DLTensor.
 _RECORD = np.dtype(
@@ -40,11 +42,8 @@ _STALE, _UNREADABLE, _FRESH, _MOVABLE, _FOLLOWING = range(5)
 _DESCRIBE = 5  # a word of DLPackExchangeAPI
 _CUDA = 2
 _DTYPES = {(2, 16): float16, (2, 32): float32, (2, 64): float64, (4, 16): bfloat16}
-_ARRAY_DATA = object.__basicsize__ // 8
-_NONE = id(None)
 
 _int = types.int64
-_item = types.ExternalFunction("PyList_GetItem", _int(_int, _int))
 _set_item = types.ExternalFunction("PyList_SetItem", types.int32(_int, _int, _int))
 _keep = types.ExternalFunction("Py_IncRef", types.void(_int))
 _failed = types.ExternalFunction("PyErr_Occurred", _int())
@@ -93,23 +92,22 @@ def _noted(described: int, record: int, array: int) -> int:
     if changed or state < _FRESH or (moved and state == _FRESH):
         return _STALE
     if moved and state == _MOVABLE:
-        store(array, _ARRAY_DATA, data)
+        point(array, data)
     return state
 
 
-@kernel(nogil=False, _nrt=False)  # type: ignore[untyped-decorator]
+@kernel(nogil=False, _nrt=False)
 def _swap(
-    describe: int, kind: int, records: int, count: int, items: int, arrays: int, none: int
+    describe: int, kind: int, records: int, chosen: int, count: int, items: int, arrays: int
 ) -> int:
     """Replace each tensor in a list by its array, and count those that have no fresh one."""
     described, left = stack(64), 0
-    for index in range(count):
-        item, array, state = _item(items, index), _item(arrays, index), _UNREADABLE
-        if item == none:
-            continue
+    for position in range(count):
+        index = index_at(chosen, position)
+        tensor, array, state = item(items, position), item(arrays, index), _UNREADABLE
         record = records + index * _RECORD_BYTES
-        if describe and (not kind or load(item, _ARRAY_DATA - 1, np.int64) == kind):
-            call(describe, (item, described))
+        if describe and (not kind or type_of(tensor) == kind):
+            call(describe, (tensor, described))
             if _failed():
                 _forgive()
             else:
@@ -119,7 +117,7 @@ def _swap(
             left += 1
         else:
             _keep(array)
-            _set_item(items, index, array)
+            _set_item(items, position, array)
     return left
 
 
@@ -137,25 +135,27 @@ class DeviceWindow:
 
     __slots__ = ("addresses", "data", "dtype", "shape", "strides")
 
-    def __init__(self, records: Any, index: int, dtype: DType, shape: Any, strides: Any) -> None:
-        self.data = _Pointer.from_buffer(records[index : index + 1].view(np.uint8))
+    def __init__(
+        self, records: Array, index: int, dtype: DType, shape: Sizes, strides: Sizes
+    ) -> None:
+        self.data = _Pointer.from_buffer(records[index : index + 1].view(np.uint8).data)
         #: The latest address at every position of the list, for reading them all at once.
         self.addresses = records["data"]
         self.dtype = dtype
         self.shape = shape
         self.strides = strides
 
-    def array(self) -> Any:
+    def array(self) -> Array:
         """Return a CuPy array that does not own the memory."""
         cupy, axes = devices._cupy(), zip(self.shape, self.strides, strict=True)
         size = self.dtype.itemsize + sum((length - 1) * stride for length, stride in axes)
         memory = cupy.cuda.UnownedMemory(self.data.ptr, size, None, self.data.device_id)
-        return cupy.ndarray(
-            self.shape, self.dtype, cupy.cuda.MemoryPointer(memory, 0), self.strides
-        )
+        pointer = cupy.cuda.MemoryPointer(memory, 0)
+        array: Array = cupy.ndarray(self.shape, self.dtype, pointer, self.strides)
+        return array
 
 
-def _window(records: Any, index: int) -> Any:
+def _window(records: Array, index: int) -> Array | DeviceWindow | None:
     """Return an array that does not own the memory that a record describes, if there can be one."""
     record = records[index]
     dtype, rank = _DTYPES.get(tuple(record["type"][:2].tolist())), record["rank"]
@@ -174,58 +174,74 @@ def _window(records: Any, index: int) -> Any:
 
 
 class _Positions:
-    def __init__(self, kind: type, count: int) -> None:
-        self._describe = _describer(kind)
-        self._records = np.zeros(count, _RECORD)
-        self._states = self._records["state"]
-        self._address = self._records.ctypes.data
-        self._arrays: list[Any] = [None] * count
+    """Methods take the sorted indices of some positions, or None for all, and an item for each."""
 
-    def _swap(self, items: list[Any], kind: int) -> list[int]:
-        """Put the fresh arrays into a list, and return the positions that have none."""
-        count = len(self._arrays)
-        assert len(items) == count
-        if not _swap(
-            self._describe, kind, self._address, count, id(items), id(self._arrays), _NONE
-        ):
+    def __init__(self, kind: type) -> None:
+        self._describe = _describer(kind)
+        self._records: Array = np.zeros(0, _RECORD)
+        self._address = 0
+        self._arrays: list[Any] = []
+
+    def reserve(self, count: int) -> None:
+        """Have this many positions. When the records must grow, all the arrays are made anew."""
+        if count > len(self._records):
+            self._records = np.zeros(2 * count, _RECORD)
+            self._address = devices.address(self._records)
+        self._arrays += [None] * (count - len(self._arrays))
+
+    def _swap(self, chosen: list[int] | None, items: list[Any], kind: int) -> list[tuple[int, int]]:
+        """Put the fresh arrays into a list. Return the position and index of each other item."""
+        listed, count = 0 if chosen is None else id(chosen), len(items)
+        assert count == len(self._arrays if chosen is None else chosen)
+        left = _swap(
+            self._describe, kind, self._address, listed, count, id(items), id(self._arrays)
+        )
+        if not left:
             return []
-        return [i for i in np.flatnonzero(self._states < _FRESH).tolist() if items[i] is not None]
+        indices = np.arange(count) if chosen is None else np.array(chosen)
+        positions = np.flatnonzero(self._records["state"][indices] < _FRESH)
+        return list(zip(positions.tolist(), indices[positions].tolist(), strict=True))
 
 
 class Views(_Positions):
     """Arrays that keep the memory of their tensors alive."""
 
-    def of(self, tensors: list[Any]) -> list[Any]:
+    def of(self, chosen: list[int] | None, tensors: list[Any]) -> list[Array]:
         """Return the array of each tensor, which must be of the framework's type."""
         items = tensors.copy()
-        for index in self._swap(items, 0):
-            new, old = devices.adopt(items[index]), self._arrays[index]
-            if not new.size and old is not None and old.shape == new.shape:
+        for position, index in self._swap(chosen, items, 0):
+            new, old = devices.adopt(items[position]), self._arrays[index]
+            if (
+                not new.size
+                and old is not None
+                and (old.shape, old.dtype) == (new.shape, new.dtype)
+            ):
                 new = old  # an empty tensor gets another address at each export
-            items[index] = self._arrays[index] = new
-            if self._states[index] == _STALE:
-                self._states[index] = _FRESH
+            items[position] = self._arrays[index] = new
+            if self._records["state"][index] == _STALE:
+                self._records["state"][index] = _FRESH
         return items
 
 
 class Windows(_Positions):
     """Arrays that own nothing, so that a tensor is freed as soon as its framework lets go."""
 
-    def __init__(self, kind: type, count: int) -> None:
-        super().__init__(kind, count)
+    def __init__(self, kind: type) -> None:
+        super().__init__(kind)
         self._kind = kind
 
-    def of(self, objects: list[Any]) -> list[Any]:
+    def of(self, chosen: list[int] | None, objects: list[object]) -> list[object]:
         """Return the list with an array for each plain dense float tensor.
 
         The arrays last until the next call, and only while the caller holds the tensors.
         """
         items = objects.copy()
-        for index in self._swap(items, id(self._kind)):
-            window = _window(self._records, index) if self._states[index] == _STALE else None
+        for position, index in self._swap(chosen, items, id(self._kind)):
+            states = self._records["state"]
+            window = _window(self._records, index) if states[index] == _STALE else None
             if window is not None:
-                items[index] = self._arrays[index] = window
-                self._states[index] = _MOVABLE if isinstance(window, np.ndarray) else _FOLLOWING
+                items[position] = self._arrays[index] = window
+                states[index] = _MOVABLE if isinstance(window, np.ndarray) else _FOLLOWING
         return items
 
 
@@ -249,14 +265,14 @@ def in_order(stream: int, place: str) -> Iterator[None]:
             cuda.runtime.streamWaitEvent(stream, event.ptr)
 
 
-def allocating(allocate: Callable[[int], Any]) -> contextlib.AbstractContextManager[Any]:
+def allocating(allocate: Callable[[int], Any]) -> contextlib.AbstractContextManager[object]:
     """Return a context in which GPU memory comes from a function that makes a tensor of bytes."""
     cuda = devices._cupy().cuda
 
-    def allocator(size: int) -> Any:
+    def allocator(size: int) -> object:
         tensor = allocate(size)
         memory = cuda.UnownedMemory(tensor.data_ptr(), size, tensor, cuda.runtime.getDevice())
         return cuda.MemoryPointer(memory, 0)
 
-    context: contextlib.AbstractContextManager[Any] = cuda.using_allocator(allocator)
+    context: contextlib.AbstractContextManager[object] = cuda.using_allocator(allocator)
     return context

@@ -1,19 +1,46 @@
 """Where the elements of a strided array lie, on any device."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from oarlock._dtypes import Array
+from oarlock._dtypes import Array, DType
 from oarlock._runtime import devices
 
+#: The axes of an array, from the one that varies slowest as its elements are numbered.
+Order = tuple[int, ...]
 
-def memory_order(array: Any) -> tuple[int, ...]:
+
+class Signature(NamedTuple):
+    """All about an array but its values. Arrays with one signature can stand for each other."""
+
+    place: str
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+    writable: bool
+
+
+def signature_of(array: Array) -> Signature:
+    """Describe an array as it is now."""
+    writable = not isinstance(array, np.ndarray) or array.flags.writeable
+    place = devices.place_of(array)
+    return Signature(
+        place, devices.address(array), array.shape, array.strides, array.dtype, writable
+    )
+
+
+def logical_order(array: Array) -> Order:
+    """Return the order in which a C-contiguous array is stored."""
+    return tuple(range(array.ndim))
+
+
+def memory_order(array: Array) -> Order:
     """Return the axes from the longest stride to the shortest."""
     if array.flags.c_contiguous:
-        return tuple(range(array.ndim))
+        return logical_order(array)
     return tuple(sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis])))
 
 
@@ -22,20 +49,41 @@ def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-def is_dense(array: Any, order: Sequence[int]) -> bool:
-    """Say whether the elements are adjacent when the axes are taken in ``order``."""
-    return bool(array.transpose(order).flags.c_contiguous)
+def is_dense(array: Array, order: Order) -> bool:
+    """Say whether the elements are aligned, and adjacent when the axes are taken in ``order``."""
+    aligned = not devices.address(array) % array.itemsize
+    return aligned and array.transpose(order).flags.c_contiguous
 
 
-def walk(array: Any, order: Sequence[int]) -> Array | None:
-    """Return (length, stride) for each axis from the innermost out, or None if it is dense."""
-    if is_dense(array, order):
+def dense_copy(array: Array, order: Order) -> Array:
+    """Return a copy, of the same shape and place, that `is_dense`."""
+    return devices.copy(array.transpose(order)).transpose(inverse(order))
+
+
+def densely(array: Array, order: Order) -> Array:
+    """Return the array if it `is_dense`, or else a copy that is."""
+    return array if is_dense(array, order) else dense_copy(array, order)
+
+
+def zeros(shape: Sequence[int], dtype: DType, order: Order, place: str) -> Array:
+    """Return zeros that are dense in ``order`` and start on a cache line."""
+    stored = [shape[axis] for axis in order]
+    if place == "cpu":  # a page of np.zeros costs nothing until it is used
+        array = devices.aligned(stored, dtype, lambda size: np.zeros(size, np.uint8))
+    else:
+        array = devices.zeros(stored, dtype, place)
+    return array.transpose(inverse(order))
+
+
+def strides_of(array: Array, order: Order) -> Array | None:
+    """Return (length, stride) for each axis from the innermost out, or None if there is no gap."""
+    if array.transpose(order).flags.c_contiguous:
         return None
     axes = [(array.shape[axis], array.strides[axis]) for axis in reversed(order)]
-    return np.array([axis for axis in axes if axis[0] != 1], np.int64)
+    return np.array([(length, stride) for length, stride in axes if length != 1], np.int64)
 
 
-def extent(array: Any) -> tuple[int, int]:
+def extent(array: Array) -> tuple[int, int]:
     """Return the lowest address of an array's memory, and one past the highest."""
     start = devices.address(array)
     if array.flags.c_contiguous:
@@ -43,64 +91,3 @@ def extent(array: Any) -> tuple[int, int]:
     spans = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
     low = start + sum(span for span in spans if span < 0)
     return low, low + sum(map(abs, spans)) + array.itemsize
-
-
-def overlaps_itself(array: Any) -> bool:
-    """Say whether two elements may share memory, as those of a broadcast array do."""
-    if array.flags.c_contiguous:
-        return False
-    reach = array.itemsize
-    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
-        if size > 1 and stride < reach:
-            return True
-        reach += (size - 1) * stride
-    return False
-
-
-def _first_clash(arrays: list[Any], low: int, high: int) -> int | None:
-    """Mark the memory of interleaved arrays in turn, in linear time."""
-    offsets = [devices.address(array) - low for array in arrays]
-    unit = math.gcd(*offsets, *(n for array in arrays for n in (array.itemsize, *array.strides)))
-    taken = np.zeros((high - low) // unit, np.bool_)
-    for index, (array, offset) in enumerate(zip(arrays, offsets, strict=True)):
-        shape = (*array.shape, array.itemsize // unit)
-        strides = (*(stride // unit for stride in array.strides), 1)
-        own: Array = np.ndarray(shape, np.bool_, taken, offset // unit, strides)
-        if own.any():
-            return index
-        own[...] = True
-    return None
-
-
-def shared(arrays: Sequence[Any]) -> int | None:
-    """Return the index of an array that shares memory with another, if there is one."""
-    groups: list[tuple[int, int, list[int]]] = []
-    spans = sorted((*extent(array), index) for index, array in enumerate(arrays) if array.size)
-    for low, high, index in spans:
-        if groups and low < groups[-1][1]:
-            groups[-1][2].append(index)
-            groups[-1] = (groups[-1][0], max(high, groups[-1][1]), groups[-1][2])
-        else:
-            groups.append((low, high, [index]))
-    for low, high, members in groups:
-        if len(members) > 1:
-            clash = _first_clash([arrays[index] for index in members], low, high)
-            if clash is not None:
-                return members[clash]
-    return None
-
-
-def extents(arrays: Sequence[Any]) -> Array:
-    """Return sorted rows of (lowest address, highest end so far), for a binary search."""
-    spans = np.array(sorted(extent(array) for array in arrays if array.size), np.int64)
-    spans = spans.reshape(-1, 2)
-    spans[:, 1] = np.maximum.accumulate(spans[:, 1])
-    return spans
-
-
-def touching(sorted_extents: Array, low: Any, high: Any) -> Any:
-    """Say whether a range of addresses, or each of many, meets one of these `extents`."""
-    before = sorted_extents[:, 0].searchsorted(high)
-    if not len(sorted_extents):
-        return before > 0
-    return (before > 0) & (sorted_extents[before - 1, 1] > low)

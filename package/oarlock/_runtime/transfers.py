@@ -1,7 +1,6 @@
 """Pinned host memory, and copies to and from a GPU that overlap with the host's own work."""
 
 import ctypes
-import itertools
 
 import numpy as np
 
@@ -18,36 +17,6 @@ def pinned(size: int) -> Array:
     block = np.frombuffer(cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0), np.uint8, size)
     block.fill(0)
     return block
-
-
-class Mirror:
-    """A block of host bytes and its copy on a GPU, which is refreshed with no allocation."""
-
-    #: How many refreshes may be waiting in the stream before the host must wait too.
-    DEPTH = 4
-
-    def __init__(self, source: Array, place: str) -> None:
-        self._source = source
-        self._copy = devices.empty(source.size, source.dtype, place)
-        if not devices.simulated():
-            self._cuda = devices._cupy().cuda
-            stages = pinned(self.DEPTH * source.size).reshape(self.DEPTH, -1)
-            events = [self._cuda.Event(disable_timing=True) for _ in stages]
-            self._turns = itertools.cycle(zip(stages, events, strict=True))
-
-    def refreshed(self) -> Array:
-        """Queue a copy of the bytes as they are now on the current stream, and return its array."""
-        if devices.simulated():
-            self._copy[:] = self._source
-            return self._copy
-        stage, copied = next(self._turns)
-        if not copied.done:
-            copied.synchronize()
-        stage[:] = self._source
-        stream = self._cuda.get_current_stream()
-        devices.pointer(self._copy).copy_from_host_async(devices.address(stage), stage.size, stream)
-        copied.record(stream)
-        return self._copy
 
 
 class Channel:

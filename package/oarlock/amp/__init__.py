@@ -4,22 +4,25 @@ import functools
 import reprlib
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, SupportsInt
 
 from oarlock import _checks
+from oarlock._adapters import framework_of
 from oarlock._dtypes import float16
 from oarlock._runtime import signals
 from oarlock.amp import _gradients
 from oarlock.amp._ledger import Ledger
+from oarlock.ir import Operation
 from oarlock.optimizer import Optimizer
-from oarlock.optimizer._checkpoint import check_keys
-from oarlock.optimizer._frameworks import framework_of
+from oarlock.optimizer._base.backward import Pairs
+from oarlock.optimizer._machinery.checkpoint import check_keys
+from oarlock.optimizer._machinery.checks import Check
 from oarlock.tensor import Tensor
 
 __all__ = ["GradScaler"]
 
 _FLOOR, _CEILING = 1.0, 2.0**64
-_CHECKS: dict[str, Any] = {
+_CHECKS: dict[str, Check] = {
     "scale": lambda name, value: _checks.real(name, value, above=0, at_most=_CEILING),
     "incr_ratio": lambda name, value: _checks.real(name, value, above=1),
     "decr_ratio": lambda name, value: _checks.real(name, value, above=0, below=1),
@@ -31,7 +34,7 @@ _CHECKS: dict[str, Any] = {
 }
 
 
-def _checked(optimizer: Any) -> Optimizer:
+def _checked(optimizer: object) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be an oarlock Optimizer, not {reprlib.repr(optimizer)}")
     return optimizer
@@ -88,11 +91,11 @@ class GradScaler:
 
     _state: dict[str, Any]
     #: Since the last update, whether each optimizer skipped its step.
-    _stepped: dict[Optimizer, Any]
+    _stepped: dict[Optimizer, SupportsInt]
     #: Since the last update, whether `unscale_` found each optimizer's gradients finite.
     _unscaled: dict[Optimizer, bool]
     #: Whether each earlier step was skipped, until the scale has followed them.
-    _unread: list[Any]
+    _unread: list[SupportsInt]
 
     def __init__(
         self,
@@ -172,7 +175,7 @@ class GradScaler:
         ledger, stepper = self._ledger, optimizer._stepper
         ledger.check_unmixed(stepper)
         for other in self._unscaled:
-            if any(other._stepper.position(each.given) is not None for each in stepper.members):
+            if any(other._stepper.index_of(each.parameter) is not None for each in stepper.records):
                 raise RuntimeError(
                     "unscale_() has unscaled a gradient that this optimizer shares with another; "
                     "leave unscaling to step(), and clipping to the optimizers' grad_clip"
@@ -234,20 +237,20 @@ class GradScaler:
             self._unscaled[optimizer] = _gradients.multiply(stepper, factor)
             self._ledger.use(stepper)
 
-    def _step(self, optimizer: Optimizer, gradients: list[Any] | None, own: bool = False) -> None:
+    def _step(self, optimizer: Optimizer, pairs: Pairs | None, own: bool = False) -> None:
         if optimizer in self._stepped:
             raise RuntimeError("this optimizer has already stepped; call update() first")
         if optimizer in self._unscaled and _gradients.any_from(optimizer._stepper, "scaled"):
             raise RuntimeError("a backward pass came after unscale_(); call it after the last one")
         if not self._unscaled.get(optimizer, True):  # clipping by hand may have hidden it since
-            optimizer._stepper.skipped += 1
+            optimizer._stepper.count_skip()
             self._stepped[optimizer] = True
         elif own:
             optimizer.step()
             self._stepped[optimizer] = False
         else:
             factor = 1.0 if optimizer in self._unscaled else self._factor(optimizer)
-            self._stepped[optimizer] = optimizer._update(gradients, factor)
+            self._stepped[optimizer] = optimizer._update(pairs, factor)
             self._ledger.use(optimizer._stepper)
 
     def step(self, optimizer: Optimizer) -> None:
@@ -305,10 +308,10 @@ class GradScaler:
         self,
         optimizer: Optimizer,
         loss: Tensor,
-        startup_program: Any = None,
-        parameters: Iterable[Any] | None = None,
-        no_grad_set: Iterable[Any] | None = None,
-    ) -> tuple[list[Any], list[tuple[Any, Any]]]:
+        startup_program: object = None,
+        parameters: Iterable[object] | None = None,
+        no_grad_set: Iterable[object] | None = None,
+    ) -> tuple[list[Operation], Pairs]:
         """Call :meth:`step` and :meth:`update`, after a backward pass through the scaled loss.
 
         Parameters
@@ -351,7 +354,7 @@ class GradScaler:
         if isinstance(loss, Tensor) and not loss._backward_done:  # it may not be the scaled one
             raise RuntimeError("call scaler.scale(loss).backward() before minimize")
         pairs = _checked(optimizer).backward(loss, startup_program, parameters, no_grad_set)
-        self._step(optimizer, optimizer._stepper.arranged(pairs))
+        self._step(optimizer, pairs)
         self.update()
         return [], pairs
 
@@ -372,7 +375,7 @@ class GradScaler:
         self._scale()
         return dict(self._state)
 
-    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def set_state_dict(self, state_dict: Mapping[str, object]) -> None:
         """Load a state dict to resume. ``load_state_dict`` is another name for this method.
 
         Parameters

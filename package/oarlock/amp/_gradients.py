@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oarlock._adapters import framework_of
+from oarlock._adapters.gradients import converted_for
+from oarlock._dtypes import Array
 from oarlock._runtime import devices
-from oarlock.optimizer._frameworks import framework_of
-from oarlock.optimizer._holders import cleaned
-from oarlock.optimizer._stepper import Stepper
+from oarlock.optimizer._machinery.stepper import Stepper
 from oarlock.tensor import SparseRows, Tensor
 from oarlock.tensor._convert import widen
 
@@ -17,33 +18,34 @@ class Held(NamedTuple):
     """A parameter, and its gradient as the engine takes it."""
 
     parameter: Any
-    gradient: Any
+    gradient: Array | SparseRows
 
     @property
-    def values(self) -> Any:
+    def values(self) -> Array:
         """The gradient's array."""
         return self.gradient.values if isinstance(self.gradient, SparseRows) else self.gradient
 
 
 def held_by(stepper: Stepper) -> list[Held]:
     """Return the gradients, having checked them all."""
-    holder = stepper.holder
-    arrays = holder.arrays()
-    holder.watch(arrays)
-    rows = zip(stepper.members, holder.gradients(), arrays, strict=True)
-    return [Held(m.given, cleaned(m.key, g, array)) for m, g, array in rows if g is not None]
+    adapter = stepper.adapter
+    arrays = adapter.arrays()
+    rows = zip(stepper.records, adapter.gradients(), arrays, strict=True)
+    return [
+        Held(r.parameter, converted_for(r.key, g, array)) for r, g, array in rows if g is not None
+    ]
 
 
 def _each(stepper: Stepper) -> Iterator[Held]:
     """Yield each gradient, with its device current and in order with its framework's work."""
     gradients = held_by(stepper)
-    with stepper.holder.in_order():
+    with stepper.adapter.in_order():
         for held in gradients:
             with devices.using(devices.place_of(held.values)):
                 yield held
 
 
-def _is_finite(values: Any) -> bool:
+def _is_finite(values: Array) -> bool:
     return bool(devices.namespace(values).isfinite(widen(values)).all())
 
 
@@ -65,8 +67,10 @@ def multiply(stepper: Stepper, factor: float) -> bool:
         result = devices.mark(widen(held.values) * factor, devices.place_of(held.values))
         finite &= _is_finite(result)
         if isinstance(held.parameter, Tensor):
-            sparse = isinstance(held.gradient, SparseRows)
-            held.parameter.grad = SparseRows(held.gradient.rows, result) if sparse else result
+            old = held.gradient
+            held.parameter.grad = (
+                SparseRows(old.rows, result) if type(old) is SparseRows else result
+            )
         elif framework_of(held.parameter) == "torch" and held.parameter.grad is not None:
             held.parameter.grad.mul_(factor)  # its sparse forms may have been copied
         else:
@@ -76,5 +80,7 @@ def multiply(stepper: Stepper, factor: float) -> bool:
 
 def any_from(stepper: Stepper, source: str) -> bool:
     """Say whether one of Oarlock's tensors holds a gradient from this kind of backward pass."""
-    tensors = (member.given for member in stepper.members if isinstance(member.given, Tensor))
+    tensors = (
+        record.parameter for record in stepper.records if isinstance(record.parameter, Tensor)
+    )
     return any(each._grad is not None and each._grad_source == source for each in tensors)

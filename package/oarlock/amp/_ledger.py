@@ -4,13 +4,12 @@ import functools
 import weakref
 from typing import Any
 
+from oarlock._adapters import framework_of
 from oarlock.amp import _gradients
 from oarlock.autograd._apply import apply, is_symbolic
 from oarlock.autograd._witness import WITNESS
-from oarlock.optimizer import _stepper
-from oarlock.optimizer._frameworks import framework_of
-from oarlock.optimizer._sharing import Claim
-from oarlock.optimizer._stepper import Stepper
+from oarlock.optimizer._machinery.sharing import Claim
+from oarlock.optimizer._machinery.stepper import Stepper, alive
 from oarlock.tensor import Tensor
 
 
@@ -28,7 +27,7 @@ class Ledger:
         #: Those not seen yet that held gradients when the scale changed, with the scale before.
         self._strangers: weakref.WeakKeyDictionary[Claim, float] = weakref.WeakKeyDictionary()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         return Ledger, ()  # no copy of a parameter takes its gradient along
 
     def watched(self, scaled: Any, scale: float) -> Any:
@@ -45,8 +44,8 @@ class Ledger:
     def _begin_pass(self, scale: float) -> None:
         """Bring the gradients that are waiting to the scale of a pass, before it adds to them."""
         if scale != self.scale or self._strangers:
-            for stepper in _stepper.alive():
-                if self.has_scaled(stepper) and stepper.holder.holds_gradients:
+            for stepper in alive():
+                if self.has_scaled(stepper) and stepper.adapter.holds_gradients:
                     self._catch_up(stepper, scale)
         self.scale = scale
         self._passes += 1

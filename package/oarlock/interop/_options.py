@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from oarlock._engine.record import Record
 from oarlock.optimizer import Optimizer
-from oarlock.optimizer._declarations import non_negative
-from oarlock.optimizer._groups import Member, named
-from oarlock.optimizer._imports import TORCH_OPTIONS
+from oarlock.optimizer._machinery.checks import non_negative
+from oarlock.optimizer._machinery.groups import named
+from oarlock.optimizer._machinery.imports import TORCH_OPTIONS
 from oarlock.regularizer import L2Decay
 
 #: Options of torch's optimizers that are ours to set at construction, or mean nothing here.
@@ -15,8 +16,6 @@ TORCH_ONLY = frozenset(
     {"amsgrad", "capturable", "dampening", "decoupled_weight_decay", "differentiable"}
     | {"foreach", "fused", "maximize", "nesterov"}
 )
-#: No callback changes these, so all the members of a group have the same.
-_UNIFORM = frozenset({"beta1", "beta2", "momentum", "epsilon"})
 
 
 def unshown(settings: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -60,25 +59,25 @@ def ours(optimizer: Optimizer, keys: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclasses.dataclass
 class Group:
-    """The members of one group, and the keys that they now follow."""
+    """The records of one group, and the keys that they now follow."""
 
     rows: list[int]
-    members: list[Member]
+    records: list[Record]
     keys: dict[str, Any]
 
     @property
     def options(self) -> dict[str, Any]:
-        return self.members[0].group
+        return self.records[0].group
 
 
 def groups_of(optimizer: Optimizer, start: int) -> list[Group]:
-    """Return the groups of the members from ``start`` on."""
+    """Return the groups of the records from ``start`` on."""
     groups: dict[int, Group] = {}
-    for row, member in enumerate(optimizer._stepper.members[start:], start):
-        if id(member.group) not in groups:
-            groups[id(member.group)] = Group([], [], shown(optimizer, member.group))
-        groups[id(member.group)].rows.append(row)
-        groups[id(member.group)].members.append(member)
+    for row, record in enumerate(optimizer._stepper.records[start:], start):
+        if id(record.group) not in groups:
+            groups[id(record.group)] = Group([], [], shown(optimizer, record.group))
+        groups[id(record.group)].rows.append(row)
+        groups[id(record.group)].records.append(record)
     return list(groups.values())
 
 
@@ -95,31 +94,15 @@ def changes(optimizer: Optimizer, groups: list[Group], wanted: list[Any]) -> lis
 
 
 def apply(optimizer: Optimizer, groups: list[Group], found: list[Change], *, rates: bool) -> None:
-    """Change an optimizer's options, keeping its plan where the table alone can take them."""
-    stepper, declared = optimizer._stepper, optimizer._declared
+    """Change the arguments of an optimizer's groups."""
     base = found[0][0] or max(rate for rate, _ in found)
     if rates:
         optimizer.set_lr(base)
     for group, (rate, options) in zip(groups, found, strict=True):
-        old = group.options
-        multiplier = rate / base if rates and base else old["rate_factors"][0]
-        if not options and multiplier == old["rate_factors"][0]:
-            continue
-        switches = {slot.active for slot in declared.slots} & options.keys()
-        light = options.keys() <= _UNIFORM.intersection(declared.settings) and all(
-            bool(options[name]) == bool(old[name]) for name in switches
-        )
-        old.update(options, rate_factors=(multiplier,))
-        if light:
-            for member in group.members:
-                own = member.options
-                own.update(options, rate_factors=(multiplier, *own["rate_factors"][1:]))
-            stepper.retune(group.rows, {declared.settings.index(k): v for k, v in options.items()})
-        else:
-            stepper.forget_plan()
-            for member in group.members:
-                member.options = old
-                member.options = optimizer._options_for(member)
+        (old,) = group.options["rate_factors"]
+        multiplier = rate / base if rates and base else old
+        if options or multiplier != old:
+            optimizer._change_group(group.rows, multiplier, options)
 
 
 def add(optimizer: Optimizer, group: Mapping[str, Any]) -> None:
@@ -130,7 +113,5 @@ def add(optimizer: Optimizer, group: Mapping[str, Any]) -> None:
         non_negative("lr", group["lr"])
     options = {key: value for key, value in group.items() if key not in {"lr", *TORCH_OPTIONS}}
     parameters = list(named(group["params"]))
-    if any(optimizer._stepper.position(parameter) is not None for _, parameter in parameters):
-        raise ValueError("a parameter of param_group is in another group already")
     options["params"] = [(name, tensor) if name else tensor for name, tensor in parameters]
-    optimizer._take([options | ours(optimizer, group)])
+    optimizer.add_param_group(options | ours(optimizer, group))

@@ -13,8 +13,8 @@ import numpy as np
 from oarlock._dtypes import bfloat16
 from oarlock._runtime import signals
 from oarlock.interop import _options
-from oarlock.optimizer import Lamb, Optimizer, _imports
-from oarlock.optimizer._frameworks import TorchHolder
+from oarlock.optimizer import Lamb, Optimizer
+from oarlock.optimizer._machinery import imports
 from oarlock.optimizer.lr import LRScheduler
 
 _LISTS = ("params", "param_names")
@@ -83,7 +83,7 @@ class TorchOptimizer:
     def __new__(cls, optimizer: Optimizer) -> "TorchOptimizer":
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be one of Oarlock's, not {reprlib.repr(optimizer)}")
-        if not isinstance(optimizer._stepper.holder, TorchHolder):
+        if optimizer._stepper.adapter.framework != "torch":
             raise ValueError("optimizer must have PyTorch tensors as its parameters")
         return object.__new__(_joined(cls))  # type: ignore[arg-type]
 
@@ -107,9 +107,9 @@ class TorchOptimizer:
 
     def _show_new_groups(self) -> None:
         for group in _options.groups_of(self.optimizer, sum(len(g.rows) for g in self._groups)):
-            shown = {"params": [member.given for member in group.members], **group.keys}
-            if all(member.name for member in group.members):
-                shown["param_names"] = [member.name for member in group.members]
+            shown = {"params": [record.parameter for record in group.records], **group.keys}
+            if all(record.name for record in group.records):
+                shown["param_names"] = [record.name for record in group.records]
             if "name" in group.options:
                 shown["name"] = group.options["name"]
             self._groups.append(group)
@@ -172,7 +172,7 @@ class TorchOptimizer:
             loss = closure()
         scale = getattr(self, "grad_scale", None)
         if getattr(self, "found_inf", False):
-            optimizer._stepper.skipped += 1
+            optimizer._stepper.count_skip()
         elif scale is None:
             optimizer.step()
         else:
@@ -259,7 +259,7 @@ class TorchOptimizer:
         snapshot: dict[str, Any] = _as_tensors(self.optimizer.state_dict())
         snapshot["settings"] = _options.unshown(snapshot["settings"])
         snapshot["param_groups"] = [
-            copy.deepcopy({**keys, "params": [member.key for member in group.members]})
+            copy.deepcopy({**keys, "params": [record.key for record in group.records]})
             for group, keys in zip(self._groups, self.param_groups, strict=True)
         ]
         return self._hooked("_optimizer_state_dict_post_hooks", snapshot)
@@ -311,8 +311,8 @@ class TorchOptimizer:
 
     def _load_with_groups(self, saved: dict[str, Any]) -> None:
         optimizer = self.optimizer
-        pairs = _imports.torch_pairs(saved, optimizer._stepper.members)
-        origin = _imports.torch_origin(saved, pairs, type(optimizer))
+        pairs = imports.torch_pairs(saved, optimizer._stepper.records)
+        origin = imports.torch_origin(saved, pairs, type(optimizer))
         sources = [[pairs[row][2] for row in group.rows] for group in self._groups]
         if any(source is not each[0] for each in sources for source in each):
             raise ValueError("state_dict has other parameter groups; build the same ones")
@@ -322,7 +322,7 @@ class TorchOptimizer:
                 loaded.pop("weight_decay", None)
         _options.changes(optimizer, self._groups, wanted)
         rest = {key: value for key, value in saved.items() if key != "param_groups"}
-        optimizer.set_state_dict(rest | origin | {"state": _imports.torch_state(saved, pairs)})
+        optimizer.set_state_dict(rest | origin | {"state": imports.torch_state(saved, pairs)})
         self._agree()
         scheduled = isinstance(optimizer._rate, LRScheduler)
         for keys, loaded in zip(self.param_groups, wanted, strict=True):

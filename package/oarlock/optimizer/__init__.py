@@ -1,6 +1,6 @@
 """Optimizers, which update all their parameters in one fused pass."""
 
-from oarlock._engine import Slot
+from oarlock._engine.declarations import Reduction, Slot, Transform
 from oarlock.optimizer import functional as functional
 from oarlock.optimizer import lr as lr
 from oarlock.optimizer._adadelta import Adadelta
@@ -38,6 +38,8 @@ __all__ = [
     "Optimizer",
     "RAdam",
     "RMSProp",
+    "Reduction",
     "Rprop",
     "Slot",
+    "Transform",
 ]

@@ -2,12 +2,23 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
-from oarlock._engine import Slot
+from oarlock._engine.declarations import Slot
+from oarlock._engine.rule import Fields, Updated
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
-from oarlock.optimizer._declarations import Check, decay_rate, non_negative
+from oarlock.optimizer._base import Decay, Optimizer, Rate, passed_on
+from oarlock.optimizer._machinery.checks import Check, decay_rate, non_negative
+
+
+class Coefficients(NamedTuple):
+    """What the rule needs in one step."""
+
+    rate: float
+    epsilon: float
+    rho: float
+    #: 1 - rho
+    rest: float
 
 
 class Adadelta(Optimizer):
@@ -58,7 +69,7 @@ class Adadelta(Optimizer):
         learning_rate: Rate = 0.001,
         epsilon: float = 1e-6,
         rho: float = 0.95,
-        parameters: Iterable[Any] | None = None,
+        parameters: Iterable[object] | None = None,
         weight_decay: Decay = None,
         *,
         grad_clip: Clip | None = None,
@@ -68,15 +79,16 @@ class Adadelta(Optimizer):
         offload: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(**arguments(locals()))
+        super().__init__(**passed_on(locals()))
 
     @staticmethod
-    def coefficients(rate: float, step: float, epsilon: float, rho: float) -> Any:
-        return rate, epsilon, rho, 1 - rho
+    def coefficients(rate: float, step: float, epsilon: float, rho: float) -> Coefficients:
+        return Coefficients(rate, epsilon, rho, 1 - rho)
 
     @staticmethod
-    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-        rate, epsilon, rho, rest = coefficients
-        squared_grad = rho * state[0] + rest * grad * grad
-        update = math.sqrt((state[1] + epsilon) / (squared_grad + epsilon)) * grad
-        return param - rate * update, (squared_grad, rho * state[1] + rest * update * update)
+    def rule(param: float, grad: float, state: Fields, c: Coefficients) -> Updated:
+        squared_grad = c.rho * state.avg_squared_grad + c.rest * grad * grad
+        ratio = (state.avg_squared_update + c.epsilon) / (squared_grad + c.epsilon)
+        update = math.sqrt(ratio) * grad
+        squared_update = c.rho * state.avg_squared_update + c.rest * update * update
+        return param - c.rate * update, (squared_grad, squared_update)

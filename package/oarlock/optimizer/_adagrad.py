@@ -2,12 +2,20 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
-from oarlock._engine import Slot
+from oarlock._engine.declarations import Slot
+from oarlock._engine.rule import Fields, Updated
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
-from oarlock.optimizer._declarations import Check, non_negative
+from oarlock.optimizer._base import Decay, Optimizer, Rate, passed_on
+from oarlock.optimizer._machinery.checks import Check, non_negative
+
+
+class Coefficients(NamedTuple):
+    """What the rule needs in one step."""
+
+    rate: float
+    epsilon: float
 
 
 class Adagrad(Optimizer):
@@ -55,7 +63,7 @@ class Adagrad(Optimizer):
         self,
         learning_rate: Rate,
         epsilon: float = 1e-6,
-        parameters: Iterable[Any] | None = None,
+        parameters: Iterable[object] | None = None,
         weight_decay: Decay = None,
         *,
         grad_clip: Clip | None = None,
@@ -66,14 +74,13 @@ class Adagrad(Optimizer):
         offload: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(**arguments(locals()))
+        super().__init__(**passed_on(locals()))
 
     @staticmethod
-    def coefficients(rate: float, step: float, epsilon: float) -> Any:
-        return rate, epsilon
+    def coefficients(rate: float, step: float, epsilon: float) -> Coefficients:
+        return Coefficients(rate, epsilon)
 
     @staticmethod
-    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-        rate, epsilon = coefficients
-        moment = state[0] + grad * grad
-        return param - rate * grad / (math.sqrt(moment) + epsilon), (moment,)
+    def rule(param: float, grad: float, state: Fields, c: Coefficients) -> Updated:
+        moment = state.moment + grad * grad
+        return param - c.rate * grad / (math.sqrt(moment) + c.epsilon), (moment,)

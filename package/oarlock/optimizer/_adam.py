@@ -2,13 +2,46 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 from oarlock import _checks
-from oarlock._engine import Slot
+from oarlock._engine.declarations import Slot
+from oarlock._engine.rule import Fields, Updated
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
-from oarlock.optimizer._declarations import Check, decay_rate, non_negative
+from oarlock.optimizer._base import Decay, Optimizer, Rate, passed_on
+from oarlock.optimizer._machinery.checks import Check, decay_rate, non_negative
+
+
+class Coefficients(NamedTuple):
+    """What the rule needs in one step."""
+
+    rate: float
+    beta1: float
+    #: 1 - beta1
+    rest1: float
+    beta2: float
+    #: 1 - beta2
+    rest2: float
+    epsilon: float
+    #: The share of each weight that AdamW takes away.
+    decay: float
+
+
+def coefficients_with(
+    rate: float, step: float, beta1: float, beta2: float, epsilon: float, weight_decay: float
+) -> Coefficients:
+    """Return the coefficients of Adam, or with a decay those of AdamW."""
+    # The bias of the second moment is moved out of the root, which saves a division.
+    root = math.sqrt(1 - beta2**step)
+    return Coefficients(
+        rate=rate * root / (1 - beta1**step),
+        beta1=beta1,
+        rest1=1 - beta1,
+        beta2=beta2,
+        rest2=1 - beta2,
+        epsilon=epsilon * root,
+        decay=rate * weight_decay,
+    )
 
 
 class Adam(Optimizer):
@@ -73,7 +106,7 @@ class Adam(Optimizer):
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
-        parameters: Iterable[Any] | None = None,
+        parameters: Iterable[object] | None = None,
         weight_decay: Decay = None,
         *,
         grad_clip: Clip | None = None,
@@ -85,18 +118,19 @@ class Adam(Optimizer):
         offload: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(**arguments(locals()))
+        super().__init__(**passed_on(locals()))
 
     @staticmethod
-    def coefficients(rate: float, step: float, beta1: float, beta2: float, epsilon: float) -> Any:
-        # The bias of the second moment is moved out of the root, which saves a division.
-        root = math.sqrt(1 - beta2**step)
-        return rate * root / (1 - beta1**step), beta1, 1 - beta1, beta2, 1 - beta2, epsilon * root
+    def coefficients(
+        rate: float, step: float, beta1: float, beta2: float, epsilon: float
+    ) -> Coefficients:
+        return coefficients_with(rate, step, beta1, beta2, epsilon, 0.0)
 
     @staticmethod
-    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-        rate, beta1, rest1, beta2, rest2, epsilon = coefficients
-        moment1 = beta1 * state[0] + rest1 * grad
-        moment2 = beta2 * state[1] + rest2 * grad * grad
-        largest = state[2] if state[2] > moment2 else moment2  # state[2] is zero without amsgrad
-        return param - rate * moment1 / (math.sqrt(largest) + epsilon), (moment1, moment2, largest)
+    def rule(param: float, grad: float, state: Fields, c: Coefficients) -> Updated:
+        moment1 = c.beta1 * state.moment1 + c.rest1 * grad
+        moment2 = c.beta2 * state.moment2 + c.rest2 * grad * grad
+        # Without amsgrad, moment2_max reads as zero.
+        largest = state.moment2_max if state.moment2_max > moment2 else moment2
+        change = c.rate * moment1 / (math.sqrt(largest) + c.epsilon)
+        return param - change, (moment1, moment2, largest)

@@ -1,14 +1,26 @@
 """Adamax."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from oarlock._engine import Slot
+from oarlock._engine.declarations import Slot
+from oarlock._engine.rule import Fields, Updated
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
-from oarlock.optimizer._declarations import Check, decay_rate, non_negative
+from oarlock.optimizer._base import Decay, Optimizer, Rate, passed_on
+from oarlock.optimizer._machinery.checks import Check, decay_rate, non_negative
+
+
+class Coefficients(NamedTuple):
+    """What the rule needs in one step."""
+
+    rate: float
+    beta1: float
+    #: 1 - beta1
+    rest1: float
+    beta2: float
+    epsilon: float
 
 
 class Adamax(Optimizer):
@@ -66,7 +78,7 @@ class Adamax(Optimizer):
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
-        parameters: Iterable[Any] | None = None,
+        parameters: Iterable[object] | None = None,
         weight_decay: Decay = None,
         *,
         grad_clip: Clip | None = None,
@@ -76,15 +88,16 @@ class Adamax(Optimizer):
         offload: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(**arguments(locals()))
+        super().__init__(**passed_on(locals()))
 
     @staticmethod
-    def coefficients(rate: float, step: float, beta1: float, beta2: float, epsilon: float) -> Any:
-        return rate / (1 - beta1**step), beta1, 1 - beta1, beta2, epsilon
+    def coefficients(
+        rate: float, step: float, beta1: float, beta2: float, epsilon: float
+    ) -> Coefficients:
+        return Coefficients(rate / (1 - beta1**step), beta1, 1 - beta1, beta2, epsilon)
 
     @staticmethod
-    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-        rate, beta1, rest1, beta2, epsilon = coefficients
-        moment = beta1 * state[0] + rest1 * grad
-        inf_norm = np.maximum(beta2 * state[1] + epsilon, abs(grad))
-        return param - rate * moment / inf_norm, (moment, inf_norm)
+    def rule(param: float, grad: float, state: Fields, c: Coefficients) -> Updated:
+        moment = c.beta1 * state.moment + c.rest1 * grad
+        inf_norm = np.maximum(c.beta2 * state.inf_norm + c.epsilon, abs(grad))
+        return param - c.rate * moment / inf_norm, (moment, inf_norm)

@@ -5,14 +5,16 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from oarlock._adapters import framework_of, own_name
+from oarlock._engine.record import Arguments, Record
+from oarlock._engine.rule import Fields, Updated
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._adam import Adam
-from oarlock.optimizer._base import Rate, arguments
-from oarlock.optimizer._declarations import callback, non_negative
-from oarlock.optimizer._frameworks import framework_of
-from oarlock.optimizer._groups import Member, name_for
+from oarlock.optimizer._adam import Adam, Coefficients, coefficients_with
+from oarlock.optimizer._base import Rate, passed_on
+from oarlock.optimizer._machinery.checks import callback, non_negative
+from oarlock.optimizer._machinery.groups import name_for
 
-_adam_coefficients, _adam_rule = Adam.coefficients, Adam.rule
+_adam_rule = Adam.rule
 
 
 class AdamW(Adam):
@@ -78,7 +80,7 @@ class AdamW(Adam):
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
-        parameters: Iterable[Any] | None = None,
+        parameters: Iterable[object] | None = None,
         weight_decay: float = 0.01,
         *,
         lr_ratio: Callable[[Any], float] | None = None,
@@ -91,49 +93,50 @@ class AdamW(Adam):
         offload: bool = False,
         name: str | None = None,
     ) -> None:
-        given = arguments(locals())
+        given = passed_on(locals())
         self._ratio = callback("lr_ratio", given.pop("lr_ratio"))
         self._decays = callback("apply_decay_param_fun", given.pop("apply_decay_param_fun"))
         self._decaying: dict[str, bool] = {}
         super().__init__(**given)
 
-    def _admit(self, members: list[Member]) -> None:
+    def _admit(self, records: list[Record]) -> None:
         if self._decays is None:
             return
-        names = [name_for("apply_decay_param_fun", member) for member in members]
+        names = [name_for("apply_decay_param_fun", record) for record in records]
         answers = [bool(self._decays(name)) for name in names]
-        own = [member.given.name for member in members if framework_of(member.given) == "paddle"]
+        theirs = [each.parameter for each in records if framework_of(each.parameter) == "paddle"]
+        own = [str(own_name(parameter)[0]) for parameter in theirs]
         if len(set(answers)) == 1 and own and own != names:
             # Paddle passes the attribute, whatever name the parameter was listed under.
             with contextlib.suppress(LookupError):
                 others = [bool(self._decays(name)) for name in own]
                 answers = others if len(set(others)) == 2 else answers
-        wanted = any(member.options["weight_decay"] for member in members)
+        wanted = any(record.arguments["weight_decay"] for record in records)
         if wanted and not any(answers) and not self._decaying:
             warnings.warn(
                 "apply_decay_param_fun matched no parameter, so none decays; it was given names "
                 f"such as {names[0]!r}",
                 stacklevel=6,
             )
-        self._decaying.update(zip((member.key for member in members), answers, strict=True))
+        self._decaying.update(zip((record.key for record in records), answers, strict=True))
 
-    def _options_for(self, member: Member) -> dict[str, Any]:
-        options = dict(member.options)
-        if not self._decaying.get(member.key, True):
+    def _arguments_for(self, record: Record) -> Arguments:
+        options = dict(record.arguments)
+        if not self._decaying.get(record.key, True):
             options["weight_decay"] = 0.0
         if self._ratio:
-            ratio = non_negative("the result of lr_ratio", self._ratio(member.given))
+            ratio = non_negative("the result of lr_ratio", self._ratio(record.parameter))
             options["rate_factors"] += (ratio,)
         return options
 
     @staticmethod
     def coefficients(  # type: ignore[override]
         rate: float, step: float, beta1: float, beta2: float, epsilon: float, weight_decay: float
-    ) -> Any:
-        return _adam_coefficients(rate, step, beta1, beta2, epsilon) + (rate * weight_decay,)  # noqa: RUF005
+    ) -> Coefficients:
+        return coefficients_with(rate, step, beta1, beta2, epsilon, weight_decay)
 
     @staticmethod
-    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
+    def rule(param: float, grad: float, state: Fields, c: Coefficients) -> Updated:
         # The decay joins Adam's change first. Taken from the weight alone, it could round away.
-        change, state = _adam_rule(-coefficients[6] * param, grad, state, coefficients[:6])
-        return param + change, state
+        change, moments = _adam_rule(-c.decay * param, grad, state, c)
+        return param + change, moments

@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from oarlock import _checks
-from oarlock._engine import Slot
+from oarlock._engine.declarations import Slot
+from oarlock._engine.record import Arguments
+from oarlock._engine.rule import Fields, Updated
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
-from oarlock.optimizer._declarations import Check
-from oarlock.optimizer._groups import Member
+from oarlock.optimizer._base import Decay, Optimizer, Rate, Shaped, passed_on
+from oarlock.optimizer._machinery.checks import Check
 
 
-def _exact_sum(a: Any, b: Any) -> Any:
+def _exact_sum(a: float, b: float) -> tuple[float, float]:
     """Return ``a + b``, and what rounding took from it."""
     total = a + b
     part = total - a
@@ -74,7 +75,7 @@ class ASGD(Optimizer):
         self,
         learning_rate: Rate = 0.001,
         batch_num: int = 1,
-        parameters: Iterable[Any] | None = None,
+        parameters: Iterable[object] | None = None,
         weight_decay: Decay = None,
         *,
         grad_clip: Clip | None = None,
@@ -84,19 +85,20 @@ class ASGD(Optimizer):
         offload: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(**arguments(locals()))
+        super().__init__(**passed_on(locals()))
 
-    def _options_for(self, member: Member) -> dict[str, Any]:
-        return member.options | {"_averages": member.options["batch_num"] > 1}
+    def settings_for(self, parameter: Shaped, settings: Arguments) -> Arguments:
+        return settings | {"_averages": settings["batch_num"] > 1}
 
     @staticmethod
-    def coefficients(rate: float, step: float, batch_num: float) -> Any:
+    def coefficients(rate: float, step: float, batch_num: float) -> tuple[float]:
         return (rate / (step if step < batch_num else batch_num),)
 
     @staticmethod
-    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
+    def rule(param: float, grad: float, state: Fields, c: tuple[float]) -> Updated:
+        (rate,) = c
         # A plain running sum would keep the rounding error of one huge gradient for ever.
-        change, first_error = _exact_sum(grad, -state[0])
-        total, second_error = _exact_sum(state[1], change)
-        total, error = _exact_sum(total, state[2] + (first_error + second_error))
-        return param - coefficients[0] * total, (grad, total, error)
+        change, first_error = _exact_sum(grad, -state.gradients)
+        total, second_error = _exact_sum(state.sum, change)
+        total, error = _exact_sum(total, state.sum_error + (first_error + second_error))
+        return param - rate * total, (grad, total, error)

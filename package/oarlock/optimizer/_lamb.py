@@ -2,25 +2,51 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from oarlock import _checks
-from oarlock._engine import Slot
+from oarlock._engine.declarations import Reduction, Slot
+from oarlock._engine.record import Arguments, Record
+from oarlock._engine.rule import Fields, Updated
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._base import Optimizer, Rate, arguments
-from oarlock.optimizer._declarations import Check, callback, decay_rate, non_negative
-from oarlock.optimizer._groups import Member
+from oarlock.optimizer._base import Optimizer, Rate, passed_on
+from oarlock.optimizer._machinery.checks import Check, callback, decay_rate, non_negative
 from oarlock.regularizer import Regularizer
 
 
-def _advance(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-    _, beta1, rest1, beta2, rest2, unbias, epsilon, decay = coefficients
-    moment1 = beta1 * state[0] + rest1 * grad
-    moment2 = beta2 * state[1] + rest2 * grad * grad
-    return unbias * moment1 / (math.sqrt(moment2) + epsilon) + decay * param, (moment1, moment2)
+class Coefficients(NamedTuple):
+    """What the rule needs in one step."""
+
+    #: With the trust ratio, once that is known.
+    rate: float
+    beta1: float
+    #: 1 - beta1
+    rest1: float
+    beta2: float
+    #: 1 - beta2
+    rest2: float
+    unbias: float
+    epsilon: float
+    decay: float
 
 
-def _group_decay(name: str, value: Any) -> Any:
+def _advance(
+    param: float, grad: float, state: Fields, c: Coefficients
+) -> tuple[float, float, float]:
+    """Return the direction and the new moments."""
+    moment1 = c.beta1 * state.moment1 + c.rest1 * grad
+    moment2 = c.beta2 * state.moment2 + c.rest2 * grad * grad
+    return c.unbias * moment1 / (math.sqrt(moment2) + c.epsilon) + c.decay * param, moment1, moment2
+
+
+def _sizes(param: float, grad: float, state: Fields, c: Coefficients) -> tuple[float, float]:
+    direction, moment1, moment2 = _advance(param, grad, state, c)
+    # Moments that would overflow make the norm NaN, and so hold the whole tensor back.
+    moments = abs(moment1) + moment2
+    return param + (moments - moments), direction
+
+
+def _group_decay(name: str, value: object) -> float | Regularizer | None:
     """Check a group's ``weight_decay``: a number is Lamb's own decay, and not a penalty."""
     return value if value is None or isinstance(value, Regularizer) else non_negative(name, value)
 
@@ -79,6 +105,7 @@ class Lamb(Optimizer):
     """
 
     slots = (Slot("moment1"), Slot("moment2"))
+    stages = (Reduction(("param_norm", "direction_norm"), _sizes, by="norm"),)
     _setting_checks: ClassVar[dict[str, Check]] = {
         "lamb_weight_decay": non_negative,
         "beta1": decay_rate,
@@ -95,7 +122,7 @@ class Lamb(Optimizer):
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-6,
-        parameters: Iterable[Any] | None = None,
+        parameters: Iterable[object] | None = None,
         *,
         grad_clip: Clip | None = None,
         exclude_from_weight_decay_fn: Callable[[Any], bool] | None = None,
@@ -105,22 +132,22 @@ class Lamb(Optimizer):
         offload: bool = False,
         name: str | None = None,
     ) -> None:
-        given = arguments(locals())
+        given = passed_on(locals())
         excludes = given.pop("exclude_from_weight_decay_fn")
         self._excludes = callback("exclude_from_weight_decay_fn", excludes)
         super().__init__(**given)
 
-    def _admit(self, members: list[Member]) -> None:
-        for member in members:
-            alias, decay = member.options["weight_decay"], member.options["lamb_weight_decay"]
+    def _admit(self, records: list[Record]) -> None:
+        for record in records:
+            alias, decay = record.arguments["weight_decay"], record.arguments["lamb_weight_decay"]
             if type(alias) is float and decay not in (alias, self._defaults["lamb_weight_decay"]):
                 raise ValueError("a group sets both weight_decay and lamb_weight_decay; keep one")
 
-    def _options_for(self, member: Member) -> dict[str, Any]:
-        options = dict(member.options)
+    def _arguments_for(self, record: Record) -> Arguments:
+        options = dict(record.arguments)
         if type(options["weight_decay"]) is float:
             options |= {"lamb_weight_decay": options["weight_decay"], "weight_decay": None}
-        if self._excludes and self._excludes(member.given):
+        if self._excludes and self._excludes(record.parameter):
             options["lamb_weight_decay"] = 0.0
         return options
 
@@ -135,18 +162,16 @@ class Lamb(Optimizer):
         always_adapt: float,
         param_norm: float,
         direction_norm: float,
-    ) -> Any:
+    ) -> Coefficients:
         if (lamb_weight_decay > 0 or always_adapt > 0) and param_norm > 0 and direction_norm > 0:
             rate *= param_norm / direction_norm
         root = math.sqrt(1 - beta2**step)
         unbias = root / (1 - beta1**step)
-        return rate, beta1, 1 - beta1, beta2, 1 - beta2, unbias, epsilon * root, lamb_weight_decay
+        return Coefficients(
+            rate, beta1, 1 - beta1, beta2, 1 - beta2, unbias, epsilon * root, lamb_weight_decay
+        )
 
     @staticmethod
-    def direction(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-        return _advance(param, grad, state, coefficients)[0]
-
-    @staticmethod
-    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-        direction, state = _advance(param, grad, state, coefficients)
-        return param - coefficients[0] * direction, state
+    def rule(param: float, grad: float, state: Fields, c: Coefficients) -> Updated:
+        direction, moment1, moment2 = _advance(param, grad, state, c)
+        return param - c.rate * direction, (moment1, moment2)

@@ -1,12 +1,26 @@
 """Lion."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
-from oarlock._engine import Slot
+from oarlock._engine.declarations import Slot
+from oarlock._engine.rule import Fields, Updated
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._base import Optimizer, Rate, arguments
-from oarlock.optimizer._declarations import Check, decay_rate
+from oarlock.optimizer._base import Optimizer, Rate, passed_on
+from oarlock.optimizer._machinery.checks import Check, decay_rate
+
+
+class Coefficients(NamedTuple):
+    """What the rule needs in one step."""
+
+    rate: float
+    beta1: float
+    #: 1 - beta1
+    rest1: float
+    beta2: float
+    #: 1 - beta2
+    rest2: float
+    decay: float
 
 
 class Lion(Optimizer):
@@ -62,7 +76,7 @@ class Lion(Optimizer):
         learning_rate: Rate = 0.0001,
         beta1: float = 0.9,
         beta2: float = 0.99,
-        parameters: Iterable[Any] | None = None,
+        parameters: Iterable[object] | None = None,
         weight_decay: float = 0.0,
         *,
         grad_clip: Clip | None = None,
@@ -72,17 +86,16 @@ class Lion(Optimizer):
         offload: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(**arguments(locals()))
+        super().__init__(**passed_on(locals()))
 
     @staticmethod
     def coefficients(
         rate: float, step: float, beta1: float, beta2: float, weight_decay: float
-    ) -> Any:
-        return rate, beta1, 1 - beta1, beta2, 1 - beta2, rate * weight_decay
+    ) -> Coefficients:
+        return Coefficients(rate, beta1, 1 - beta1, beta2, 1 - beta2, decay=rate * weight_decay)
 
     @staticmethod
-    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-        rate, beta1, rest1, beta2, rest2, decay = coefficients
-        blend = beta1 * state[0] + rest1 * grad
-        change = rate if blend > 0 else -rate if blend < 0 else blend  # zero or NaN is kept
-        return param - (decay * param + change), (beta2 * state[0] + rest2 * grad,)
+    def rule(param: float, grad: float, state: Fields, c: Coefficients) -> Updated:
+        blend = c.beta1 * state.moment + c.rest1 * grad
+        change = c.rate if blend > 0 else -c.rate if blend < 0 else blend  # zero or NaN is kept
+        return param - (c.decay * param + change), (c.beta2 * state.moment + c.rest2 * grad,)

@@ -2,14 +2,22 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 from oarlock import _checks
-from oarlock._engine import Entry, Slot
+from oarlock._engine.declarations import Slot
+from oarlock._engine.rule import Fields, Updated
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
-from oarlock.optimizer._declarations import Check, share
-from oarlock.optimizer._groups import Member
+from oarlock.optimizer._base import Decay, Optimizer, Rate, passed_on
+from oarlock.optimizer._machinery.checks import Check, share
+
+
+class Coefficients(NamedTuple):
+    """What the rule needs in one step."""
+
+    momentum: float
+    grad_rate: float
+    velocity_rate: float
 
 
 class Momentum(Optimizer):
@@ -51,6 +59,7 @@ class Momentum(Optimizer):
     """
 
     slots = (Slot("velocity"),)
+    _gain_setting = "rescale_grad"
     _setting_checks: ClassVar[dict[str, Check]] = {
         "momentum": share,
         "use_nesterov": _checks.flag,
@@ -61,7 +70,7 @@ class Momentum(Optimizer):
         self,
         learning_rate: Rate = 0.001,
         momentum: float = 0.9,
-        parameters: Iterable[Any] | None = None,
+        parameters: Iterable[object] | None = None,
         *,
         use_nesterov: bool = False,
         weight_decay: Decay = None,
@@ -74,19 +83,19 @@ class Momentum(Optimizer):
         offload: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(**arguments(locals()))
-
-    def _entry(self, member: Member, array: Any, options: dict[str, Any]) -> Entry:
-        entry = super()._entry(member, array, options)
-        entry.gain = options["rescale_grad"]
-        return entry
+        super().__init__(**passed_on(locals()))
 
     @staticmethod
-    def coefficients(rate: float, step: float, momentum: float, use_nesterov: float) -> Any:
-        return momentum, rate * use_nesterov, rate * (momentum if use_nesterov else 1.0)
+    def coefficients(
+        rate: float, step: float, momentum: float, use_nesterov: float
+    ) -> Coefficients:
+        return Coefficients(
+            momentum,
+            grad_rate=rate * use_nesterov,
+            velocity_rate=rate * (momentum if use_nesterov else 1.0),
+        )
 
     @staticmethod
-    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-        momentum, grad_rate, velocity_rate = coefficients
-        velocity = momentum * state[0] + grad
-        return param - (grad_rate * grad + velocity_rate * velocity), (velocity,)
+    def rule(param: float, grad: float, state: Fields, c: Coefficients) -> Updated:
+        velocity = c.momentum * state.velocity + grad
+        return param - (c.grad_rate * grad + c.velocity_rate * velocity), (velocity,)

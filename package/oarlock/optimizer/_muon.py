@@ -3,34 +3,48 @@
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from oarlock import _checks
-from oarlock._dtypes import DType
-from oarlock._engine import Entry, Slot
+from oarlock._adapters import framework_of
+from oarlock._dtypes import Array, DType, bfloat16, float64
+from oarlock._engine.declarations import Slot, Transform
+from oarlock._engine.record import Arguments
+from oarlock._engine.rule import Fields, Updated
+from oarlock.ir import DTypeLike
 from oarlock.nn.clip import Clip
 from oarlock.optimizer._adamw import AdamW
-from oarlock.optimizer._base import Optimizer, Rate, arguments
-from oarlock.optimizer._declarations import Check, Declarations, decay_rate, non_negative, numbers
-from oarlock.optimizer._frameworks import framework_of
-from oarlock.optimizer._groups import Member
+from oarlock.optimizer._base import Optimizer, Rate, Shaped, passed_on
+from oarlock.optimizer._machinery.checks import Check, decay_rate, non_negative, numbers
 from oarlock.optimizer._newton_schulz import NewtonSchulz
 from oarlock.tensor._convert import as_dtype
 
-_ADAMW = Declarations(AdamW)
 _GAINS = {
     "original": lambda outputs, inputs: math.sqrt(max(1, outputs / inputs)),
     "match_rms_adamw": lambda outputs, inputs: 0.2 * math.sqrt(max(outputs, inputs)),
 }
 
 
-def _one_of(choices: tuple[str | None, ...], name: str, value: Any) -> Any:
+class Coefficients(NamedTuple):
+    """What the rule needs in one step."""
+
+    rate: float
+    decay: float
+    momentum: float
+    #: 1 - momentum
+    rest: float
+    #: The shares of the old moment and of the gradient in the direction.
+    kept: float
+    fresh: float
+
+
+def _one_of(choices: tuple[str | None, ...], name: str, value: object) -> str | None:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
     return value
 
 
-def _gain_name(name: str, value: Any) -> Any:
+def _gain_name(name: str, value: object) -> str | None:
     return _one_of(tuple(_GAINS), name, value)
 
 
@@ -38,13 +52,21 @@ def _iteration_type(name: str, value: Any) -> DType | None:
     return None if value is None else as_dtype(value, floating=True)
 
 
-def _outputs_last(parameter: Any, ndim: int, layout: str | None) -> bool:
+def _outputs_last(parameter: Shaped, layout: str | None) -> bool:
     """Say whether a parameter's last axis is that of its outputs, and not its first."""
     if layout is not None:
         return layout == "in_out"
     if framework_of(parameter) == "paddle":
-        return ndim == 2
+        return len(parameter.shape) == 2
     return getattr(parameter, "_outputs_last", False)
+
+
+def _direction(param: float, grad: float, state: Fields, c: Coefficients) -> float:
+    return c.kept * state.moment + c.fresh * grad
+
+
+def _orthogonalized(directions: Array, _iteration: NewtonSchulz) -> Array:
+    return _iteration(directions)
 
 
 class Muon(Optimizer):
@@ -121,6 +143,7 @@ class Muon(Optimizer):
     """
 
     slots = (Slot("moment"),)
+    stages = (Transform("orthogonal", _direction, _orthogonalized, dtype="_result_type"),)
     _setting_checks: ClassVar[dict[str, Check]] = {
         "momentum": decay_rate,
         "nesterov": _checks.flag,
@@ -139,7 +162,7 @@ class Muon(Optimizer):
     def __init__(
         self,
         learning_rate: Rate = 0.001,
-        parameters: Iterable[Any] | None = None,
+        parameters: Iterable[object] | None = None,
         weight_decay: float = 0.1,
         *,
         momentum: float = 0.95,
@@ -147,7 +170,7 @@ class Muon(Optimizer):
         ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
         ns_steps: int = 5,
         ns_epsilon: float = 1e-7,
-        ns_dtype: Any = None,
+        ns_dtype: DTypeLike | None = None,
         adjust_lr_fn: str = "original",
         weight_layout: str | None = None,
         orthogonalize: bool = True,
@@ -160,36 +183,31 @@ class Muon(Optimizer):
         offload: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(**arguments(locals()))
+        super().__init__(**passed_on(locals()))
 
-    def _entry(self, member: Member, array: Any, options: dict[str, Any]) -> Entry:
+    def settings_for(self, parameter: Shaped, settings: Arguments) -> Arguments:
+        shape, last = tuple(parameter.shape), _outputs_last(parameter, settings["weight_layout"])
         outputs = inputs = 0
-        last = _outputs_last(member.given, array.ndim, options["weight_layout"])
-        if array.ndim > 1 and array.size and options["orthogonalize"]:
-            outputs = array.shape[-1 if last else 0]
-            inputs = array.size // outputs
-        if min(outputs, inputs) < (1 if array.ndim == 2 else 2):
-            return _ADAMW.entry(member.key, array, member.state, options | {"amsgrad": False})
-        if options["lazy_mode"]:
-            raise ValueError(
-                f"Muon updates all of matrix {member.key} at once, so lazy_mode cannot apply; "
-                "set orthogonalize=False in its group"
-            )
-        transform = self._transform(options, rows=inputs if last else outputs)
-        gain = _GAINS[options["adjust_lr_fn"]](outputs, inputs) / transform.unit
-        entry = super()._entry(member, array, options | {"_gain": gain})
-        entry.transform = transform
-        return entry
-
-    @staticmethod
-    def _transform(options: dict[str, Any], rows: int) -> NewtonSchulz:
-        return NewtonSchulz(
-            coefficients=options["ns_coefficients"],
-            steps=options["ns_steps"],
-            epsilon=options["ns_epsilon"],
-            dtype=options["ns_dtype"],
-            rows=rows,
+        if len(shape) > 1 and all(shape) and settings["orthogonalize"]:
+            outputs = shape[-1 if last else 0]
+            inputs = math.prod(shape) // outputs
+        if min(outputs, inputs) < (1 if len(shape) == 2 else 2):
+            return settings | {"amsgrad": False}
+        dtype = settings["ns_dtype"]
+        if dtype is None:
+            dtype = float64 if str(getattr(parameter, "dtype", "")).endswith("64") else bfloat16
+        iteration = NewtonSchulz(
+            coefficients=settings["ns_coefficients"],
+            steps=settings["ns_steps"],
+            epsilon=settings["ns_epsilon"],
+            dtype=dtype,
+            rows=inputs if last else outputs,
         )
+        gain = _GAINS[settings["adjust_lr_fn"]](outputs, inputs) / iteration.unit
+        return settings | {"_iteration": iteration, "_result_type": dtype, "_gain": gain}
+
+    def rule_for(self, parameter: Shaped, settings: Arguments) -> type[Optimizer]:
+        return type(self) if "_iteration" in settings else AdamW
 
     @staticmethod
     def coefficients(
@@ -199,16 +217,13 @@ class Muon(Optimizer):
         nesterov: float,
         weight_decay: float,
         _gain: float,
-    ) -> Any:
+    ) -> Coefficients:
         kept = momentum * momentum if nesterov else momentum
-        return rate * _gain, rate * weight_decay, momentum, 1 - momentum, kept, 1 - kept
+        return Coefficients(
+            rate * _gain, rate * weight_decay, momentum, 1 - momentum, kept, 1 - kept
+        )
 
     @staticmethod
-    def direction(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-        return coefficients[4] * state[0] + coefficients[5] * grad
-
-    @staticmethod
-    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-        rate, decay, momentum, rest, _, _ = coefficients
-        moment, direction = state
-        return param - (decay * param + rate * direction), (momentum * moment + rest * grad,)
+    def rule(param: float, grad: float, state: Fields, c: Coefficients) -> Updated:
+        moment = c.momentum * state.moment + c.rest * grad
+        return param - (c.decay * param + c.rate * state.orthogonal), (moment,)

@@ -2,12 +2,27 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
-from oarlock._engine import Slot
+from oarlock._engine.declarations import Slot
+from oarlock._engine.rule import Fields, Updated
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
-from oarlock.optimizer._declarations import Check, decay_rate, non_negative
+from oarlock.optimizer._base import Decay, Optimizer, Rate, passed_on
+from oarlock.optimizer._machinery.checks import Check, decay_rate, non_negative
+
+
+class Coefficients(NamedTuple):
+    """What the rule needs in one step."""
+
+    moment_rate: float
+    grad_rate: float
+    beta1: float
+    #: 1 - beta1
+    rest1: float
+    beta2: float
+    #: 1 - beta2
+    rest2: float
+    epsilon: float
 
 
 class NAdam(Optimizer):
@@ -69,7 +84,7 @@ class NAdam(Optimizer):
         beta2: float = 0.999,
         epsilon: float = 1e-8,
         momentum_decay: float = 0.004,
-        parameters: Iterable[Any] | None = None,
+        parameters: Iterable[object] | None = None,
         weight_decay: Decay = None,
         *,
         grad_clip: Clip | None = None,
@@ -79,12 +94,12 @@ class NAdam(Optimizer):
         offload: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(**arguments(locals()))
+        super().__init__(**passed_on(locals()))
 
     @staticmethod
     def coefficients(
         rate: float, step: float, beta1: float, beta2: float, epsilon: float, momentum_decay: float
-    ) -> Any:
+    ) -> Coefficients:
         ratio, lag, product, count = 0.96**momentum_decay, 0.5, 1.0, 0
         while count < step and product > 1e-17:  # below this, 1 - product is 1
             lag *= ratio
@@ -95,12 +110,13 @@ class NAdam(Optimizer):
         root = math.sqrt(1 - beta2**step)
         moment_rate = rate * root * ahead / (1 - product * ahead)
         grad_rate = rate * root * (1 - now) / (1 - product)
-        return moment_rate, grad_rate, beta1, 1 - beta1, beta2, 1 - beta2, epsilon * root
+        return Coefficients(
+            moment_rate, grad_rate, beta1, 1 - beta1, beta2, 1 - beta2, epsilon * root
+        )
 
     @staticmethod
-    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-        moment_rate, grad_rate, beta1, rest1, beta2, rest2, epsilon = coefficients
-        moment1 = beta1 * state[0] + rest1 * grad
-        moment2 = beta2 * state[1] + rest2 * grad * grad
-        change = (moment_rate * moment1 + grad_rate * grad) / (math.sqrt(moment2) + epsilon)
+    def rule(param: float, grad: float, state: Fields, c: Coefficients) -> Updated:
+        moment1 = c.beta1 * state.moment1 + c.rest1 * grad
+        moment2 = c.beta2 * state.moment2 + c.rest2 * grad * grad
+        change = (c.moment_rate * moment1 + c.grad_rate * grad) / (math.sqrt(moment2) + c.epsilon)
         return param - change, (moment1, moment2)

@@ -2,16 +2,15 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 
-from oarlock._dtypes import DType, bfloat16, float64
+from oarlock._dtypes import Array, DType
 from oarlock._kernels import gemm
 from oarlock._runtime import devices
 
 
-def _add_to_diagonals(squares: Any, value: float) -> Any:
+def _add_to_diagonals(squares: Array, value: float) -> Array:
     count, side, _ = squares.shape
     diagonals = squares.reshape(count, side * side)[:, :: side + 1]
     devices.namespace(squares).add(diagonals, np.float64(value), out=diagonals, casting="unsafe")
@@ -25,7 +24,7 @@ class NewtonSchulz:
     coefficients: tuple[float, float, float]
     steps: int
     epsilon: float
-    dtype: DType | None
+    dtype: DType
     #: The rows of the matrix that a direction is flattened to.
     rows: int
 
@@ -35,7 +34,7 @@ class NewtonSchulz:
         quintic = self.coefficients[2]
         return math.sqrt(math.sqrt(quintic)) if quintic > 0 else 1.0
 
-    def _normalize(self, stack: Any) -> None:
+    def _normalize(self, stack: Array) -> None:
         """Scale each matrix to a norm of `unit`."""
         xp = devices.namespace(stack)
         if xp is np:
@@ -49,7 +48,7 @@ class NewtonSchulz:
         stack *= (self.unit / xp.maximum(norms, 1e-30))[:, None, None]
 
     @np.errstate(all="ignore")
-    def __call__(self, directions: Any) -> Any:
+    def __call__(self, directions: Array) -> Array:
         """Return a new stack, `unit` times the result of the iteration. The old is overwritten.
 
         In those units a round is ``X = (A (A + b I) + a I) X`` with ``A = X X^T``, so that between
@@ -59,8 +58,6 @@ class NewtonSchulz:
         stack = directions.reshape(len(directions), self.rows, -1)
         tall = stack.shape[1] > stack.shape[2]
         dtype = self.dtype
-        if dtype is None:
-            dtype = float64 if stack.dtype == float64 else bfloat16
         self._normalize(stack)
         x = stack.astype(dtype)
         for _ in range(self.steps):

@@ -2,12 +2,29 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
-from oarlock._engine import Slot
+from oarlock._engine.declarations import Slot
+from oarlock._engine.rule import Fields, Updated
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
-from oarlock.optimizer._declarations import Check, decay_rate, non_negative
+from oarlock.optimizer._base import Decay, Optimizer, Rate, passed_on
+from oarlock.optimizer._machinery.checks import Check, decay_rate, non_negative
+
+
+class Coefficients(NamedTuple):
+    """What the rule needs in one step."""
+
+    rate: float
+    beta1: float
+    #: 1 - beta1
+    rest1: float
+    beta2: float
+    #: 1 - beta2
+    rest2: float
+    #: What is added to the root.
+    floor: float
+    #: 1 once the second moment is trusted, and 0 until then.
+    adapts: float
 
 
 class RAdam(Optimizer):
@@ -73,7 +90,7 @@ class RAdam(Optimizer):
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
-        parameters: Iterable[Any] | None = None,
+        parameters: Iterable[object] | None = None,
         weight_decay: Decay = None,
         *,
         grad_clip: Clip | None = None,
@@ -83,23 +100,24 @@ class RAdam(Optimizer):
         offload: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(**arguments(locals()))
+        super().__init__(**passed_on(locals()))
 
     @staticmethod
-    def coefficients(rate: float, step: float, beta1: float, beta2: float, epsilon: float) -> Any:
+    def coefficients(
+        rate: float, step: float, beta1: float, beta2: float, epsilon: float
+    ) -> Coefficients:
         limit = 2 / (1 - beta2) - 1
         length = limit - 2 * step * beta2**step / (1 - beta2**step)
         rate /= 1 - beta1**step
         if length <= 5:  # the divisor is 1
-            return rate, beta1, 1 - beta1, beta2, 1 - beta2, 1.0, 0.0
+            return Coefficients(rate, beta1, 1 - beta1, beta2, 1 - beta2, floor=1.0, adapts=0.0)
         ratio = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
         rate *= math.sqrt(ratio * (1 - beta2**step))
-        return rate, beta1, 1 - beta1, beta2, 1 - beta2, epsilon, 1.0
+        return Coefficients(rate, beta1, 1 - beta1, beta2, 1 - beta2, floor=epsilon, adapts=1.0)
 
     @staticmethod
-    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-        rate, beta1, rest1, beta2, rest2, floor, adapts = coefficients
-        moment1 = beta1 * state[0] + rest1 * grad
-        moment2 = beta2 * state[1] + rest2 * grad * grad
-        divisor = math.sqrt(moment2 if adapts else adapts) + floor
-        return param - rate * moment1 / divisor, (moment1, moment2)
+    def rule(param: float, grad: float, state: Fields, c: Coefficients) -> Updated:
+        moment1 = c.beta1 * state.moment1 + c.rest1 * grad
+        moment2 = c.beta2 * state.moment2 + c.rest2 * grad * grad
+        divisor = math.sqrt(moment2 if c.adapts else c.adapts) + c.floor
+        return param - c.rate * moment1 / divisor, (moment1, moment2)

@@ -2,13 +2,27 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 from oarlock import _checks
-from oarlock._engine import Slot
+from oarlock._engine.declarations import Slot
+from oarlock._engine.rule import Fields, Updated
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
-from oarlock.optimizer._declarations import Check, decay_rate, non_negative, share
+from oarlock.optimizer._base import Decay, Optimizer, Rate, passed_on
+from oarlock.optimizer._machinery.checks import Check, decay_rate, non_negative, share
+
+
+class Coefficients(NamedTuple):
+    """What the rule needs in one step."""
+
+    rate: float
+    rho: float
+    #: 1 - rho
+    rest: float
+    #: The same if it is centered, and otherwise 0.
+    centering: float
+    epsilon: float
+    momentum: float
 
 
 class RMSProp(Optimizer):
@@ -73,7 +87,7 @@ class RMSProp(Optimizer):
         epsilon: float = 1e-6,
         momentum: float = 0.0,
         centered: bool = False,
-        parameters: Iterable[Any] | None = None,
+        parameters: Iterable[object] | None = None,
         weight_decay: Decay = None,
         *,
         grad_clip: Clip | None = None,
@@ -83,20 +97,19 @@ class RMSProp(Optimizer):
         offload: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(**arguments(locals()))
+        super().__init__(**passed_on(locals()))
 
     @staticmethod
     def coefficients(
         rate: float, step: float, rho: float, epsilon: float, momentum: float, centered: float
-    ) -> Any:
-        return rate, rho, 1 - rho, centered * (1 - rho), epsilon, momentum
+    ) -> Coefficients:
+        return Coefficients(rate, rho, 1 - rho, centered * (1 - rho), epsilon, momentum)
 
     @staticmethod
-    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-        rate, rho, rest, centering, epsilon, momentum = coefficients
-        mean_square = rho * state[0] + rest * grad * grad
-        mean = rho * state[1] + centering * grad
+    def rule(param: float, grad: float, state: Fields, c: Coefficients) -> Updated:
+        mean_square = c.rho * state.mean_square + c.rest * grad * grad
+        mean = c.rho * state.mean_grad + c.centering * grad
         # Rounding can leave the variance of a steady gradient below zero.
-        divisor = math.sqrt(abs(mean_square - mean * mean) + epsilon)
-        velocity = momentum * state[2] + rate * grad / divisor
+        divisor = math.sqrt(abs(mean_square - mean * mean) + c.epsilon)
+        velocity = c.momentum * state.momentum + c.rate * grad / divisor
         return param - velocity, (mean_square, mean, velocity)

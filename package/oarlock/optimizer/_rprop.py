@@ -1,23 +1,36 @@
 """Rprop."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
-from oarlock._engine import Slot
+from oarlock._engine.declarations import Slot
+from oarlock._engine.record import Arguments
+from oarlock._engine.rule import Fields, Updated
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._base import Optimizer, Rate, arguments
-from oarlock.optimizer._declarations import Check, numbers
-from oarlock.optimizer._groups import Member
+from oarlock.optimizer._base import Optimizer, Rate, Shaped, passed_on
+from oarlock.optimizer._machinery.checks import Check, numbers
 
 
-def _range(name: str, value: Any) -> tuple[float, ...]:
+class Coefficients(NamedTuple):
+    """What the rule needs in one step."""
+
+    rate: float
+    smallest: float
+    largest: float
+    shrink: float
+    grow: float
+    #: A literal would make the rule's arithmetic float64.
+    zero: float
+
+
+def _range(name: str, value: object) -> tuple[float, ...]:
     smallest, largest = pair = numbers(name, value, 2)
     if not 0 < smallest <= largest:
         raise ValueError(f"{name} must be (low, high) with 0 < low <= high, not {pair}")
     return pair
 
 
-def _etas(name: str, value: Any) -> tuple[float, ...]:
+def _etas(name: str, value: object) -> tuple[float, ...]:
     shrink, grow = pair = numbers(name, value, 2)
     if not 0 < shrink < 1 < grow:
         raise ValueError(f"{name} must be (shrink, grow) with 0 < shrink < 1 < grow, not {pair}")
@@ -72,7 +85,7 @@ class Rprop(Optimizer):
         self,
         learning_rate: Rate = 0.001,
         learning_rate_range: tuple[float, float] = (1e-5, 50),
-        parameters: Iterable[Any] | None = None,
+        parameters: Iterable[object] | None = None,
         *,
         etas: tuple[float, float] = (0.5, 1.2),
         grad_clip: Clip | None = None,
@@ -82,27 +95,27 @@ class Rprop(Optimizer):
         offload: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(**arguments(locals()))
+        super().__init__(**passed_on(locals()))
 
-    def _options_for(self, member: Member) -> dict[str, Any]:
-        values = member.options["learning_rate_range"] + member.options["etas"]
+    def settings_for(self, parameter: Shaped, settings: Arguments) -> Arguments:
+        values = settings["learning_rate_range"] + settings["etas"]
         names = "_smallest", "_largest", "_shrink", "_grow"
-        return member.options | dict(zip(names, values, strict=True))
+        return settings | dict(zip(names, values, strict=True))
 
     @staticmethod
     def coefficients(
         rate: float, step: float, _smallest: float, _largest: float, _shrink: float, _grow: float
-    ) -> Any:
-        return rate, _smallest, _largest, _shrink, _grow, 0.0
+    ) -> Coefficients:
+        return Coefficients(rate, _smallest, _largest, _shrink, _grow, zero=0.0)
 
     @staticmethod
-    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-        rate, smallest, largest, shrink, grow, zero = coefficients
+    def rule(param: float, grad: float, state: Fields, c: Coefficients) -> Updated:
+        zero, previous = c.zero, state.previous_grad
         # Zero means no step yet, which in lazy mode differs from row to row.
-        size = state[1] if state[1] > zero else rate
+        size = state.step_size if state.step_size > zero else c.rate
         # The product of two gradients could underflow.
-        agreement = grad if state[0] > zero else -grad if state[0] < zero else zero
-        size = size * shrink if agreement < zero else size * grow if agreement > zero else size
-        size = smallest if size < smallest else largest if size > largest else size
+        agreement = grad if previous > zero else -grad if previous < zero else zero
+        size = size * c.shrink if agreement < zero else size * c.grow if agreement > zero else size
+        size = c.smallest if size < c.smallest else c.largest if size > c.largest else size
         kept = zero if agreement < zero else grad
         return param - (size if kept > zero else -size if kept < zero else kept), (kept, size)

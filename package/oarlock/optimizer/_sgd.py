@@ -1,10 +1,10 @@
 """Plain gradient descent."""
 
 from collections.abc import Iterable
-from typing import Any
 
+from oarlock._engine.rule import Fields, Updated
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._base import Decay, Optimizer, Rate, arguments
+from oarlock.optimizer._base import Decay, Optimizer, Rate, passed_on
 
 
 class SGD(Optimizer):
@@ -39,7 +39,7 @@ class SGD(Optimizer):
     def __init__(
         self,
         learning_rate: Rate = 0.001,
-        parameters: Iterable[Any] | None = None,
+        parameters: Iterable[object] | None = None,
         weight_decay: Decay = None,
         *,
         grad_clip: Clip | None = None,
@@ -49,8 +49,9 @@ class SGD(Optimizer):
         offload: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(**arguments(locals()))
+        super().__init__(**passed_on(locals()))
 
     @staticmethod
-    def rule(param: Any, grad: Any, state: Any, coefficients: Any) -> Any:
-        return param - coefficients[0] * grad, state
+    def rule(param: float, grad: float, state: Fields, c: tuple[float]) -> Updated:
+        (rate,) = c
+        return param - rate * grad, ()

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oarlock as ol
-from oarlock._engine import cpu_kernels, element
-from oarlock._runtime import layout
+from oarlock._engine import passes
+from oarlock._kernels.passes import cpu
+from oarlock._runtime import overlap
 from oarlock._runtime.cache import DiskCache
 from tests.optimizer.common import assert_identical, each_optimizer, normal, train
 from tests.processes import python
@@ -19,10 +20,10 @@ from tests.processes import python
 
 def generated(optimizer, weight):
     optimizer.apply_gradients([(weight, np.ones_like(weight))])
-    variant = optimizer._stepper._plan.variant(0, weight.dtype)
+    variant = optimizer._stepper._executor._bindings[0].variant
     # The cache holds only machine code, so compile anew.
     with mock.patch.object(DiskCache, "load_overload", return_value=None):
-        return cpu_kernels.chunk_kernel.__wrapped__(element.update_pass(variant)).inspect_llvm()
+        return cpu.kernel_of.__wrapped__(passes.update_pass(variant)).inspect_llvm()
 
 
 @each_optimizer
@@ -83,9 +84,9 @@ def test_any_views_of_one_block_step_as_their_copies_do_or_are_refused(data, sha
     [block] = normal([(18,) * len(shape)], 0)
     first, second, gradient = (data.draw(views(shape)) for _ in range(3))
     weights, expected = [first(block), second(block)], block.copy()
-    overlap = np.shares_memory(*weights)
-    assert (layout.shared(weights) is not None) == overlap
-    if overlap:
+    shared = np.shares_memory(*weights)
+    assert (overlap.among(weights) is not None) == shared
+    if shared:
         return
     copies = [weight.copy() for weight in weights]
     for targets, given_gradient in (copies, gradient(block).copy()), (weights, gradient(block)):

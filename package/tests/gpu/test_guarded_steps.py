@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._runtime import cuda_launch, devices
+from oarlock._runtime import cuda_launch, devices, uploads
 from oarlock.nn import ClipGradByGlobalNorm, ClipGradByNorm
 from oarlock.optimizer import SGD, Adam, AdamW, Lamb, Muon
 from tests.gpu.pairs import SHAPES, Pair, each_home, fetch, put
@@ -84,10 +84,10 @@ def test_a_scaler_skips_and_backs_off_as_on_the_cpu(offload):
     [
         (AdamW, None, 1),
         (AdamW, ol.nn.ClipGradByValue(1.0), 1),
-        (AdamW, ClipGradByGlobalNorm(1.0), 3),
-        (AdamW, ClipGradByNorm(1.0), 3),
+        (AdamW, ClipGradByGlobalNorm(1.0), 4),
+        (AdamW, ClipGradByNorm(1.0), 4),
         (Lamb, None, 4),
-        (Lamb, ClipGradByGlobalNorm(1.0), 5),
+        (Lamb, ClipGradByGlobalNorm(1.0), 6),
     ],
 )
 def test_a_step_takes_few_launches_and_reads_nothing_back(cls, clip, launches, monkeypatch):
@@ -97,6 +97,9 @@ def test_a_step_takes_few_launches_and_reads_nothing_back(cls, clip, launches, m
     monkeypatch.setattr(cuda_launch, "launch", lambda *given: launched.append(launch(*given)))
     monkeypatch.setattr(devices, "move", lambda a, place: targets.add(place) or move(a, place))
     monkeypatch.setattr(devices, "fence", lambda: lambda: pytest.fail("the host waited"))
-    train(optimizer, weights, range(2), put)
+    train(optimizer, weights, [0], put)
+    monkeypatch.setattr(uploads.Uploads, "wait", lambda self: pytest.fail("the host waited"))
+    train(optimizer, weights, [1], put)
+    monkeypatch.undo()
     assert len(launched) == 2 * launches
     assert "cpu" not in targets

@@ -4,45 +4,51 @@ The simulator is too slow for that, so there the threads' code runs under njit, 
 """
 
 import functools
-import math
 
 import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock._engine import cuda_kernels, cuda_threads
-from oarlock._engine.cuda_threads import row_of
-from oarlock._kernels import cuda_rows
+from oarlock._kernels import cpu_rows, cuda_rows
+from oarlock._kernels.passes import cuda, cuda_threads
+from oarlock._kernels.passes.combining import combined, finished
+from oarlock._kernels.passes.cuda_threads import chunk_of
+from oarlock._kernels.passes.description import Map
+from oarlock._kernels.passes.tiles import task_at, task_list_at
 from oarlock._runtime import cuda_launch, devices
 from oarlock._runtime.compiler import kernel
-from oarlock._runtime.memory import store
+from oarlock._runtime.memory import load, store
 from tests.gpu.pairs import Pair, assert_near, assert_same_state, fetch, put
 from tests.optimizer.common import assert_identical, normal, train
 
-THREADS, CHUNK = cuda_kernels.CARD
+THREADS, CHUNK = cuda.CARD
 
 
 @functools.cache
 def compiled_pass(work):
-    if work.writes is not None:
-        write = cuda_threads.writing(work, cuda_kernels.CARD)
+    if isinstance(work, Map):
+        write = cuda_threads.mapping(work, cuda.CARD)
 
-        def update(blocks, job, count, first_chunk, partials):
-            for chunk in range(first_chunk, first_chunk + blocks):
+        def update(blocks, task_list, listing, count):
+            for block in range(blocks):
+                task, chunk = chunk_of(task_list, listing, count, block)
                 for thread in range(THREADS):
-                    write(row_of(job, count, chunk), chunk, thread)
+                    write(task, chunk, thread)
 
         return kernel(update)
-    share = cuda_threads.measuring(work, cuda_kernels.CARD)
+    share, by, results = cuda_threads.reducing(work, cuda.CARD), work.by, work.count
 
-    def measure(blocks, job, count, first_chunk, partials):
-        for chunk in range(first_chunk, first_chunk + blocks):
-            first = second = 0.0
+    def measure(blocks, task_list, listing, count):
+        partials = task_list_at(task_list, 0).partials
+        for block in range(blocks):
+            task, chunk = chunk_of(task_list, listing, count, block)
+            first = (task_at(task, 0).first_chunk + chunk) * results
             for thread in range(THREADS):
-                norms = share(row_of(job, count, chunk), chunk, thread)
-                first, second = math.hypot(first, norms[0]), math.hypot(second, norms[1])
-            store(partials, 2 * chunk, first)
-            store(partials, 2 * chunk + 1, second)
+                totals, shrink = share((task, chunk, thread))
+                for number in range(results):
+                    earlier = load(partials, first + number, np.float64) if thread else 0.0
+                    partial = finished(by, totals[number], shrink)
+                    store(partials, first + number, combined(by, earlier, partial))
 
     return kernel(measure)
 
@@ -57,8 +63,8 @@ def _real_sizes(monkeypatch):
                 return kernel(blocks, *arguments)
             return launch(kernel, blocks, threads, *arguments)
 
-        monkeypatch.setattr(cuda_kernels, "GEOMETRY", cuda_kernels.GEOMETRY._replace(chunk=CHUNK))
-        monkeypatch.setattr(cuda_kernels, "pass_kernel", compiled_pass)
+        monkeypatch.setattr(cuda, "GEOMETRY", cuda.GEOMETRY._replace(chunk=CHUNK))
+        monkeypatch.setattr(cuda, "kernel_of", compiled_pass)
         monkeypatch.setattr(cuda_launch, "launch", either)
 
 
@@ -118,10 +124,9 @@ def test_every_lane_draws_the_noise_of_its_own_index(dtype):
 @pytest.mark.parametrize("width", [1, 12, 1001, CHUNK + 4])
 def test_lazy_rows_may_straddle_chunks(width, monkeypatch):
     if devices.simulated():  # its kernel for summing rows has a test of its own
-        from oarlock._engine import cpu_routes
 
         def coalesce(rows, values):
-            return tuple(map(put, cpu_routes.coalesce(fetch(rows), fetch(values), height)))
+            return tuple(map(put, cpu_rows.coalesce(fetch(rows), fetch(values), height)))
 
         monkeypatch.setattr(cuda_rows, "coalesce", coalesce)
     height = 6 * CHUNK // width + 3

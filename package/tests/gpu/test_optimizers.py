@@ -153,7 +153,7 @@ def test_a_checkpoint_from_any_home_resumes_in_any_other(saver, loader):
 @each_home
 def test_the_state_lives_where_it_was_asked_to(offload):
     pair = Pair(Adam, ol.bfloat16, [(3,)], offload=offload).train([0])
-    arrays = pair.gpu._stepper.members[0].state.arrays
+    arrays = pair.gpu._stepper.records[0].state.arrays
     assert arrays.keys() == {"moment1", "moment2", "master"}
     assert set(map(devices.place_of, arrays.values())) == {
         "cpu" if offload else devices.resolve("gpu")
@@ -162,18 +162,18 @@ def test_the_state_lives_where_it_was_asked_to(offload):
 
 @pytest.mark.parametrize("cls", [AdamW, Lamb, Muon])
 def test_offload_takes_tensors_through_windows_smaller_than_they_are(cls, monkeypatch):
-    from oarlock._engine import offload
+    from oarlock._engine import offload_windows
 
-    monkeypatch.setattr(offload, "WINDOW", 1024)
-    monkeypatch.setattr(offload, "PIECE", 50)
+    monkeypatch.setattr(offload_windows, "WINDOW", 1024)
+    monkeypatch.setattr(offload_windows, "PIECE", 50)
     shapes = [(1001,), (3,), (2, 150), (77,), (5, 7, 9)]
     Pair(cls, ol.bfloat16, shapes, offload=True).train().assert_agree()
 
 
 def test_offload_takes_lazy_rows_that_straddle_windows(monkeypatch):
-    from oarlock._engine import offload
+    from oarlock._engine import offload_windows
 
-    monkeypatch.setattr(offload, "WINDOW", 256)
+    monkeypatch.setattr(offload_windows, "WINDOW", 256)
     pair = Pair(Adam, shapes=[(7, 23)], lazy_mode=True, offload=True)
     pair.step([sparse(0, width=23)]).step([sparse(2, width=23)]).assert_agree()
 

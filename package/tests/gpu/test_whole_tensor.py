@@ -70,10 +70,14 @@ def test_lbfgs_continues_a_cpu_run(dtype, error):
 def test_muon_takes_like_matrices_together(limit, offload, monkeypatch):
     from oarlock._engine import cuda
 
-    monkeypatch.setattr(cuda, "BATCH_BYTES", limit)
+    monkeypatch.setattr(cuda.CudaExecutor, "batch_bytes", limit)
+    stacks, iterate = [], NewtonSchulz.__call__
+    monkeypatch.setattr(
+        NewtonSchulz, "__call__", lambda *given: stacks.append(len(given[1])) or iterate(*given)
+    )
     shapes = [(3, 4), (4, 3), (3, 4), (5,), (3, 2, 2), (3, 4), (4, 3), (3, 4)]
     pair = Pair(ol.optimizer.Muon, ol.float64, shapes, offload=offload).train([0])
-    assert max(map(len, pair.gpu._stepper._plan._batches)) == (4 if limit > 200 else 2)
+    assert max(stacks) == (4 if limit > 200 else 2)
     gradients = normal(shapes, 1, ol.float64)
     gradients[2] = None
     pair.step(gradients).assert_agree()

@@ -110,8 +110,6 @@ FAULTS = [
     ({"coefficients": lambda rate, step: (random.random(),)}, "draws random numbers"),
     ({"rule": lambda p, g, s, c: (p - compiled_positive(g), s)}, "may not raise or assert"),
     ({"rule": lambda p, g, s, c: (p - recursive(g), s)}, "may not call itself"),
-    ({"direction": staticmethod(lambda p, g, s, c: g)}, "may define direction only if"),
-    ({"coefficients": lambda rate, step, param_norm, direction_norm: (rate,)}, "direction"),
     ({"coefficients": lambda rate, step, regularizer=1.0: (rate,)}, "setting 'regularizer'"),
     ({"coefficients": lambda rate, step, offload=1.0: (rate,)}, "setting 'offload'"),
     ({"slots": ("mean",)}, "tuple of Slot"),

@@ -9,8 +9,8 @@ import pytest
 import oarlock as ol
 from oarlock._runtime import signals
 from oarlock.optimizer import LBFGS, Adam, Muon, lr
+from oarlock.optimizer._machinery.stepper import Stepper
 from oarlock.optimizer._newton_schulz import NewtonSchulz
-from oarlock.optimizer._stepper import Stepper
 from tests import failing
 from tests.optimizer.common import assert_identical, normal, train
 from tests.processes import python
@@ -65,7 +65,7 @@ def test_ctrl_c_inside_set_state_dict_leaves_the_new_state(monkeypatch):
 
     optimizer, state = build(1), build(3).state_dict()
     # By then the scheduler has been loaded, and the moments have not.
-    failing.at_call(monkeypatch, Stepper, "forget_plan", 1, signal.SIGINT)
+    failing.at_call(monkeypatch, Stepper, "set_states", 1, signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         optimizer.set_state_dict(state)
     assert_identical(optimizer.state_dict(), state)

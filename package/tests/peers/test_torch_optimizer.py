@@ -10,7 +10,7 @@ import torch
 from torch.optim import lr_scheduler
 
 import oarlock as ol
-from oarlock import _engine as engine
+from oarlock._engine import executor
 from oarlock.interop import TorchOptimizer
 
 TOLERANCE = {"rtol": 1e-13, "atol": 1e-13}
@@ -70,16 +70,16 @@ SCHEDULERS = {
 
 @pytest.mark.parametrize("name", ["AdamW", "Momentum"])
 @pytest.mark.parametrize("schedule", SCHEDULERS.values(), ids=SCHEDULERS)
-def test_torchs_schedulers_drive_it_with_one_plan(name, schedule):
+def test_torchs_schedulers_drive_it_with_one_binding_for_each_parameter(name, schedule):
     results = []
-    with mock.patch.object(engine, "make_plan", wraps=engine.make_plan) as make_plan:
+    with mock.patch.object(executor, "Binding", wraps=executor.Binding) as bind:
         for build in ours, theirs:
             model = mlp()
             optimizer = build(model, name)
             assert isinstance(optimizer, torch.optim.Optimizer)
             results.append(train(model, optimizer, 20, schedule(optimizer)))
     torch.testing.assert_close(*results, **TOLERANCE)
-    assert make_plan.call_count == 1
+    assert bind.call_count == len(list(model.parameters()))
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Adam"])

@@ -1,6 +1,5 @@
 """The optimizers' kernels, compiled and assembled for real GPUs with no driver."""
 
-import dataclasses
 import inspect
 import re
 from dataclasses import replace
@@ -11,11 +10,13 @@ import numpy as np
 import pytest
 
 import oarlock as ol
-from oarlock import _engine as engine
-from oarlock._engine import cuda_kernels, element
+from oarlock._engine import cuda_scalars, passes
+from oarlock._engine.schedule import VALUES, pass_number
 from oarlock._kernels import cuda_rows
+from oarlock._kernels.passes import cuda
 from oarlock._runtime import cuda_launch, devices
-from tests.optimizer.common import each_dtype, each_optimizer
+from tests.optimizer.common import OPTIMIZERS, each_dtype, each_optimizer
+from tests.optimizer.staged import STAGED
 
 CAPABILITIES = [(8, 0), (9, 0)]
 
@@ -67,10 +68,11 @@ def compiled(kernel):
         yield Compiled(ptx, int(re.search(r"Used (\d+) registers", log)[1]), sum(map(int, spills)))
 
 
-def variant_of(cls, dtype, grad=None, **options):
-    optimizer = cls(0.01, parameters=[np.zeros((2, 2), dtype)], **options)
-    plan = engine.make_plan(optimizer._stepper.entries(optimizer._entry))
-    return plan.variant(0, np.dtype(grad or dtype))
+def variant_of(cls, dtype, grad=None, sparse=False, **options):
+    weight, gradient = np.zeros((2, 2), dtype), np.ones((2, 2), grad or dtype)
+    optimizer = cls(0.01, parameters=[weight], **options)
+    optimizer.apply_gradients([(weight, ol.SparseRows([0, 1], gradient) if sparse else gradient)])
+    return optimizer._stepper._executor._bindings[0].variant
 
 
 def vector_bytes(ptx, operation):
@@ -81,8 +83,8 @@ def vector_bytes(ptx, operation):
 def assert_streams_in_vectors(kernel, work):
     """Check that a kernel moves every stream of a pass in 128 bits, with all else in registers."""
     read, written = (
-        [kind.itemsize for kind in kinds or () if kind is not None]
-        for kinds in (work.reads, work.writes)
+        [stream.dtype.itemsize for stream in streams if stream.dtype is not None]
+        for streams in (work.reads, getattr(work, "writes", ()))
     )
     lanes = 16 // min(read + written)
     for code in compiled(kernel):
@@ -98,23 +100,19 @@ def assert_streams_in_vectors(kernel, work):
 
 
 def assert_good_pass(work):
-    assert_streams_in_vectors(cuda_kernels.pass_kernel(work), work)
+    assert_streams_in_vectors(cuda.kernel_of(work), work)
 
 
 @each_optimizer
 @each_dtype
 def test_every_rule_streams_vectors_in_its_own_precision(cls, dtype):
     variant = variant_of(cls, dtype)
-    assert_good_pass(element.update_pass(variant))
-    if variant.rule.reduces:
-        work = element.direction_pass(variant)
-        # A direction that is transformed need not depend on the weights, which are then not read.
-        reads = work.reads if variant.rule.reduces else (work.reads[0], *work.reads[3:])
-        assert_streams_in_vectors(cuda_kernels.pass_kernel(work), replace(work, reads=reads))
-    elif variant.rule.direction:  # Muon's ignores the weights, so their loads are compiled away
-        work = element.direction_pass(variant)
-        used = dataclasses.replace(work, reads=(work.reads[0], None, None, *work.reads[3:]))
-        assert_streams_in_vectors(cuda_kernels.pass_kernel(work), used)
+    assert_good_pass(passes.update_pass(variant))
+    if variant.rule.stages:
+        work = passes.passes_of(variant, cuda.COLUMNS)[pass_number(0, VALUES)]
+        # Muon's direction ignores the weights, so their loads are compiled away.
+        reads = work.reads if cls is ol.optimizer.Lamb else (work.reads[0], *work.reads[3:])
+        assert_streams_in_vectors(cuda.kernel_of(work), replace(work, reads=reads))
 
 
 @each_optimizer
@@ -123,29 +121,40 @@ def test_so_does_every_rule_with_stochastic_rounding_and_clipping_by_value(cls, 
     options = {"multi_precision": False, "grad_clip": ol.nn.ClipGradByValue(1.0)}
     if "use_lowprecision_moment" in inspect.signature(cls).parameters:
         options["use_lowprecision_moment"] = True
-    assert_good_pass(element.update_pass(variant_of(cls, dtype, **options)))
+    assert_good_pass(passes.update_pass(variant_of(cls, dtype, **options)))
 
 
 @pytest.mark.parametrize(
     ("dtype", "grad"), [("float32", "bfloat16"), ("bfloat16", "float32"), ("float64", "float32")]
 )
 def test_so_does_amsgrad_with_a_gradient_of_another_type(dtype, grad):
-    assert_good_pass(element.update_pass(variant_of(ol.optimizer.AdamW, dtype, grad, amsgrad=True)))
+    assert_good_pass(passes.update_pass(variant_of(ol.optimizer.AdamW, dtype, grad, amsgrad=True)))
 
 
 @each_dtype
 def test_norms_are_read_in_vectors(dtype):
-    assert_streams_in_vectors(cuda_kernels.norm_kernel(dtype), element.norm_pass(dtype))
+    assert_good_pass(passes.norm_pass(dtype, False))
 
 
-@each_optimizer
+def test_a_lazy_update_streams_vectors_too():
+    variant = variant_of(ol.optimizer.Adam, ol.float32, sparse=True, lazy_mode=True)
+    assert variant.listed_grad
+    assert_good_pass(passes.update_pass(variant))
+
+
+@pytest.mark.parametrize("cls", OPTIMIZERS + STAGED, ids=lambda cls: cls.__name__)
 def test_the_coefficients_compile_for_the_steps_that_the_gpu_decides(cls):
-    rule = variant_of(cls, ol.float32).rule
-    kernels = [cuda_kernels.clip_kernel] + [cuda_kernels.adapt_kernel] * rule.reduces
-    for kernel in kernels:
-        for code in compiled(kernel(rule)):
+    for code in compiled(cuda_scalars.kernel_of(variant_of(cls, ol.float32).rule)):
+        assert code.spilled == 0
+        assert "bar.sync" in code.ptx or "barrier.sync" in code.ptx
+
+
+@pytest.mark.parametrize("cls", STAGED, ids=lambda cls: cls.__name__)
+def test_every_pass_of_a_users_stages_compiles_with_no_spill_and_no_atomic(cls):
+    for work in passes.passes_of(variant_of(cls, ol.bfloat16), cuda.COLUMNS).values():
+        for code in compiled(cuda.kernel_of(work)):
             assert code.spilled == 0
-            assert "bar.sync" in code.ptx or "barrier.sync" in code.ptx
+            assert not re.search(r"\b(atom|red)\.", code.ptx)
 
 
 @pytest.mark.parametrize("real", [ol.float32, ol.float64], ids=str)

@@ -3,19 +3,23 @@
 import reprlib
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from oarlock import _checks
-from oarlock import _engine as engine
+from oarlock._dtypes import Array
+from oarlock._engine.record import Limits as ClipLimits
+from oarlock._engine.record import Options, Record
 from oarlock._runtime import devices, signals
-from oarlock.optimizer import _identity
 from oarlock.optimizer._base import Decay, Optimizer, Rate
-from oarlock.optimizer._declarations import non_negative
-from oarlock.optimizer._groups import Member
+from oarlock.optimizer._base.backward import Pairs
 from oarlock.optimizer._lbfgs import checkpoint
 from oarlock.optimizer._lbfgs.descent import Descent, Limits, NotFinite
 from oarlock.optimizer._lbfgs.objective import Objective, Space
-from oarlock.optimizer._sgd import SGD
+from oarlock.optimizer._machinery import identity
+from oarlock.optimizer._machinery.checks import non_negative
+from oarlock.optimizer._machinery.parameters import check_one_place
+from oarlock.tensor._tensor import Settings
+from oarlock.tensor._types import TensorLike
 
 
 class LBFGS(Optimizer):
@@ -32,7 +36,7 @@ class LBFGS(Optimizer):
 
     The tolerances on the gradient and the loss shrink with a loss whose curvature is below 1, so
     its scale does not decide where a step ends. If the estimate stops leading downhill, it is
-    forgotten.
+    forgotten, as it is when parameters or their rows are added or removed.
 
     Parameters
     ----------
@@ -80,7 +84,7 @@ class LBFGS(Optimizer):
     (24.2, array([1., 1.]))
     """
 
-    rule = staticmethod(SGD.rule)  # never run: the engine only checks and describes the parameters
+    _state_kind = "LBFGS"
 
     def __init__(
         self,
@@ -91,7 +95,7 @@ class LBFGS(Optimizer):
         tolerance_change: float = 1e-9,
         history_size: int = 100,
         line_search_fn: str | None = None,
-        parameters: Iterable[Any] | None = None,
+        parameters: Iterable[object] | None = None,
         weight_decay: Decay = None,
         *,
         grad_clip: None = None,
@@ -115,26 +119,33 @@ class LBFGS(Optimizer):
         self._descent = Descent(limits)
         super().__init__(learning_rate, parameters, weight_decay, grad_clip=grad_clip, name=name)
 
-    def _entry(self, member: Member, array: Any, options: dict[str, Any]) -> engine.Entry:
-        entry = super()._entry(member, array, options)
-        if entry.limits != engine.Limits():
-            raise ValueError("LBFGS takes no grad_clip; use line_search_fn='strong_wolfe' instead")
-        if entry.lazy or entry.low_precision or not entry.multi_precision:
-            raise ValueError("LBFGS has no lazy_mode, multi_precision or use_lowprecision_moment")
-        if entry.rate_factor != 1:
-            raise ValueError(
-                f"LBFGS moves all parameters at one rate, but {entry.name} has the learning_rate "
-                f"multiplier {entry.rate_factor:g}; remove it"
-            )
-        return entry
+    def _take(self, parameters: object) -> None:
+        with self._stepper.lock:
+            super()._take(parameters)
+            self._descent = Descent(self._descent.limits)  # its history lacks the new weights
 
-    def _update(self, gradients: list[Any] | None = None, unscale: float | None = None) -> Any:
+    def _describe(
+        self, record: Record, parameter: object, array: Array, own: Settings
+    ) -> tuple[Options, None]:
+        options = self._declared.options(record.arguments, own)
+        if options.limits != ClipLimits():
+            raise ValueError("LBFGS takes no grad_clip; use line_search_fn='strong_wolfe' instead")
+        if options.lazy or options.low_precision or not options.multi_precision:
+            raise ValueError("LBFGS has no lazy_mode, multi_precision or use_lowprecision_moment")
+        if options.rate_factor != 1:
+            raise ValueError(
+                f"LBFGS moves all parameters at one rate, but {record.key} has the learning_rate "
+                f"multiplier {options.rate_factor:g}; remove it"
+            )
+        return options, None
+
+    def _update(self, pairs: Pairs | None = None, unscale: float | None = None) -> NoReturn:
         raise TypeError("LBFGS evaluates the loss many times in a step; call its step(closure)")
 
     def _space(self) -> Space:
-        entries = self._stepper.entries(self._entry)
-        engine.check_entries(entries)
-        return Space(entries)
+        self._stepper.refresh(self._describe)
+        check_one_place(self._stepper.records)
+        return Space(self._stepper.records)
 
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
         """Run L-BFGS iterations until a tolerance or a limit is reached.
@@ -174,31 +185,42 @@ class LBFGS(Optimizer):
             raise TypeError(f"closure must be a function, not {reprlib.repr(closure)}")
         with self._stepper.lock:
             space, rate = self._space(), self.get_lr()
-            objective = Objective(space, self._stepper.holder, closure)
+            objective = Objective(space, self._stepper.adapter, closure)
             try:
                 with devices.using(space.place):
                     if self._descent.history:
                         self._descent.history.relocate(space.place, space.real)
                     self._descent.run(objective, rate)
             except NotFinite:
-                self._stepper.skipped += 1
+                self._stepper.count_skip()
                 message = "the loss or a gradient was not finite, so LBFGS kept the last good point"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         return objective.first_result
 
-    def state_dict(self) -> dict[str, Any]:
-        with self._stepper.lock:
-            plain = super().state_dict()
-            history, master = self._descent.history, self._descent.master
-            if history is None:
-                return plain
-            return plain | checkpoint.snapshot(self._space(), history, master)
+    def state_of(self, parameter: object) -> NoReturn:
+        raise TypeError("LBFGS keeps one history for all its parameters; read it with state_dict()")
 
-    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+    def replace_parameter(
+        self, old: object, new: object, *, rows: TensorLike | None = None
+    ) -> None:
+        with self._stepper.lock, signals.deferred():
+            super().replace_parameter(old, new, rows=rows)
+            if rows is not None:  # the curvature that it has seen is that of other weights
+                self._descent = Descent(self._descent.limits)
+
+    def state_dict(self, *, copy: bool = True) -> dict[str, Any]:
+        with self._stepper.lock:
+            plain = super().state_dict(copy=copy)
+            history, master = self._descent.history, self._descent.master
+            if history is None or master is None:
+                return plain
+            return plain | checkpoint.snapshot(self._space(), history, master, copy=copy)
+
+    def set_state_dict(self, state_dict: Mapping[str, object]) -> None:
         history = master = None
         with self._stepper.lock, signals.deferred():
             if isinstance(state_dict, Mapping) and "history" in state_dict:
-                _identity.check_kind(state_dict.get("kind"), type(self))
+                identity.check_kind(state_dict.get("kind"), type(self))
                 state_dict = dict(state_dict)
                 state, shared = state_dict.get("state"), state_dict.pop("history")
                 history, master = checkpoint.restored(

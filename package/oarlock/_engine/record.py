@@ -1,0 +1,198 @@
+"""The one record of a parameter: its array, its options, its settings and its state."""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from oarlock._dtypes import COMPUTE, Array, DType, bfloat16, float32, float64
+from oarlock._engine.declarations import BROADCAST, REDUCED_AXES, SINGLE, Reduction, Transform
+from oarlock._engine.rule import Rule
+from oarlock._engine.state import SlotArray, State
+from oarlock._runtime import devices, layout
+
+Item = TypeVar("Item")
+#: Keyword arguments of an optimizer by name, each of the type that its check returns.
+Arguments = dict[str, Any]
+
+
+class Outdated(Exception):
+    """Some parameters' arrays are not the ones in their records. Nothing was written."""
+
+    def __init__(self, indices: list[int]) -> None:
+        self.indices = indices
+
+
+class Limits(NamedTuple):
+    """How a gradient is clipped. If ``joint``, its norm is that of all such gradients together."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    norm: float = math.inf
+    joint: bool = False
+
+
+@dataclasses.dataclass
+class Options:
+    """What the engine does around any rule."""
+
+    rate_factor: float = 1.0
+    #: A factor on the gradient, after clipping and before the penalties.
+    gain: float = 1.0
+    l1: float = 0.0
+    l2: float = 0.0
+    limits: Limits = dataclasses.field(default_factory=Limits)
+    multi_precision: bool = True
+    low_precision: bool = False
+    lazy: bool = False
+    offload: bool = False
+
+    @property
+    def is_penalized(self) -> bool:
+        """Whether the gradient is clipped by value, or gets an L1 or L2 penalty."""
+        return bool(self.l1 or self.l2 or self.limits.high < math.inf)
+
+
+class ActiveSlot(NamedTuple):
+    """A slot that a parameter stores, with the values of any settings that it names."""
+
+    name: str
+    per: str
+    initial: float
+    from_weights: bool
+    fallback: str | None
+    low_precision: bool
+    history: int | None
+
+
+@dataclasses.dataclass
+class Update:
+    """A rule, and what one parameter gives it."""
+
+    rule: Rule
+    #: The arguments of its coefficients and of its transforms.
+    settings: dict[str, Hashable]
+    slots: tuple[ActiveSlot, ...]
+
+
+@dataclasses.dataclass(eq=False)
+class Record:
+    """All that an optimizer knows of one parameter."""
+
+    #: The object that the user gave.
+    parameter: object
+    #: What callbacks are told.
+    name: str | None
+    #: What state dicts and errors call it.
+    key: str
+    #: The checked keyword arguments of its group: one object for the whole group.
+    group: Arguments
+    #: The same, after the optimizer's callbacks. `options` and `update` are worked out from them.
+    arguments: Arguments
+    #: The slots per optimizer: one object for all its parameters.
+    common: State
+    state: State = dataclasses.field(default_factory=State)
+    array: Array = dataclasses.field(init=False)
+    #: That of the array when the rest was worked out.
+    signature: layout.Signature = dataclasses.field(init=False)
+    options: Options = dataclasses.field(default_factory=Options)
+    #: None for an optimizer that takes its steps without the engine.
+    update: Update | None = None
+    #: Whether another optimizer updates the same 16-bit weights.
+    shared: bool = False
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        # The rest is worked out again, from the copy of the parameter.
+        given = self.parameter, self.name, self.key, self.group, self.arguments
+        return Record, (*given, self.common, self.state)
+
+    @property
+    def real(self) -> DType:
+        """The type of the arithmetic."""
+        return COMPUTE[self.array.dtype]
+
+    @property
+    def has_master(self) -> bool:
+        """Whether a float32 copy of the weights is kept."""
+        return self.update is not None and self.options.multi_precision and self.array.itemsize == 2
+
+    @property
+    def slots(self) -> tuple[ActiveSlot, ...]:
+        """The slots that are stored."""
+        return self.update.slots if self.update else ()
+
+    @property
+    def state_place(self) -> str:
+        """Where the state is kept."""
+        return "cpu" if self.options.offload else devices.place_of(self.array)
+
+    @property
+    def order(self) -> layout.Order:
+        """The order in which the elements are numbered, and the state is stored."""
+        # Memory order is fastest, but noise, axes and sparse rows go by logical position.
+        rounded = self.array.itemsize == 2 and not self.has_master
+        noisy = rounded or any(self.slot_type(slot) == bfloat16 for slot in self.slots)
+        stages = self.update.rule.stages if self.update else ()
+        along_axes = any(isinstance(s, Reduction) and s.per in BROADCAST for s in stages)
+        if noisy or along_axes or self.options.lazy:
+            return layout.logical_order(self.array)
+        return layout.memory_order(self.array)
+
+    def slot_type(self, slot: ActiveSlot) -> DType:
+        """Return the type in which a slot is stored."""
+        if slot.per in SINGLE:
+            return float64
+        narrow = self.options.low_precision and slot.low_precision and slot.per == "element"
+        return bfloat16 if narrow and self.real == float32 else self.real
+
+    def result_type(self, stage: Transform) -> DType:
+        """Return the type in which the result of a transform is held."""
+        assert self.update is not None
+        chosen = self.update.settings.get(stage.dtype or "")
+        narrower = isinstance(chosen, np.dtype) and chosen.itemsize < self.real.itemsize
+        return chosen if narrower else self.real  # type: ignore[return-value]
+
+    def slot_arrays(self, *, common: bool = False) -> Iterator[SlotArray]:
+        """Describe the arrays of its `state`, or else of the `common` one."""
+        shape, order = self.array.shape, self.order
+        for slot in self.slots:
+            if (slot.per == "optimizer") != common:
+                continue
+            own_shape = shape_per(slot.per, shape)
+            own_order = order if slot.per == "element" else tuple(range(len(own_shape)))
+            if slot.history is not None:
+                own_shape = (slot.history, *own_shape)
+                own_order = (0, *(axis + 1 for axis in own_order))
+            initial = self.array if slot.from_weights else slot.initial
+            dtype = self.slot_type(slot)
+            yield SlotArray(slot.name, own_shape, dtype, own_order, initial, slot.fallback)
+        if self.has_master and not common:
+            yield SlotArray("master", shape, float32, order, self.array, None)
+
+    def fit_state(self) -> None:
+        """Make the arrays of state that are missing, and bring all to where a step needs them."""
+        if self.state.shape not in (None, self.array.shape) and self.slots:
+            raise ValueError(
+                f"parameter {self.key} now has shape {list(self.array.shape)}, which its state "
+                f"of shape {list(self.state.shape or ())} does not fit; call replace_parameter, "
+                "or make a new optimizer"
+            )
+        self.state.fit(self.slot_arrays(), self.state_place)
+        self.state.shape = self.array.shape
+        if any(slot.per == "optimizer" for slot in self.slots):
+            self.common.fit(self.slot_arrays(common=True), self.state_place, keep_others=True)
+
+
+def shape_per(per: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the shape of an array with one value for each element, row and so on."""
+    if per in SINGLE:
+        return ()
+    reduced = REDUCED_AXES.get(per, ())
+    return tuple(1 if axis in reduced else size for axis, size in enumerate(shape, -len(shape)))
+
+
+def picked(items: list[Item], chosen: list[int] | None) -> list[Item]:
+    """Return the items of the chosen parameters, where None chooses all."""
+    return items if chosen is None else [items[index] for index in chosen]

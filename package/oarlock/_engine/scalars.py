@@ -1,0 +1,226 @@
+"""The entries of a schedule that handle a few numbers for each parameter, on any device.
+
+The functions that combine take ``across(team, by, partial)``, which joins the partial results of
+the threads that call them together. On the CPU there is one.
+"""
+
+# ruff: noqa: RUF005 (Numba joins tuples with +, and cannot unpack them into a new one)
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from oarlock._dtypes import float64
+from oarlock._engine.declarations import SINGLE
+from oarlock._engine.descriptor import ADDRESSES, FIRST_SLOT, FRONT, Descriptor, Job, layout_of
+from oarlock._engine.rule import Rule
+from oarlock._engine.schedule import COMMIT, EVERY_RULE, Entry
+from oarlock._kernels.passes.access import tuple_reader, write_tuple
+from oarlock._kernels.passes.combining import combined, nothing
+from oarlock._kernels.passes.description import MAX, MEAN, NORM, SUM, Team
+from oarlock._runtime import memory, structs
+from oarlock._runtime.compiler import foreign, scalar
+from oarlock._runtime.memory import load, store
+from oarlock._runtime.structs import WORD
+
+descriptor_at: Callable[[int, int], Descriptor] = memory.records(structs.dtype_of(Descriptor))
+job_at: Callable[[int, int], Job] = memory.records(structs.dtype_of(Job))
+entry_at: Callable[[int, int], Entry] = memory.records(structs.dtype_of(Entry))
+
+Across = Callable[[Team, int, float], float]
+
+
+@scalar
+def member(job: Job, entry: Entry, position: int) -> int:
+    """Return the address of one of a job's descriptors, or 0 if an entry is not for it."""
+    address = load(job.tasks, position, np.int64)
+    applies = entry.rule == EVERY_RULE or descriptor_at(address, 0).rule == entry.rule
+    return address if applies else 0
+
+
+@scalar
+def report(address: int) -> None:
+    """Tell the host that a result was not finite. Many threads may do so at once."""
+    store(descriptor_at(address, 0).report, 0, np.int64(1))
+
+
+@scalar
+def hold(address: int) -> None:
+    """Leave a whole parameter and its state out of this step."""
+    descriptor_at(address, 0).held = 1
+    report(address)
+
+
+@functools.cache
+def folder(across: Across) -> Callable[[int, Job, Entry, Team], None]:
+    """Return ``fold(descriptor, job, entry, team)``."""
+
+    @scalar
+    def fold(address: int, job: Job, entry: Entry, team: Team) -> None:
+        thread, threads, _ = team
+        descriptor = descriptor_at(address, 0)
+        for number in range(entry.count):
+            result = nothing(entry.by)
+            for chunk in range(descriptor.first_chunk + thread, descriptor.end_chunk, threads):
+                partial = load(job.partials, chunk * entry.count + number, np.float64)
+                result = combined(entry.by, result, partial)
+            result = across(team, entry.by, result)
+            if not descriptor.length:
+                result = 0.0
+            elif entry.by == MEAN:
+                result /= descriptor.length
+            if thread == 0:
+                store(address, entry.results + number, np.float64(result))
+
+    return fold
+
+
+@functools.cache
+def totaller(across: Across) -> Callable[[Job, Entry, Team], None]:
+    """Return ``total(job, entry, team)``."""
+
+    @scalar
+    def total(job: Job, entry: Entry, team: Team) -> None:
+        thread, threads, _ = team
+        for word in range(entry.results, entry.results + entry.count):
+            result, length = nothing(entry.by), 0.0
+            for position in range(thread, job.count, threads):
+                address = member(job, entry, position)
+                if address and descriptor_at(address, 0).length:
+                    result = combined(entry.by, result, load(address, word, np.float64))
+                    length += descriptor_at(address, 0).length
+            result = across(team, entry.by, result)
+            length = across(team, SUM, length)
+            if not length:
+                result = 0.0
+            elif entry.by == MEAN:
+                result /= length
+            for position in range(thread, job.count, threads):
+                address = member(job, entry, position)
+                if address:
+                    store(address, word, np.float64(result))
+
+    return total
+
+
+@functools.cache
+def guard_of(across: Across) -> Callable[[Job, Team], None]:
+    """Return ``guard(job, team)``."""
+
+    @scalar
+    def guard(job: Job, team: Team) -> None:
+        thread, threads, _ = team
+        joint = largest = 0.0
+        for position in range(thread, job.count, threads):
+            descriptor = descriptor_at(load(job.tasks, position, np.int64), 0)
+            largest = combined(MAX, largest, descriptor.grad_norm)
+            if descriptor.joint:
+                joint = combined(NORM, joint, descriptor.grad_norm)
+        joint = across(team, NORM, joint)
+        largest = across(team, MAX, largest)
+        if thread == 0:
+            job.joint_norm = joint
+            if not largest < math.inf:
+                job.cancelled = 1
+                if job.skips:
+                    store(job.skips, 0, load(job.skips, 0, np.int64) + 1)
+
+    return guard
+
+
+@scalar
+def _begin(address: int, job: Job) -> None:
+    """Find the number of the step, its array of a history, and the factor on the gradient."""
+    descriptor = descriptor_at(address, 0)
+    taken = np.int64(load(descriptor.counter, 0, np.float64))
+    if descriptor.laps:
+        lap = descriptor.ring + taken % descriptor.laps * descriptor.lap_bytes
+        store(address, ADDRESSES + FIRST_SLOT, np.int64(lap))
+    descriptor.step = taken + 1  # type: ignore[assignment]
+    descriptor.held = 0
+    norm = job.joint_norm if descriptor.joint else descriptor.grad_norm
+    clipped = norm * job.unscale > descriptor.clip_norm
+    descriptor.scale = descriptor.gain * (descriptor.clip_norm / norm if clipped else job.unscale)
+
+
+@scalar
+def _leads(address: int, job: Job, entry: Entry) -> bool:
+    """Say whether a descriptor is the first that an entry is for."""
+    position = 0
+    while not member(job, entry, position):
+        position += 1
+    return member(job, entry, position) == address
+
+
+def _single_slots(rule: Rule) -> tuple[Callable[..., None], Callable[..., None]]:
+    """Return the functions that fetch the slots that are one number, and that commit new values."""
+    layout, slots = layout_of(rule), rule.slots_per(*SINGLE)
+    count, first_name = len(slots), slots[0].name
+    first_address, first_word = (
+        ADDRESSES + layout.slots[first_name],
+        layout.single_slots[first_name],
+    )
+    new_words = tuple(layout.wide + FRONT + rule.coefficient_names.index(s.name) for s in slots)
+    finite = tuple(int(slot.finite) for slot in slots)
+    common = tuple(int(slot.per == "optimizer") for slot in slots)
+
+    @scalar
+    def fetch(address: int) -> None:
+        for number in range(count):
+            slot = load(address, first_address + number, np.int64)
+            value = load(slot, 0, np.float64) if slot else 0.0
+            store(address, first_word + number, np.float64(value))
+
+    @scalar
+    def commit(address: int, job: Job, entry: Entry) -> None:
+        for number in range(count):
+            if finite[number] and not abs(load(address, new_words[number], np.float64)) < math.inf:
+                hold(address)
+        if descriptor_at(address, 0).held:
+            return
+        for number in range(count):
+            slot = load(address, first_address + number, np.int64)
+            if slot and (not common[number] or _leads(address, job, entry)):
+                store(slot, 0, load(address, new_words[number], np.float64))
+
+    return fetch, commit
+
+
+@functools.cache
+def coefficients_of(rule: Rule) -> Callable[[int, Job, Entry], None]:
+    """Return the function that executes `COEFFICIENTS` or `COMMIT` for one descriptor."""
+    layout, coefficients = layout_of(rule), foreign(rule.coefficients)
+    words = layout.settings | layout.single_results | layout.single_slots
+    read_arguments = tuple_reader(float64, tuple(words[name] for name in rule.arguments))
+    first_result = min(layout.single_results.values(), default=0)
+    end_result = first_result + len(layout.single_results)
+    wide, narrow = layout.wide * WORD, layout.narrow * WORD
+    fetch_slots, commit_slots = _single_slots(rule) if layout.single_slots else (None, None)
+
+    @scalar
+    def write_constants(address: int, job: Job, entry: Entry) -> None:
+        descriptor = descriptor_at(address, 0)
+        if entry.begins:
+            _begin(address, job)
+            if fetch_slots is not None:
+                fetch_slots(address)
+        for word in range(first_result, end_result):
+            if entry.begins:
+                store(address, word, np.float64(0))
+            elif not abs(load(address, word, np.float64)) < math.inf:
+                hold(address)
+        given = job.rate * descriptor.rate_factor, np.float64(descriptor.step)
+        own = coefficients(*(given + read_arguments(address)))[:]
+        low, high = descriptor.low * descriptor.gain, descriptor.high * descriptor.gain
+        constants = (descriptor.scale, low, high, descriptor.l1, descriptor.l2, 1.0) + own
+        write_tuple(address + wide, constants, np.float64)
+        write_tuple(address + narrow, constants, np.float32)
+        if entry.operation == COMMIT:
+            if commit_slots is not None:
+                commit_slots(address, job, entry)
+            if not descriptor.held:
+                store(descriptor.counter, 0, np.float64(descriptor.step))
+
+    return write_constants

@@ -1,0 +1,135 @@
+"""A pass as a CUDA kernel.
+
+Its arguments are the address of a `TaskList`, and the address and length of a listing.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from oarlock._kernels.passes import cuda_threads
+from oarlock._kernels.passes.combining import combined, finished
+from oarlock._kernels.passes.cuda_threads import Geometry, chunk_of
+from oarlock._kernels.passes.description import Constants, Each, Map, Pass, Reduce, Task, Team
+from oarlock._kernels.passes.tiles import task_at, task_list_at
+from oarlock._runtime import devices
+from oarlock._runtime.compiler import scalar
+from oarlock._runtime.memory import store
+
+cuda: Any = None  # `cuda_launch` fills it in
+
+CARD = Geometry(threads=256, chunk=8192)
+GEOMETRY = Geometry(threads=2, chunk=32) if devices.simulated() else CARD
+THREADS = GEOMETRY.threads
+#: The neighbouring columns that one thread reduces together.
+COLUMNS = 1
+
+Kernel = Callable[[int, int, int], None]
+
+
+@scalar
+def _block() -> int:
+    return np.int64(cuda.blockIdx.x)  # type: ignore[return-value]
+
+
+@scalar
+def _thread() -> int:
+    return np.int64(cuda.threadIdx.x)  # type: ignore[return-value]
+
+
+@scalar
+def across_block(team: Team, by: int, partial: float) -> float:
+    """Combine a partial result from every thread of the block, in a fixed order."""
+    thread, _, partials = team
+    half = THREADS // 2
+    cuda.syncthreads()  # all have read the result of any earlier call
+    partials[thread] = partial
+    cuda.syncthreads()
+    while half:
+        if thread < half:
+            partials[thread] = combined(by, partials[thread], partials[thread + half])
+        cuda.syncthreads()
+        half >>= 1
+    result: float = partials[0]
+    return result
+
+
+@scalar
+def barrier() -> None:
+    """Wait for every thread of the block, and then see what each has written."""
+    cuda.syncthreads()
+
+
+def block_kernel(body: Callable[[int, int, int, int, Team], None]) -> Kernel:
+    """Return a kernel that calls a function with its arguments, its block and its `Team`.
+
+    The function may call `across_block` and `barrier`, which only this module's kernels can.
+    """
+
+    def run_block(first: int, second: int, third: int) -> None:
+        team = _thread(), THREADS, cuda.shared.array(THREADS, np.float64)
+        body(first, second, third, _block(), team)
+
+    return run_block
+
+
+def _mapping(work: Map[Constants]) -> Kernel:
+    run = cuda_threads.mapping(work, GEOMETRY)
+
+    def map_chunk(task_list: int, listing: int, count: int) -> None:
+        if not task_list_at(task_list, 0).cancelled:
+            task, chunk = chunk_of(task_list, listing, count, _block())
+            run(task, chunk, _thread())
+
+    return map_chunk
+
+
+def _reducing(work: Reduce[Constants]) -> Kernel:
+    run, by, results = cuda_threads.reducing(work, GEOMETRY), work.by, work.count
+
+    def reduce_chunk(task_list: int, listing: int, count: int) -> None:
+        tasks = task_list_at(task_list, 0)
+        if tasks.cancelled:
+            return
+        task, chunk = chunk_of(task_list, listing, count, _block())
+        totals, shrink = run((task, chunk, _thread()))
+        team = _thread(), THREADS, cuda.shared.array(THREADS, np.float64)
+        position = (task_at(task, 0).first_chunk + chunk) * results
+        for total in totals:
+            partial = across_block(team, by, finished(by, total, shrink))
+            if cuda.threadIdx.x == 0:
+                store(tasks.partials, position, np.float64(partial))
+            position += 1
+
+    return reduce_chunk
+
+
+def _itemwise(work: Each) -> Kernel:
+    body, addresses, items = work.body, work.addresses, work.items
+
+    def run_items(task_list: int, listing: int, count: int) -> None:
+        if task_list_at(task_list, 0).cancelled:
+            return
+        task, chunk = chunk_of(task_list, listing, count, _block())
+        item, where = chunk * THREADS + cuda.threadIdx.x, addresses(task)
+        if item < items(task_at(task, 0)) and not task_at(task, 0).held:
+            body(task, where[0], where[1], item)
+
+    return run_items
+
+
+@functools.cache
+def kernel_of(work: Pass[Constants]) -> Kernel:
+    """Return the kernel of a pass, for `cuda_launch` to compile."""
+    if isinstance(work, Each):
+        return _itemwise(work)
+    return _mapping(work) if isinstance(work, Map) else _reducing(work)
+
+
+def block_count(work: Pass[Constants], task: Task) -> int:
+    """Return how many blocks a task takes."""
+    if isinstance(work, Each):
+        return -(-int(work.items(task)) // THREADS)
+    return -(-task.length // GEOMETRY.chunk)

@@ -1,0 +1,126 @@
+"""What a pass is, and what it is told about the arrays that it runs over."""
+
+import ctypes
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from oarlock._dtypes import DType
+from oarlock._runtime.structs import struct
+
+#: One number from each stream, as float32 or float64 whatever the type that it is stored in.
+Values = tuple[float, ...]
+Addresses = tuple[int, ...]
+Constants = TypeVar("Constants")
+
+#: Where one element is, in each of the ways of `INDEXING`.
+Indices = tuple[int, int, int, int, int]
+#: What an array may have one value for. A row runs along the last axis, a column along the one
+#: before it, and a matrix along both. "listed" is an element of the listed slices alone.
+INDEXING = ("element", "listed", "row", "column", "matrix")
+ELEMENT, LISTED, ROW, COLUMN, MATRIX = range(len(INDEXING))
+
+#: The ways to combine many numbers into one.
+COMBINATIONS = ("sum", "mean", "norm", "max")
+SUM, MEAN, NORM, MAX = range(len(COMBINATIONS))
+
+#: A thread's number, how many work together, and on a GPU an array that they share.
+Team = tuple[int, int, Any]
+
+
+@struct
+class Task(ctypes.Structure):
+    """One set of arrays for a pass to run over. Its owner may add fields."""
+
+    #: How many elements there are to visit.
+    length: int
+    #: The sizes of the last two axes.
+    height: int
+    width: int
+    #: The address of the sorted indices along the first axis, if only some slices are visited.
+    listed: int
+    #: The elements in each such slice.
+    slice_length: int
+    #: While this is set, passes that write leave the task alone.
+    held: int
+    #: Its chunks, among those of all the tasks that run together. Each has its partial results.
+    first_chunk: int
+    end_chunk: int
+
+
+@struct
+class TaskList(ctypes.Structure):
+    """The tasks that run together. Its owner may add fields."""
+
+    #: The address of their addresses, and how many there are.
+    tasks: int
+    count: int
+    #: Once this is set, the kernels that are queued on a GPU do nothing.
+    cancelled: int
+    #: The address of room for the float64 results of each chunk.
+    partials: int
+
+
+class Stream(NamedTuple):
+    """One array, as a pass reads or writes it."""
+
+    #: Which of the task's addresses is the array's.
+    position: int
+    #: How it is stored. With None nothing is: it reads as zero, and a write is dropped.
+    dtype: DType | None
+    indexing: int = ELEMENT
+
+
+@dataclasses.dataclass(frozen=True)
+class _Elementwise(Generic[Constants]):
+    reads: tuple[Stream, ...]
+    #: The type of the arithmetic.
+    real: DType
+    #: From the address of a task, those of its arrays.
+    addresses: Callable[[int], Addresses]
+    #: From the address of a task, whatever is the same for all its elements.
+    constants: Callable[[int], Constants]
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether its tasks list the slices to visit."""
+        return any(stream.indexing == LISTED for stream in self.reads)
+
+    @property
+    def is_broadcast(self) -> bool:
+        """Whether some stream has one value for many elements."""
+        return any(stream.indexing > LISTED for stream in self.reads)
+
+
+@dataclasses.dataclass(frozen=True)
+class Map(_Elementwise[Constants]):
+    """A pass that stores a result for each element."""
+
+    writes: tuple[Stream, ...]
+    #: (values, constants, index) -> (whether the element is rejected, the values to store)
+    element: Callable[[Values, Constants, int], tuple[bool, Values]]
+    #: Called with the address of a task that has a rejected element.
+    on_rejected: Callable[[int], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduce(_Elementwise[Constants]):
+    """A pass that combines ``count`` numbers from each element into as many partials a chunk."""
+
+    element: Callable[[Values, Constants, int], Values]
+    by: int
+    count: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Each:
+    """A pass over numbered items, each of which one thread handles alone."""
+
+    #: (task, first array, second array, item)
+    body: Callable[[int, int, int, int], None]
+    addresses: Callable[[int], Addresses]
+    #: How many items a task has. It runs in Python too.
+    items: Callable[[Task], int]
+
+
+Pass = Map[Constants] | Reduce[Constants] | Each

@@ -1,0 +1,1 @@
+"""What all optimizers share: reading their arguments, keeping their records, and checkpoints."""

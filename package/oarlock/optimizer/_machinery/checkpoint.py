@@ -1,0 +1,154 @@
+"""The state of each parameter as plain arrays and numbers, and back."""
+
+import reprlib
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from oarlock import _checks
+from oarlock._dtypes import COMPUTE, FLOAT_NAMES, Array, float64
+from oarlock._engine.declarations import Transform
+from oarlock._engine.record import Record
+from oarlock._engine.state import SlotArray, State
+from oarlock._runtime import devices
+from oarlock.optimizer._machinery import identity, imports
+from oarlock.optimizer._machinery.checks import step_count
+from oarlock.optimizer._machinery.parameters import Describer
+from oarlock.optimizer._machinery.stepper import Stepper
+from oarlock.optimizer.lr import LRScheduler
+from oarlock.tensor._convert import as_array
+
+_SAME = "build the same optimizer, with the same options, as the one that saved it"
+
+
+def _saved(arrays: Mapping[str, Array], copy: bool) -> dict[str, Array]:
+    if not copy:
+        return dict(arrays)
+    return {name: np.array(devices.move(each, "cpu"), order="C") for name, each in arrays.items()}
+
+
+def snapshot(stepper: Stepper, *, copy: bool) -> dict[str, object]:
+    """Return the state of each parameter and of the optimizer: live, or copied to host memory."""
+    stepper.synchronize()
+    states = {}
+    for index, record in enumerate(stepper.records):
+        state = record.state
+        # A step that was refused or skipped may have made arrays, which hold nothing yet.
+        arrays = state.arrays if state.step or state.opened else {}
+        states[record.key] = {"step": state.step, **_saved(arrays, copy)}
+        if arrays and not copy:
+            stepper.open_state(index)
+    started = any(record.state.step or record.state.opened for record in stepper.records)
+    common = stepper.common.arrays if started else {}
+    return {"state": states} | ({"common": _saved(common, copy)} if common else {})
+
+
+def check_keys(
+    label: str, given: object, required: set[str], optional: set[str], cure: str
+) -> None:
+    """Refuse anything but a mapping with these keys."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{label} must be a dict, not {reprlib.repr(given)}")
+    missing, unknown = required - given.keys(), given.keys() - required - optional
+    faults = [
+        f"{fault} {reprlib.repr(sorted(keys, key=str))}"
+        for fault, keys in (("lacks", missing), ("has the unexpected", unknown))
+        if keys
+    ]
+    if faults:
+        raise ValueError(f"{label} {' and '.join(faults)}; {cure}")
+
+
+def _loaded(label: str, saved: Mapping[str, object], slots: list[SlotArray]) -> dict[str, Array]:
+    """Return a new array on the host for each slot that was saved."""
+    arrays = {}
+    for slot in slots:
+        if slot.name in saved:
+            name = f"{slot.name} in {label}"
+            array = as_array(name, saved[slot.name], float64)
+            if array.dtype not in COMPUTE:
+                raise TypeError(f"{name} must be {FLOAT_NAMES}, not {array.dtype}")
+            if array.shape != slot.shape:
+                raise ValueError(
+                    f"{name} must have shape {list(slot.shape)}, not {list(array.shape)}"
+                )
+            arrays[slot.name] = slot.filled(array, "cpu")
+    return arrays
+
+
+def _restored(record: Record, saved: Any) -> State:
+    """Return a new state for a record, with the values of a snapshot."""
+    label, slots = f"the state of parameter {record.key}", list(record.slot_arrays())
+    known = {"step", "master", *(slot.name for slot in slots)}
+    check_keys(label, saved, {"step"}, known, _SAME)
+    step = step_count(f"the step in {label}", saved["step"], 0)
+    if not step and len(saved) == 1:
+        return State()
+    needed = {slot.name for slot in slots if slot.fallback not in saved} - {"master"}
+    check_keys(label, saved, needed, known, _SAME)
+    arrays = _loaded(label, saved, slots)
+    state = State(np.array(float(step)), arrays, record.array.shape, opened=not step)
+    state.fit(slots, "cpu")
+    return state
+
+
+def _restored_common(records: list[Record], saved: Any, started: bool) -> dict[str, Array]:
+    slots = {slot.name: slot for record in records for slot in record.slot_arrays(common=True)}
+    label = "state_dict['common']"
+    check_keys(label, saved, set(slots) if started else set(), set(slots), _SAME)
+    return _loaded(label, saved, list(slots.values()))
+
+
+def _migrated(record: Record, saved: Any) -> object:
+    """Convert the state of a kernel that Muon gave to AdamW before states recorded their kind."""
+    stages = record.update.rule.stages if record.update else ()
+    transformed = any(isinstance(stage, Transform) for stage in stages)
+    if not (transformed and record.array.ndim > 2 and "moment2" in saved):
+        return saved
+    warnings.warn(
+        f"the saved run updated parameter {record.key} by AdamW, and Muon now orthogonalizes it "
+        "from the same first moment; to go on as before, set orthogonalize=False in its group",
+        stacklevel=4,
+    )
+    return {name.replace("moment1", "moment"): saved[name] for name in saved if name != "moment2"}
+
+
+def restore(
+    state_dict: Any, cls: type, stepper: Stepper, describe: Describer, rate: float | LRScheduler
+) -> float | LRScheduler:
+    """Load a whole state dict, or none of it, and return the rate or scheduler to go on with."""
+    scheduled, records = isinstance(rate, LRScheduler), stepper.records
+    state_dict = imports.translated(state_dict, cls, records, scheduled=scheduled)
+    pace = "LR_Scheduler" if scheduled else "learning_rate"
+    cure = (
+        "it must come from state_dict(), of an optimizer that has a scheduler only if this one "
+        "has; to keep this one's rate, delete 'learning_rate' or 'LR_Scheduler' from it"
+    )
+    if isinstance(state_dict, Mapping):
+        identity.check_kind(state_dict.get("kind"), cls)
+    optional = {pace, "skipped_steps", "kind", "settings", "common"}
+    check_keys("state_dict", state_dict, {"state"}, optional, cure)
+    skipped = _checks.integer("skipped_steps", state_dict.get("skipped_steps", 0), at_least=0)
+    with stepper.lock:
+        stepper.refresh(describe)
+        saved = state_dict["state"]
+        cure = "give the optimizer the same parameters, named in the same way"
+        check_keys("state_dict['state']", saved, set(stepper.keys), set(), cure)
+        if "kind" not in state_dict:
+            saved = {record.key: _migrated(record, saved[record.key]) for record in records}
+        states = [_restored(record, saved[record.key]) for record in records]
+        started = any(state.step for state in states)
+        common = _restored_common(records, state_dict.get("common", {}), started)
+        # A warning that is an error must come before any change.
+        identity.warn_of_changes(state_dict.get("settings", []), records)
+        stepper.synchronize()
+        if pace in state_dict and isinstance(rate, LRScheduler):
+            rate.set_state_dict(state_dict[pace])
+        elif pace in state_dict:
+            rate = _checks.real(pace, state_dict[pace], at_least=0)
+        stepper.set_states(dict(enumerate(states)))
+        stepper.common.arrays = common
+        stepper.skipped = skipped
+    return rate

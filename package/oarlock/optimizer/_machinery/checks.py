@@ -1,0 +1,98 @@
+"""The checks of optimizers' arguments. Each returns the clean value, or names the argument."""
+
+import reprlib
+from collections.abc import Callable, Hashable, Sized
+from typing import TypeVar
+
+from oarlock import _checks
+from oarlock._engine.record import Limits
+from oarlock.nn.clip import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
+from oarlock.regularizer import L2Decay, Regularizer
+
+Check = Callable[[str, object], object]
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def non_negative(name: str, value: object) -> float:
+    """Check a rate, a decay or an epsilon."""
+    return _checks.real(name, value, at_least=0)
+
+
+def decay_rate(name: str, value: object) -> float:
+    """Check the weight that a moving average gives to its past."""
+    return _checks.real(name, value, at_least=0, below=1)
+
+
+def share(name: str, value: object) -> float:
+    """Check a momentum."""
+    return _checks.real(name, value, at_least=0, at_most=1)
+
+
+def numbers(name: str, value: object, count: int) -> tuple[float, ...]:
+    """Check a pair or a longer tuple."""
+    if isinstance(value, str) or not isinstance(value, Sized) or len(value) != count:
+        raise TypeError(f"{name} must be a tuple of {count} numbers, not {reprlib.repr(value)}")
+    return tuple(_checks.real(f"each of {name}", item) for item in value)  # type: ignore[attr-defined]
+
+
+def step_count(name: str, value: object, least: int) -> int:
+    """Check a number of steps, which the kernels must be able to count on from in float64."""
+    if type(value) is not int or value < least:
+        value = _checks.integer(name, value, at_least=least)
+    if value >= 2**52:
+        raise ValueError(f"{name} must be below 2**52, not {value}")
+    return value
+
+
+def callback(name: str, value: Function | None) -> Function | None:
+    """Check an optional function."""
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be a function or None, not {reprlib.repr(value)}")
+    return value
+
+
+def number(name: str, value: object) -> float:
+    """Check a setting that may be any number, or a flag."""
+    return value if isinstance(value, bool) else _checks.real(name, value)
+
+
+def hashable(name: str, value: object) -> Hashable:
+    """Check a setting of a transform, by which parameters are sorted into batches."""
+    try:
+        hash(value)
+    except TypeError:
+        raise TypeError(
+            f"{name} must be hashable, as a tuple is, not {reprlib.repr(value)}"
+        ) from None
+    return value
+
+
+def penalty(name: str, value: object) -> Regularizer | None:
+    """Check a weight decay that is added to the gradient."""
+    if value is None or isinstance(value, Regularizer):
+        return value
+    return L2Decay(non_negative(name, value))
+
+
+def decoupled(name: str, value: object) -> float:
+    """Check a weight decay that the rule applies itself."""
+    if isinstance(value, Regularizer):
+        raise TypeError(
+            f"this optimizer's {name} is decoupled from the gradient, so it must be a number, not "
+            f"{value!r}; to add a penalty instead, set the parameter's own regularizer"
+        )
+    return 0.0 if value is None else non_negative(name, value)
+
+
+def clip(name: str, value: object) -> Limits:
+    """Check a way of clipping."""
+    if value is None:
+        return Limits()
+    if isinstance(value, ClipGradByValue):
+        return Limits(value.min, value.max)
+    if isinstance(value, ClipGradByNorm | ClipGradByGlobalNorm):
+        return Limits(norm=value.clip_norm, joint=isinstance(value, ClipGradByGlobalNorm))
+    raise TypeError(
+        f"{name} must be a ClipGradByValue, ClipGradByNorm or ClipGradByGlobalNorm from "
+        f"oarlock.nn, or None, not {reprlib.repr(value)}"
+    )
