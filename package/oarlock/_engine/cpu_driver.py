@@ -24,6 +24,7 @@ from oarlock._engine.schedule import (
 )
 from oarlock._kernels.passes.cpu import CHUNK
 from oarlock._kernels.passes.description import Team
+from oarlock._kernels.passes.tiles import quotient
 from oarlock._kernels.search import count_up_to
 from oarlock._runtime.compiler import Native, blaming, kernel, native, scalar
 from oarlock._runtime.memory import call, load, store
@@ -39,12 +40,13 @@ _ENTRY_BYTES = ctypes.sizeof(Entry)
 
 
 @scalar
-def _extent(descriptor: Descriptor, entry: Entry) -> tuple[int, int]:
-    """Return how many elements or items a pass visits, and how many of them make a chunk."""
+def _chunking(descriptor: Descriptor, entry: Entry) -> tuple[int, int, int]:
+    """Return the elements or items that a pass visits, how many make a chunk, and the chunks."""
     if entry.operation != EACH:
-        return descriptor.length, CHUNK
+        return descriptor.length, CHUNK, quotient(descriptor.length + CHUNK - 1, CHUNK)
     items = load(descriptor.items, entry.number, np.int64)
-    return items, max(1, items * CHUNK // max(1, descriptor.length))
+    size = max(1, quotient(items * CHUNK, max(1, descriptor.length)))
+    return items, size, quotient(items + size - 1, size)
 
 
 def _run_chunks(job_address: int, number: int) -> None:
@@ -60,7 +62,7 @@ def _run_chunks(job_address: int, number: int) -> None:
         if descriptor.end_chunk <= chunk:
             position += 1
             continue
-        length, size = _extent(descriptor, entry)
+        length, size, _ = _chunking(descriptor, entry)
         start = (chunk - descriptor.first_chunk) * size
         stop = min(start + size, length)
         function = load(descriptor.kernels, entry.number, np.int64)
@@ -83,8 +85,8 @@ def _run_pass(job_address: int, entry_address: int) -> None:
         descriptor = descriptor_at(load(job.tasks, position, np.int64), 0)
         descriptor.first_chunk = chunks
         if member(job, entry, position) and load(descriptor.kernels, entry.number, np.int64):
-            length, size = _extent(descriptor, entry)
-            chunks += (length + size - 1) // size
+            _, _, own = _chunking(descriptor, entry)
+            chunks += own
             elements += descriptor.length
         descriptor.end_chunk = chunks
         store(job.end_chunks, position, np.int64(chunks))
@@ -133,10 +135,12 @@ def _coefficients(rule: Rule) -> Native:
 
     def for_each(job_address: int, entry_address: int) -> None:
         job, entry = job_at(job_address, 0), entry_at(entry_address, 0)
+        previous = 0
         for position in range(job.count):
             address = member(job, entry, position)
             if address:
-                write_constants(address, job, entry)
+                write_constants(address, job, entry, previous)
+                previous = address
 
     with blaming("the optimizer's coefficients"):
         return native(for_each)

@@ -46,6 +46,6 @@ def kernel_of(rule: Rule) -> Callable[[int, int, int], None]:
             for position in range(first, end, threads):
                 address = member(job, entry, position)
                 if address:
-                    write_constants(address, job, entry)
+                    write_constants(address, job, entry, 0)
 
     return block_kernel(run)

@@ -146,6 +146,16 @@ def _begin(address: int, job: Job) -> None:
 
 
 @scalar
+def _has_same_inputs(address: int, other: int, first_word: int, end_word: int) -> bool:
+    """Say whether two descriptors of one rule, whose arguments are in these words, agree."""
+    descriptor, model = descriptor_at(address, 0), descriptor_at(other, 0)
+    same = descriptor.step == model.step and descriptor.rate_factor == model.rate_factor
+    for word in range(first_word, end_word):
+        same &= load(address, word, np.int64) == load(other, word, np.int64)
+    return same
+
+
+@scalar
 def _leads(address: int, job: Job, entry: Entry) -> bool:
     """Say whether a descriptor is the first that an entry is for."""
     position = 0
@@ -189,18 +199,26 @@ def _single_slots(rule: Rule) -> tuple[Callable[..., None], Callable[..., None]]
 
 
 @functools.cache
-def coefficients_of(rule: Rule) -> Callable[[int, Job, Entry], None]:
-    """Return the function that executes `COEFFICIENTS` or `COMMIT` for one descriptor."""
+def coefficients_of(rule: Rule) -> Callable[[int, Job, Entry, int], None]:
+    """Return the function that executes `COEFFICIENTS` or `COMMIT` for one descriptor.
+
+    Its last argument is one that it has just done, whose coefficients may serve again, or 0.
+    """
     layout, coefficients = layout_of(rule), foreign(rule.coefficients)
     words = layout.settings | layout.single_results | layout.single_slots
     read_arguments = tuple_reader(float64, tuple(words[name] for name in rule.arguments))
     first_result = min(layout.single_results.values(), default=0)
     end_result = first_result + len(layout.single_results)
     wide, narrow = layout.wide * WORD, layout.narrow * WORD
+    own_wide, read_own = (
+        wide + FRONT * WORD,
+        tuple_reader(float64, tuple(range(rule.coefficient_count))),
+    )
+    first_number, wide_word = ADDRESSES + layout.address_count, layout.wide
     fetch_slots, commit_slots = _single_slots(rule) if layout.single_slots else (None, None)
 
     @scalar
-    def write_constants(address: int, job: Job, entry: Entry) -> None:
+    def write_constants(address: int, job: Job, entry: Entry, previous: int) -> None:
         descriptor = descriptor_at(address, 0)
         if entry.begins:
             _begin(address, job)
@@ -211,12 +229,16 @@ def coefficients_of(rule: Rule) -> Callable[[int, Job, Entry], None]:
                 store(address, word, np.float64(0))
             elif not abs(load(address, word, np.float64)) < math.inf:
                 hold(address)
-        given = job.rate * descriptor.rate_factor, np.float64(descriptor.step)
-        own = coefficients(*(given + read_arguments(address)))[:]
+        if previous and _has_same_inputs(address, previous, first_number, wide_word):
+            write_tuple(address + own_wide, read_own(previous + own_wide), np.float64)
+        else:
+            given = job.rate * descriptor.rate_factor, np.float64(descriptor.step)
+            own = coefficients(*(given + read_arguments(address)))[:]
+            write_tuple(address + own_wide, own, np.float64)
         low, high = descriptor.low * descriptor.gain, descriptor.high * descriptor.gain
-        constants = (descriptor.scale, low, high, descriptor.l1, descriptor.l2, 1.0) + own
-        write_tuple(address + wide, constants, np.float64)
-        write_tuple(address + narrow, constants, np.float32)
+        front = descriptor.scale, min(low, high), max(low, high), descriptor.l1, descriptor.l2, 1.0
+        write_tuple(address + wide, front, np.float64)
+        write_tuple(address + narrow, front + read_own(address + own_wide), np.float32)
         if entry.operation == COMMIT:
             if commit_slots is not None:
                 commit_slots(address, job, entry)

@@ -37,13 +37,16 @@ _LINE = 64
 Chunk = Callable[[int, int, int, int, int, int], None]
 
 
-def _prefetcher(work: Map[Constants]) -> Callable[[int, Addresses, int], None]:
+def _prefetcher(work: Map[Constants]) -> Callable[[int, Addresses, int], None] | None:
     """Return a function that asks for a coming slice, since the processor cannot guess it."""
     scattered = tuple(
         (stream.position, stream.dtype.itemsize)
         for stream in work.reads
         if stream.dtype is not None and stream.indexing == ELEMENT
     )
+
+    if not scattered:
+        return None
 
     @scalar
     def look_ahead(address: int, where: Addresses, position: int) -> None:
@@ -65,8 +68,8 @@ def _mapping(work: Map[Constants]) -> Chunk:
     addresses, constants_of = work.addresses, work.constants
     element, on_rejected = work.element, work.on_rejected
     locate = tiles.locator(work.is_listed, work.is_broadcast)
-    scatters = any(each.indexing == ELEMENT and each.dtype is not None for each in work.reads)
-    look_ahead = _prefetcher(work) if work.is_listed and scatters else None
+    tiled = work.is_listed or work.is_broadcast
+    look_ahead = _prefetcher(work) if work.is_listed else None
 
     def map_chunk(task: int, first: int, second: int, start: int, stop: int, partials: int) -> None:
         if task_at(task, 0).held:
@@ -75,9 +78,10 @@ def _mapping(work: Map[Constants]) -> Chunk:
         any_rejected = False
         while start < stop:
             origin, end = locate(task, start)
+            end = min(end, stop) if tiled else stop
             if look_ahead is not None:
                 look_ahead(task, where, start)
-            for offset in range(min(end, stop) - start):
+            for offset in range(end - start):
                 at = advanced(origin, offset)
                 rejected, values = element(read(where, at), constants, at[ELEMENT])
                 write(where, at, values)
@@ -93,6 +97,7 @@ def _reducing(work: Reduce[Constants]) -> Chunk:
     addresses, constants_of, by, count = work.addresses, work.constants, work.by, work.count
     totals_of = combining.finisher(work, tiles.totaller(work))
     locate = tiles.locator(work.is_listed, work.is_broadcast)
+    tiled = work.is_listed or work.is_broadcast
 
     def reduce_chunk(
         task: int, first: int, second: int, start: int, stop: int, partials: int
@@ -102,7 +107,8 @@ def _reducing(work: Reduce[Constants]) -> Chunk:
             store(partials, number, nothing(by))
         while start < stop:
             origin, end = locate(task, start)
-            totals, shrink = totals_of((where, constants, origin, min(end, stop) - start))
+            end = min(end, stop) if tiled else stop
+            totals, shrink = totals_of((where, constants, origin, end - start))
             for number in range(count):
                 partial = finished(by, totals[number], shrink)
                 store(partials, number, combined(by, load(partials, number, np.float64), partial))
