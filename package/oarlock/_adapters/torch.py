@@ -6,9 +6,13 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
+import numpy as np
+
+from oarlock._adapters import dtensors
 from oarlock._adapters.base import Chosen, Function
 from oarlock._adapters.frameworks import Foreign, FrameworkAdapter, clear_main_grad, main_grad
 from oarlock._dtypes import Array
+from oarlock._engine.record import picked
 from oarlock._runtime import lazy, pool
 from oarlock.tensor import SparseRows
 
@@ -20,8 +24,45 @@ def _call(function: Callable[..., object], *arguments: object) -> object:
     return function(*arguments)
 
 
+def plain(tensor: Foreign) -> Foreign:
+    """Return the real tensor on this rank that stands for a tensor now.
+
+    That is a DTensor's local shard, and a complex tensor's pairs of reals. It shares the tensor's
+    memory, unless that is a conjugate view or has a compressed sparse layout.
+    """
+    if dtensors.is_distributed(tensor):
+        tensor = dtensors.local_part(tensor)
+    if not tensor.is_complex():
+        return tensor
+    torch = sys.modules["torch"]
+    if tensor.layout not in (torch.strided, torch.sparse_coo):
+        tensor = tensor.to_dense()
+    return torch.view_as_real(tensor.detach().resolve_conj().resolve_neg())
+
+
+def _plain_gradient(parameter: Foreign, gradient: Foreign) -> object:
+    """Return what stands for the gradient of a complex or distributed parameter."""
+    if not dtensors.is_distributed(parameter):
+        return gradient if dtensors.is_distributed(gradient) else _plain_if_tensor(gradient)
+    if dtensors.is_distributed(gradient):
+        gradient = dtensors.placed_like(parameter, gradient)
+    local = _plain_if_tensor(gradient)
+    if isinstance(local, SparseRows) or getattr(local, "is_sparse", False):
+        raise ValueError("a DTensor parameter cannot take a sparse gradient; make it dense")
+    return local
+
+
+def _plain_if_tensor(gradient: object) -> object:
+    torch = sys.modules["torch"]
+    if isinstance(gradient, np.ndarray) and np.iscomplexobj(gradient):
+        gradient = torch.from_numpy(gradient.copy())
+    return plain(gradient).resolve_neg() if isinstance(gradient, torch.Tensor) else gradient
+
+
 def unpacked(gradient: Foreign) -> object:
     """Return a sparse gradient as `SparseRows` where it can be, and any other as a dense tensor."""
+    if dtensors.is_distributed(gradient):
+        raise TypeError("a gradient is a DTensor but its parameter is not; pass its full_tensor()")
     if gradient.is_sparse and gradient.sparse_dim() == 1:
         return SparseRows(gradient._indices()[0], gradient._values())
     return gradient.to_dense().resolve_neg()
@@ -38,6 +79,51 @@ class TorchAdapter(FrameworkAdapter):
         self._call_untraced = self._library._disable_dynamo(_call)
         self._sizes: dict[int, int] = {}
         self._elements = 0
+        #: The indices of the parameters that are complex or distributed.
+        self._special: set[int] = set()
+
+    def _member(self, parameter: Foreign) -> tuple[Foreign, bool]:
+        member = super()._member(parameter)
+        if dtensors.is_distributed(parameter):
+            dtensors.check_parameter(parameter)
+        if parameter.is_conj():
+            raise ValueError("a parameter is a conjugate view; pass its resolve_conj()")
+        return member
+
+    def _classify(self, index: int) -> None:
+        tensor = self._tensors[index]
+        self._special.discard(index)
+        if tensor.is_complex() or dtensors.is_distributed(tensor):
+            self._special.add(index)
+
+    def extend(self, parameters: Sequence[object]) -> None:
+        first = len(self._tensors)
+        super().extend(parameters)
+        for index in range(first, len(self._tensors)):
+            self._classify(index)
+
+    def replace(self, index: int, parameter: object) -> None:
+        super().replace(index, parameter)
+        self._classify(index)
+
+    def _special_among(self, chosen: Chosen) -> list[tuple[int, Foreign]]:
+        """Return each special parameter with its position, in an order that all ranks share."""
+        indices = enumerate(range(len(self._tensors)) if chosen is None else chosen)
+        return [(at, self._tensors[index]) for at, index in indices if index in self._special]
+
+    def arrays(self, chosen: Chosen = None) -> list[Array]:
+        tensors = picked(self._tensors, chosen)
+        if self._special:
+            tensors = tensors.copy()
+            for position, parameter in self._special_among(chosen):
+                tensors[position] = plain(parameter)
+        return self._views.of(chosen, tensors)
+
+    def _made_plain(self, chosen: Chosen, gradients: list[object]) -> list[object]:
+        """Replace, in the list, the gradient of each special parameter."""
+        for position, parameter in self._special_among(chosen):
+            gradients[position] = _plain_gradient(parameter, gradients[position])
+        return gradients
 
     def _is_parameter(self, tensor: Foreign) -> bool:
         return isinstance(tensor, self._library.nn.Parameter)
@@ -76,17 +162,19 @@ class TorchAdapter(FrameworkAdapter):
         self._sizes[index] = array.size
 
     def gradients(self) -> list[object]:
-        return [
+        gradients: list[object] = [
             (main_grad(p) if (g := p.grad) is None else g.resolve_neg() if g.is_neg() else g)
             if p.requires_grad or bare
             else None
             for p, bare in self._members
         ]
+        return self._made_plain(None, gradients) if self._special else gradients
 
     def unfrozen(self, chosen: Chosen, gradients: Sequence[object]) -> list[object]:
         kind = self._library.Tensor
         given: list[Foreign] = super().unfrozen(chosen, gradients)
-        return [g.resolve_neg() if type(g) is kind and g.is_neg() else g for g in given]
+        given = [g.resolve_neg() if type(g) is kind and g.is_neg() else g for g in given]
+        return self._made_plain(chosen, given) if self._special else given
 
     def clear(self, set_to_zero: bool) -> None:
         for tensor in self._tensors:
