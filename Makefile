@@ -5,6 +5,8 @@ PORT ?= 8000
 ARGS ?=
 
 PEERS := torch==2.13.0 paddlepaddle==3.3.1 optax==0.2.9
+TRAINERS := accelerate==1.16.0 expecttest lightning==2.6.6 peft==0.22.0 torchdata==0.11.0 \
+	transformers==5.27.1
 CUDA := "cuda-toolkit==13.0.*" "nvidia-nvjitlink==13.0.*"
 # The lower bounds of pyproject.toml.
 OLDEST := numba==0.61.0 numpy==2.0.0 ml_dtypes==0.5.0
@@ -16,7 +18,7 @@ packages.test := -e ".[docs,test]"
 packages.oldest := -e ".[test]" $(OLDEST)
 packages.newest := -e ".[test]"
 packages.browser := -e ".[docs,test]" playwright axe-playwright-python
-packages.peers := -e ".[mpi,test]" $(PEERS) mpich torchdata==0.11.0
+packages.peers := -e ".[mpi,test]" $(PEERS) mpich $(TRAINERS)
 packages.bench := -e . $(PEERS) deepspeed==0.20.4 safetensors scipy
 packages.ptx := -e ".[test]" "numba-cuda[cu13]>=0.30.4,<0.31" $(CUDA)
 packages.gpu := -e ".[cuda,test]" $(filter torch%,$(PEERS))

@@ -83,6 +83,10 @@ class Adapter(abc.ABC):
         """Have an executor take a step, in the way that the framework needs."""
         return executor.step(chosen, arrays, gradients, rate, unscale)
 
+    def ignore_freezing(self) -> None:
+        """Step each present parameter that has a gradient, though it no longer takes one."""
+        raise NotImplementedError
+
     def untraced(self, function: Function) -> Function:
         """Return a function that the framework's compiler leaves alone."""
         return function

@@ -94,6 +94,9 @@ class FrameworkAdapter(Adapter):
         self._members[index] = self._member(parameter)
         self._tensors[index] = parameter
 
+    def ignore_freezing(self) -> None:
+        self._members = [(tensor, True) for tensor in self._tensors]
+
     def arrays(self, chosen: Chosen = None) -> list[Array]:
         return self._views.of(chosen, picked(self._tensors, chosen))
 

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import zlib
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -99,9 +100,12 @@ class Binding:
         descriptor.l1 = options.l1
         descriptor.l2 = options.l2
         descriptor.low, descriptor.high, descriptor.clip_norm, descriptor.joint = options.limits
-        settings = self.update.settings
-        for name, word in self.layout.settings.items():
-            self._reals[word] = settings[name]  # type: ignore[call-overload]
+        self.write_settings({name: self.update.settings[name] for name in self.layout.settings})
+
+    def write_settings(self, settings: Mapping[str, object]) -> None:
+        """Copy some of the numbers that `coefficients` takes."""
+        for name, value in settings.items():
+            self._reals[self.layout.settings[name]] = value  # type: ignore[call-overload]
 
     def _attach_state(self) -> None:
         record, descriptor = self.record, self.descriptor

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import ctypes
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import SupportsInt, cast
 
 import numpy as np
@@ -46,6 +46,8 @@ class Executor(abc.ABC):
         self.team = 0
         #: The indices of the records that have had a result that was not finite.
         self.rejected: set[int] = set()
+        #: Those whose arrays of state it may have made or moved.
+        self.touched: set[int] = set()
         self._records = records
         #: Of all the memory that a step writes and that a user has had.
         self._extents = extents
@@ -94,10 +96,12 @@ class Executor(abc.ABC):
             self._penalized = True  # for all, so that one kernel serves them
             self._distrust_all()
 
-    def retune(self, index: int) -> None:
-        """Let the next step see a record's new rate factor, or the new values of its settings."""
-        if binding := self._bindings[index]:
-            binding.write_numbers()
+    def retune(self, indices: list[int], settings: Mapping[str, float]) -> None:
+        """Let the next step see some records' new rate factors, and these new settings."""
+        for index in indices:
+            if binding := self._bindings[index]:
+                binding.descriptor.rate_factor = binding.record.options.rate_factor
+                binding.write_settings(settings)
 
     def bind_alone(self, gradient: Array) -> Binding:
         """Compile a step on the only record, and return its binding."""
@@ -225,6 +229,7 @@ class Executor(abc.ABC):
         assert record.update is not None
         binding = Binding(record, record.update, self._rules.index(record.update.rule))
         self._bindings[index] = binding
+        self.touched.add(index)
         return binding
 
     def _bound(self, chosen: list[int] | None) -> list[Binding]:

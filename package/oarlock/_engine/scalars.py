@@ -4,8 +4,6 @@ The functions that combine take ``across(team, by, partial)``, which joins the p
 the threads that call them together. On the CPU there is one.
 """
 
-# ruff: noqa: RUF005 (Numba joins tuples with +, and cannot unpack them into a new one)
-
 import functools
 import math
 from collections.abc import Callable

@@ -116,11 +116,13 @@ class AdamW(Adam):
             warnings.warn(
                 "apply_decay_param_fun matched no parameter, so none decays; it was given names "
                 f"such as {names[0]!r}",
-                stacklevel=6,
+                stacklevel=7,
             )
         self._decaying.update(zip((record.key for record in records), answers, strict=True))
 
     def _arguments_for(self, record: Record) -> Arguments:
+        if not (self._decays or self._ratio):
+            return record.arguments
         options = dict(record.arguments)
         if not self._decaying.get(record.key, True):
             options["weight_decay"] = 0.0

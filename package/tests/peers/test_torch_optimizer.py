@@ -118,7 +118,7 @@ def test_a_bad_option_is_refused_before_anything_changes(change):
     optimizer.param_groups[1].update(change)
     with pytest.raises(ValueError, match="must be finite"):
         train(model, optimizer, 1)
-    assert optimizer.optimizer.get_lr() == 0.01
+    assert optimizer.wrapped.get_lr() == 0.01
     torch.testing.assert_close(model.state_dict(), mlp().state_dict(), rtol=0, atol=0)
 
 
@@ -160,8 +160,19 @@ def test_grad_scaler_unscales_and_skips(unscale_first):
             scaler.step(optimizer)
             scaler.update()
         results.append((model.state_dict(), scaler.get_scale()))
-        assert build is theirs or optimizer.optimizer.skipped_steps == 1
     torch.testing.assert_close(*results)
+
+
+def test_a_step_on_float16_weights_unscales_and_counts_its_skips():
+    weight = torch.ones(1, dtype=torch.float16, requires_grad=True)
+    optimizer = TorchOptimizer(ol.optimizer.SGD(2.0**20, [weight]))
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+    for factor in float("inf"), 2.0**-26:  # unscaled in float16, the second would be 0
+        optimizer.zero_grad()
+        scaler.scale(weight.float().sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert (weight.item(), optimizer.skipped_steps) == (1 - 2.0**-6, 1)
 
 
 @pytest.mark.parametrize("schedule", [SCHEDULERS["one cycle"], lambda _: None])
@@ -225,7 +236,7 @@ def test_a_run_continues_from_torchs_state_dict(name, options, as_ours, wrapped)
     if wrapped:
         resumed.load_state_dict(through_a_file(begun.state_dict()))
     else:
-        resumed = resumed.optimizer
+        resumed = resumed.wrapped
         resumed.set_state_dict(begun.state_dict())
     torch.testing.assert_close(train(twin, resumed, 5), train(model, begun, 5), **TOLERANCE)
 
@@ -243,7 +254,6 @@ def test_torchs_state_follows_its_names():
 @pytest.mark.parametrize(
     ("name", "options", "into", "message"),
     [
-        ("AdamW", {"maximize": True}, "AdamW", "maximize"),
         ("AdamW", {}, "Adam", "use AdamW"),
         ("Adam", {"weight_decay": 0.1}, "AdamW", "use Adam$"),
         ("AdamW", {"amsgrad": True}, "AdamW", "moment2_max"),

@@ -177,6 +177,11 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         if parameters is not None:
             self._take(parameters)
 
+    @classmethod
+    def _argument_checks(cls) -> dict[str, Check]:
+        """Return the check of each argument that a parameter group may set."""
+        return Declarations(cls).checks() | cls._setting_checks
+
     def settings_for(self, parameter: Shaped, settings: Arguments) -> Arguments:
         """Return a parameter's settings, given its group's. It is asked anew if either changes."""
         return settings
@@ -190,10 +195,13 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         stepper = self._stepper
         with stepper.lock:
             records = groups.read(parameters, self._defaults, self._checks, self.get_lr(), stepper)
-            self._admit(records)
-            for record in records:
-                record.arguments = self._arguments_for(record)
-            stepper.add(self._describe, records)
+            self._add(stepper, records)
+
+    def _add(self, stepper: Stepper, records: list[Record]) -> None:
+        self._admit(records)
+        for record in records:
+            record.arguments = self._arguments_for(record)
+        stepper.add(self._describe, records)
 
     def _admit(self, records: list[Record]) -> None:
         """Look at new parameters together, before `_arguments_for` is asked about each."""
@@ -218,6 +226,8 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         options = declared.options(record.arguments | settings, own)
         if self._gain_setting:
             options.gain = settings[self._gain_setting]
+        if record.arguments.get("_maximize"):
+            options.gain = -options.gain
         if options.lazy and any(isinstance(stage, Transform) for stage in declared.stages):
             raise ValueError(
                 f"{owner.__name__} updates all of parameter {record.key} at once, so lazy_mode "
@@ -225,30 +235,46 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
             )
         return options, declared.update(settings, own)
 
-    def _change_group(self, indices: list[int], multiplier: float, changes: Arguments) -> None:
-        """Give the group of some records another rate multiplier, and other checked arguments."""
-        stepper, declared = self._stepper, self._declared
-        group = stepper.records[indices[0]].group
-        switches = [name for name in changes if any(name == s.active for s in declared.slots)]
-        # Schedulers change some settings at every step, so those must take no more than a store.
-        only_numbers = not changes or (
-            changes.keys() <= _UNIFORM.intersection(declared.numbers)
-            and all(bool(changes[name]) == bool(group[name]) for name in switches)
-            and not self._overrides("settings_for")
-            and not self._overrides("rule_for")
+    def _start_over(self, records: list[Record]) -> None:
+        """Have these records in place of all the present ones, or refuse them."""
+        old = self._stepper
+        old.synchronize()
+        stepper = Stepper([], old.skipped)
+        stepper.common = old.common
+        if records:
+            self._add(stepper, records)
+        self._stepper = stepper
+
+    def _change_group(
+        self, indices: list[int], multiplier: float | None, changes: Arguments
+    ) -> None:
+        """Give the group of some records other checked arguments, or another rate multiplier."""
+        stepper, group = self._stepper, self._stepper.records[indices[0]].group
+        (old,) = group["rate_factors"]
+        if not changes and multiplier in (None, old):
+            return
+        only_numbers = all(
+            self._is_plain_number(name, group.get(name), value) for name, value in changes.items()
         )
         with stepper.lock:
-            group.update(changes, rate_factors=(multiplier,))
+            group.update(changes, rate_factors=(old if multiplier is None else multiplier,))
+            if only_numbers:  # schedulers change some at every step, so this must be quick
+                stepper.retune(indices, changes)
+                return
             for index in indices:
                 record = stepper.records[index]
-                if only_numbers:
-                    _, *further = record.arguments["rate_factors"]
-                    record.arguments.update(changes, rate_factors=(multiplier, *further))
-                    stepper.retune(index, changes)
-                else:
-                    record.arguments = group
-                    record.arguments = self._arguments_for(record)
-                    stepper.invalidate(index)
+                record.arguments = group
+                record.arguments = self._arguments_for(record)
+                stepper.invalidate(index)
+
+    def _is_plain_number(self, name: str, old: object, new: object) -> bool:
+        """Say whether a change of a setting reaches `coefficients`, and nothing else."""
+        links = [link for slot in self.slots for link in (slot.initial, slot.history)]
+        switches = any(slot.active == name for slot in self.slots) and bool(old) != bool(new)
+        has_callbacks = name not in _UNIFORM and self._overrides("_arguments_for")
+        has_hooks = self._overrides("settings_for") or self._overrides("rule_for")
+        plain = name in self._declared.numbers and name not in links
+        return plain and not (switches or has_callbacks or has_hooks)
 
     def _overrides(self, name: str) -> bool:
         return getattr(type(self), name) is not getattr(Optimizer, name)

@@ -16,13 +16,17 @@ def _entries(docstring: str) -> dict[str, str]:
     return {entry.partition(" ")[0]: entry for entry in entries}
 
 
-def complete(cls: type) -> None:
-    """Describe each argument that the docstring leaves out as the nearest base class does."""
+def complete(cls: type, model: type = object) -> None:
+    """Describe each argument that the docstring leaves out as the nearest base class does.
+
+    Any that none describes is taken from ``model`` and its bases.
+    """
     if not cls.__doc__:
         return
     known = dict(_NO_EFFECT)
-    for base in reversed(cls.__mro__):
-        known |= _entries(inspect.cleandoc(base.__doc__ or ""))
+    for base in reversed(cls.__mro__ + model.__mro__):
+        if base.__module__.startswith("oarlock."):
+            known |= _entries(inspect.cleandoc(base.__doc__ or ""))
     lines = []
     for name, argument in inspect.signature(cls).parameters.items():
         absent = ", optional" if argument.default is None else f", default {argument.default!r}"

@@ -15,14 +15,14 @@ from oarlock._runtime import devices
 from oarlock.optimizer._machinery import identity
 from oarlock.tensor._convert import as_array
 
-_TORCH_SLOTS = {
+TORCH_SLOTS = {
     "exp_avg": "moment1",
     "exp_avg_sq": "moment2",
     "max_exp_avg_sq": "moment2_max",
     "momentum_buffer": "velocity",
 }
 #: The keys of torch's groups, and our options that they stand for.
-TORCH_OPTIONS = {
+TORCH_OPTIONS: dict[str, tuple[str, ...]] = {
     "betas": ("beta1", "beta2"),
     "momentum": ("momentum",),
     "eps": ("epsilon",),
@@ -126,7 +126,9 @@ def torch_state(state_dict: Any, pairs: list[tuple[Record, Any, Any]]) -> dict[s
     state = {}
     for record, key, group in pairs:
         saved = state_dict["state"].get(key, {})
-        slots = {_TORCH_SLOTS.get(name, name): v for name, v in saved.items() if v is not None}
+        own = {slot.name: slot.name for slot in record.slots}
+        names = TORCH_SLOTS | own
+        slots = {names.get(name, name): v for name, v in saved.items() if v is not None}
         if "exp_avg" in saved:
             # torch's Adam and AdamW save the same slots, and differ only in this flag.
             decoupled = type(record.group["weight_decay"]) is float

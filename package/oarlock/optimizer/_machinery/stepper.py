@@ -68,6 +68,9 @@ class Stepper(ParameterList):
         super().__init__(records)
         self.lock: threading.RLock | _Orphaned = threading.RLock()
         self.skipped = skipped
+        #: The indices of the records whose parameter or arrays of state may be other objects,
+        #: until whoever shows those objects clears it.
+        self.touched: set[int] = set()
         self._executor: Executor | None = None
         #: What the claim had as shared when the records were last told.
         self._shared: frozenset[Hashable] = frozenset()
@@ -79,6 +82,7 @@ class Stepper(ParameterList):
 
     def _changed(self, indices: Iterable[int]) -> None:
         for index in indices:
+            self.touched.add(index)
             if self._executor and self._executor.place != self.records[index].signature.place:
                 self.synchronize()
                 self._executor = None
@@ -93,17 +97,22 @@ class Stepper(ParameterList):
             self.records[index].state = state
         self._changed(states)
 
-    def retune(self, index: int, settings: Mapping[str, float]) -> None:
-        """Let the next step see new rate factors, and new settings that only coefficients read."""
-        record, own = self.records[index], self.described_with[index]
-        if own is None or record.update is None:
-            self.invalidate(index)
-            return
-        _, _, own_factor = own
-        record.options.rate_factor = math.prod(record.arguments["rate_factors"]) * own_factor
-        record.update.settings.update(settings)
+    def retune(self, indices: list[int], settings: Mapping[str, float]) -> None:
+        """Let the next step see a group's new rate multiplier, and new numbers for coefficients."""
+        for index in indices:
+            record, own = self.records[index], self.described_with[index]
+            factors = record.group["rate_factors"]
+            if record.arguments is not record.group:
+                factors += record.arguments["rate_factors"][1:]  # those of a callback
+                record.arguments.update(settings, rate_factors=factors)
+            if own is None or record.update is None:
+                self.invalidate(index)
+                continue
+            _, _, own_factor = own
+            record.options.rate_factor = math.prod(factors) * own_factor
+            record.update.settings.update(settings)
         if self._executor:
-            self._executor.retune(index)
+            self._executor.retune(indices, settings)
 
     def count_skip(self) -> None:
         """Count a step that the caller has skipped for a gradient that was not finite."""
@@ -161,6 +170,7 @@ class Stepper(ParameterList):
             self.refresh(describe)
             check_one_place(self.records)
             self._executor = executor_for(self.records, self.extents, _convert)
+            self._executor.touched = self.touched
         shared = self.claim.shared
         for index in shared ^ self._shared:
             assert isinstance(index, int)
