@@ -17,6 +17,7 @@ extensions = [
     "docs._ext.api",
     "docs._ext.benchmarks",
     "docs._ext.docstrings",
+    "docs._ext.engine",
     "docs._ext.formulas",
     "docs._ext.messages",
     "docs._ext.optimizers",
