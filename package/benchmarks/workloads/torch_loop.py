@@ -12,6 +12,12 @@ from benchmarks.workloads._steps import deepspeed_optimizer
 #: The width and number of residual blocks, each of one weight and one bias.
 MODELS = {"300 small tensors": (32, 150), "1M": (512, 4), "25M": (1024, 24)}
 UNFUSED = {"RMSProp": "RMSprop", "Adamax": "Adamax"}
+_FUSED = {"fused": {"fused": True}}
+_UNFUSED = {"plain": {"foreach": False}, "foreach": {"foreach": True}}
+#: The other classes of oarlock.torch that torch has too, and torch's fastest forms of each.
+FRONTS = dict.fromkeys(["SGD", "Adagrad"], _FUSED) | dict.fromkeys(
+    ["Adadelta", "Adafactor", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"], _UNFUSED
+)
 
 
 def ours(name, parameters):
@@ -20,10 +26,10 @@ def ours(name, parameters):
     return getattr(ol.optimizer, name)(1e-4, parameters=parameters)
 
 
-def scheduled(name, parameters):
-    import oarlock as ol
+def front(name, parameters):
+    import oarlock.torch
 
-    return ol.interop.TorchOptimizer(ours(name, parameters))
+    return getattr(oarlock.torch, name)(parameters, lr=1e-4)
 
 
 def theirs(name, parameters, **options):
@@ -54,9 +60,9 @@ def loop(make, name, width, depth, cycle=False):
     return step
 
 
-def setups(make=ours, **peers):
+def setups(make=ours, deepspeed=False, **peers):
     found = {f"torch {label}": partial(theirs, **options) for label, options in peers.items()}
-    if "fused" in peers:
+    if deepspeed:
         found["deepspeed"] = deepspeed_optimizer
     return {label: partial(loop, each) for label, each in {"oarlock": make, **found}.items()}
 
@@ -65,22 +71,40 @@ WORKLOADS = [
     *(
         Workload(
             f"AdamW in a torch loop, {model}",
-            setups(fused={"fused": True}),
+            setups(deepspeed=True, **_FUSED),
             ("AdamW", *sizes),
             target=3 if model == "300 small tensors" else 1,
         )
         for model, sizes in MODELS.items()
     ),
+    *(
+        Workload(
+            f"oarlock.torch.AdamW, {model}",
+            setups(front, deepspeed=True, **_FUSED),
+            ("AdamW", *sizes),
+            target=5 if model == "300 small tensors" else 1,
+        )
+        for model, sizes in MODELS.items()
+    ),
+    *(
+        Workload(
+            f"oarlock.torch.{name}, {model}",
+            setups(front, **peers),
+            (name, *MODELS[model]),
+        )
+        for name, peers in FRONTS.items()
+        for model in ("300 small tensors", "25M")
+    ),
     Workload(
         "AdamW under torch's OneCycleLR, 300 small tensors",
-        setups(scheduled, fused={"fused": True}),
+        setups(front, deepspeed=True, **_FUSED),
         ("AdamW", *MODELS["300 small tensors"], True),
         target=3,
     ),
     *(
         Workload(
             f"{name} in a torch loop, {model}",
-            setups(plain={"foreach": False}, foreach={"foreach": True}),
+            setups(**_UNFUSED),
             (name, *MODELS[model]),
             target=2,
         )

@@ -15,6 +15,7 @@ from numba import types
 
 from oarlock._dtypes import Array, DType, bfloat16, float16, float32, float64
 from oarlock._runtime import devices
+from oarlock._runtime.assumptions import require
 from oarlock._runtime.compiler import kernel, scalar
 from oarlock._runtime.memory import call, load, stack, store
 from oarlock._runtime.objects import index_at, item, point, type_of
@@ -42,6 +43,9 @@ _STALE, _UNREADABLE, _FRESH, _MOVABLE, _FOLLOWING = range(5)
 _DESCRIBE = 5  # a word of DLPackExchangeAPI
 _CUDA = 2
 _DTYPES = {(2, 16): float16, (2, 32): float32, (2, 64): float64, (4, 16): bfloat16}
+
+#: The functions from `_describer` that have been found to work as assumed.
+_checked: set[int] = set()
 
 _int = types.int64
 _set_item = types.ExternalFunction("PyList_SetItem", types.int32(_int, _int, _int))
@@ -178,6 +182,7 @@ class _Positions:
 
     def __init__(self, kind: type) -> None:
         self._describe = _describer(kind)
+        self._library = kind.__module__.partition(".")[0]
         self._records: Array = np.zeros(0, _RECORD)
         self._address = 0
         self._arrays: list[Any] = []
@@ -206,6 +211,15 @@ class _Positions:
 class Views(_Positions):
     """Arrays that keep the memory of their tensors alive."""
 
+    def _check_layout(self, index: int, exported: Array) -> None:
+        """Compare, once for each framework, what its table describes with what it exports."""
+        if self._describe not in _checked and exported.size:
+            record = self._records[index]
+            shape = tuple(record["shape"][: record["rank"]].tolist())
+            holds = (record["data"], shape) == (devices.address(exported), exported.shape)
+            require(holds, "DLPack's exchange table has the layout of dlpack.h", self._library)
+            _checked.add(self._describe)
+
     def of(self, chosen: list[int] | None, tensors: list[Any]) -> list[Array]:
         """Return the array of each tensor, which must be of the framework's type."""
         items = tensors.copy()
@@ -219,6 +233,7 @@ class Views(_Positions):
                 new = old  # an empty tensor gets another address at each export
             items[position] = self._arrays[index] = new
             if self._records["state"][index] == _STALE:
+                self._check_layout(index, new)
                 self._records["state"][index] = _FRESH
         return items
 
