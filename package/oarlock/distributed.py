@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._adapters import adapter_for
+from oarlock._adapters import Adapter, adapter_for
 from oarlock._adapters.gradients import converted_for
 from oarlock._dtypes import COMPUTE, Array
 from oarlock._runtime import devices
@@ -122,7 +122,7 @@ def broadcast_parameters(parameters: Iterable[Any], root: int = 0, *, comm: Any 
         given = [parameter for _, parameter in groups.named(parameters)]
         if not given:
             raise ValueError("parameters is empty; if it was a generator, make it anew")
-        adapter = adapter_for(given)
+        adapter = _adapter_of_whole(given)
         arrays = adapter.arrays()
         if any(isinstance(array, np.ndarray) and not array.flags.writeable for array in arrays):
             raise ValueError("a parameter is read-only; pass a copy")
@@ -140,6 +140,13 @@ def broadcast_parameters(parameters: Iterable[Any], root: int = 0, *, comm: Any 
     for index, array in enumerate(arrays):
         adapter.watch(index, array)
     adapter.written()
+
+
+def _adapter_of_whole(parameters: list[object]) -> Adapter:
+    adapter = adapter_for(parameters)
+    if any(map(adapter.shard_of, range(len(parameters)))):
+        raise ValueError("each rank holds another part of a sharded DTensor; leave it to PyTorch")
+    return adapter
 
 
 def _read(parameters: Any) -> tuple[list[Any], list[Any], bool]:
@@ -240,7 +247,7 @@ def average_gradients(
     with _failing_together(comm):
         weight = _checks.real("weight", weight, at_least=0)
         given, gradients, held = _read(parameters)
-        arrays = adapter_for(given).arrays()
+        arrays = _adapter_of_whole(given).arrays()
         gradients = [
             converted_for(str(index), gradient, array) if gradient is not None and weight else None
             for index, (array, gradient) in enumerate(zip(arrays, gradients, strict=True))

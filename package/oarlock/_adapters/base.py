@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar, SupportsInt, TypeVar
 
 from oarlock._dtypes import Array
+from oarlock._engine.shards import Shard
 from oarlock.tensor._tensor import Settings
 
 if TYPE_CHECKING:
@@ -70,6 +71,10 @@ class Adapter(abc.ABC):
     @abc.abstractmethod
     def written(self, chosen: Chosen = None) -> None:
         """Tell autograd that parameters which are being watched have changed."""
+
+    def shard_of(self, index: int) -> Shard | None:
+        """Return where a parameter's array lies in the whole, if other ranks hold the rest."""
+        return None
 
     def step(
         self,

@@ -13,6 +13,7 @@ from oarlock._adapters.base import Chosen, Function
 from oarlock._adapters.frameworks import Foreign, FrameworkAdapter, clear_main_grad, main_grad
 from oarlock._dtypes import Array
 from oarlock._engine.record import picked
+from oarlock._engine.shards import Shard
 from oarlock._runtime import lazy, pool
 from oarlock.tensor import SparseRows
 
@@ -118,6 +119,10 @@ class TorchAdapter(FrameworkAdapter):
             for position, parameter in self._special_among(chosen):
                 tensors[position] = plain(parameter)
         return self._views.of(chosen, tensors)
+
+    def shard_of(self, index: int) -> Shard | None:
+        tensor = self._tensors[index]
+        return dtensors.shard_of(tensor) if dtensors.is_distributed(tensor) else None
 
     def _made_plain(self, chosen: Chosen, gradients: list[object]) -> list[object]:
         """Replace, in the list, the gradient of each special parameter."""

@@ -65,10 +65,10 @@ class Binding:
         self.update = update
         self.layout = descriptor_layout(update.rule)
         self.order = record.order
-        self._words = np.zeros(self.layout.size, np.int64)
-        self._reals = self._words.view(float64).data
-        self.addresses = self._words[ADDRESSES:].data
-        self.descriptor = descriptor = Descriptor.from_buffer(self._words.data)
+        self.words = np.zeros(self.layout.size, np.int64)
+        self._reals = self.words.view(float64).data
+        self.addresses = self.words[ADDRESSES:].data
+        self.descriptor = descriptor = Descriptor.from_buffer(self.words.data)
         self.address = ctypes.addressof(descriptor)
         #: That of the last gradient.
         self.variant: Variant
@@ -79,12 +79,20 @@ class Binding:
             for stage in update.rule.stages
             if isinstance(stage, Reduction) and stage.per in BROADCAST
         ]
+        #: Those of them whose axis is cut among ranks, by their positions among all the stages.
+        self.joined_stages = _joined_stages(record, update)
+        #: The array of each of their results, by name.
+        self.results: dict[object, Array] = {}
+        self._scratch: Array
 
         descriptor.size = self.layout.size
         descriptor.rule = rule_number
         descriptor.seed = zlib.crc32(record.key.encode(errors="replace"))
         descriptor.report = self.address + Descriptor.rejected.offset  # type: ignore[attr-defined]
         descriptor.length = record.array.size
+        if record.shard:
+            descriptor.elsewhere = math.prod(record.shard.shape) - record.array.size
+            descriptor.first_element = record.shard.first_element
         descriptor.height, descriptor.width = (1, 1, *record.array.shape)[-2:]
         descriptor.slice_length = math.prod(record.array.shape[1:])
         self.write_numbers()
@@ -125,12 +133,19 @@ class Binding:
         record, place = self.record, self.record.state_place
         for stage in self.axis_stages:
             results = devices.empty(shape_per(stage.per, record.array.shape), record.real, place)
-            self.kept[f"result {stage.name}"] = results
+            self.results[stage.name] = results
             self.addresses[self.layout.results[str(stage.name)]] = devices.address(results)
         kinds = [INDEXING.index(stage.per) for stage in self.axis_stages]
         parts = max(int(axes.part_count(self.descriptor, indexing)) for indexing in kinds)
-        scratch = self.kept["scratch"] = devices.empty((parts,), float64, place)
-        self.addresses[self.layout.scratch] = devices.address(scratch)
+        self._scratch = devices.empty((parts,), float64, place)
+        self.addresses[self.layout.scratch] = devices.address(self._scratch)
+
+    def part_totals(self, stage: Reduction) -> Array:
+        """Return what the first pass of a stage has left. Axis 1 runs over a result's parts."""
+        count = int(axes.part_count(self.descriptor, INDEXING.index(stage.per)))
+        parts = count // self.results[stage.name].size
+        together = self.descriptor.width if stage.per == "column" else 1
+        return self._scratch[:count].reshape(-1, parts, together)
 
     def operands(self, gradient: Array | Sparse, *, gathers: bool, lists_param: bool) -> Operands:
         """Return a checked gradient, and the parameter, in a form that a device can read.
@@ -188,6 +203,7 @@ class Binding:
             shared=record.shared and record.has_master,
             listed_grad=is_lazy,
             listed_param=is_lazy and param is not record.array,
+            joined=tuple(self.joined_stages),
         )
 
     def _result_type(self, stage: Reduction | Transform) -> DType:
@@ -198,6 +214,17 @@ class Binding:
         array = self.record.array
         if operands.param is not array:
             array[operands.rows if operands.is_lazy else ...] = operands.param
+
+
+def _joined_stages(record: Record, update: Update) -> dict[int, Reduction]:
+    shard = record.shard
+    if shard is None or not all(shard.shape):
+        return {}
+    return {
+        position: stage
+        for position, stage in enumerate(update.rule.stages)
+        if isinstance(stage, Reduction) and shard.ranks_along(REDUCED_AXES.get(stage.per, ()))
+    }
 
 
 def _coalesced(gradient: Sparse, height: int) -> tuple[Array, Array]:

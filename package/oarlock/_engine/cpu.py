@@ -78,13 +78,13 @@ class CpuExecutor(Executor):
             self._job.queue = self.team or pool.board().address
         if schedule.partials:
             self._reserve_partials(schedule)
-        end = start if schedule.has_transforms else schedule.end
+        end = start if schedule.calls_python else schedule.end
         listed = 0 if chosen is None else id(chosen)
         outcome = cpu_driver.step(job, start, end, listed, id(arrays), id(gradients))
-        if outcome == UNBOUND or schedule.has_transforms:
+        if outcome == UNBOUND or schedule.calls_python:
             operands = self._bind_rest(chosen, arrays, gradients)
             copied = any(each.param is not self._records[i].array for i, each in operands.items())
-            if copied or schedule.has_transforms:
+            if copied or schedule.calls_python:
                 self._execute(schedule, chosen, operands)
                 start = schedule.end
             outcome = cpu_driver.step(job, start, schedule.end, 0, 0, 0)

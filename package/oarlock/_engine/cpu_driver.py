@@ -12,6 +12,8 @@ from oarlock._engine.descriptor import ADDRESSES, GRAD, PARAM, Descriptor, Job
 from oarlock._engine.rule import Rule
 from oarlock._engine.scalars import descriptor_at, entry_at, job_at, member
 from oarlock._engine.schedule import (
+    ALL_REDUCE,
+    ALL_REDUCE_AXES,
     COEFFICIENTS,
     COMMIT,
     EACH,
@@ -154,7 +156,7 @@ def install(schedule: Schedule, entries: Iterable[Entry]) -> None:
     for entry in entries:
         if entry.operation in (COEFFICIENTS, COMMIT):
             entry.function = _coefficients(schedule.rules[entry.rule]).address
-        else:
+        elif entry.operation not in (ALL_REDUCE, ALL_REDUCE_AXES):
             function = {FOLD: _fold, TOTAL: _total, GUARD: _guard}.get(entry.operation, _run_pass)
             entry.function = _compiled(function).address
 

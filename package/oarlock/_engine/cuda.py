@@ -1,5 +1,6 @@
 """The executor for parameters on a GPU. A step queues work on the current stream and returns."""
 
+import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Iterator
@@ -257,6 +258,23 @@ class CudaExecutor(Executor):
     def _send(self) -> None:
         self._image.write(self._job_address, self._upload)
         self._upload.send(self._image.size)
+
+    def _fetch_image(self) -> Array:
+        """Wait for the GPU, and return a copy of its image. Note if it has skipped the step."""
+        image = devices.move(self._upload.device[: self._image.size], "cpu")
+        self._job.cancelled = Job.from_buffer(image.data).cancelled
+        return image
+
+    @contextlib.contextmanager
+    def _descriptor_words(
+        self, schedule: Schedule, position: int, bindings: list[Binding]
+    ) -> Iterator[list[Array]]:
+        image = self._fetch_image()
+        words = image.view(np.int64)
+        starts = [self._image.descriptor_offset(at) // WORD for at in range(len(bindings))]
+        pairs = zip(starts, bindings, strict=True)
+        yield [words[start : start + binding.layout.size] for start, binding in pairs]
+        self._upload.device[: len(image)] = devices.move(image, self.place)
 
     def _launch(self, launches: list[Launch]) -> None:
         job = devices.address(self._upload.device)

@@ -29,6 +29,9 @@ class Descriptor(Task):
     rejected: int
     #: Of its rounding noise.
     seed: int
+    # If it is a shard: the elements that other ranks hold, and how many of those come before it.
+    elsewhere: int
+    first_element: int
     # A first slot with a history is `laps` arrays, `lap_bytes` apart, from `ring` on.
     ring: int
     laps: int
@@ -144,6 +147,8 @@ class Variant:
     #: Whether the gradient, and the parameter, hold only the rows of a lazy update.
     listed_grad: bool = False
     listed_param: bool = False
+    #: The positions of the stages along an axis that is cut, whose results Python writes.
+    joined: tuple[int, ...] = ()
 
     @property
     def real(self) -> DType:

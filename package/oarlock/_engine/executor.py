@@ -10,12 +10,12 @@ from typing import SupportsInt, cast
 import numpy as np
 
 from oarlock._dtypes import Array
-from oarlock._engine import cpu_driver
+from oarlock._engine import all_reduce, cpu_driver
 from oarlock._engine.binding import Binding, Operands, Sparse
 from oarlock._engine.descriptor import Job
 from oarlock._engine.record import Outdated, Record, picked
 from oarlock._engine.rule import Rule
-from oarlock._engine.schedule import TRANSFORM, Schedule
+from oarlock._engine.schedule import CALLS_PYTHON, TRANSFORM, Schedule
 from oarlock._engine.transforms import Batch, Transforms
 from oarlock._runtime import devices, layout, overlap, signals
 
@@ -55,6 +55,7 @@ class Executor(abc.ABC):
         self._rules: list[Rule] = []
         self._schedules: dict[bool, Schedule] = {}
         self._clipped_by_norm: set[int] = set()
+        self._sharded: set[int] = set()
         self._penalized = False
         #: Whether the kernels include those that measure a gradient.
         self._measures = False
@@ -86,6 +87,9 @@ class Executor(abc.ABC):
         assert record.update is not None
         if record.update.rule not in self._rules:
             self._rules.append(record.update.rule)
+            self._schedules.clear()
+        if (record.shard is not None) != (index in self._sharded):
+            self._sharded ^= {index}
             self._schedules.clear()
         self._clipped_by_norm.discard(index)
         if record.options.limits.norm < math.inf:
@@ -139,7 +143,7 @@ class Executor(abc.ABC):
 
     @abc.abstractmethod
     def _run(self, schedule: Schedule, first: int, end: int) -> None:
-        """Execute some entries, of which none is a transform."""
+        """Execute some entries, of which none calls Python."""
 
     @abc.abstractmethod
     def _write_inputs(self, schedule: Schedule, position: int, batch: Batch) -> None:
@@ -147,6 +151,12 @@ class Executor(abc.ABC):
 
     def _start(self, schedule: Schedule, bindings: list[Binding], batches: list[Batch]) -> None:  # noqa: B027
         """Get ready to execute a schedule, now that the descriptors are complete."""
+
+    def _descriptor_words(
+        self, schedule: Schedule, position: int, bindings: list[Binding]
+    ) -> contextlib.AbstractContextManager[list[Array]]:
+        """Lend Python each task's descriptor before an entry, and bring `cancelled` up to date."""
+        return contextlib.nullcontext([binding.words for binding in bindings])
 
     def _run_on_host(self, schedule: Schedule, first: int, end: int) -> None:
         addresses = schedule.address_of(first), schedule.address_of(end)
@@ -174,7 +184,7 @@ class Executor(abc.ABC):
         if guarded and not self._measures:
             self._measures = True
             self._distrust_all()
-        schedule = Schedule(self._rules, guarded)
+        schedule = Schedule(self._rules, guarded, bool(self._sharded))
         self._compile(schedule)
         self._schedules[guarded] = schedule
         return schedule
@@ -251,10 +261,33 @@ class Executor(abc.ABC):
                 binding.descriptor.rejected = 0
                 self.rejected.add(index)
 
+    def _transform(self, schedule: Schedule, position: int, transforms: Transforms) -> None:
+        for batch in transforms.batches_of(schedule.entries[position]):
+            if not self._job.cancelled:
+                self._write_inputs(schedule, position, batch)
+                transforms.apply(batch)
+
+    def _all_reduce(self, schedule: Schedule, position: int, bindings: list[Binding]) -> None:
+        entry = schedule.entries[position]
+        positions = all_reduce.positions_by_ranks(entry, bindings)
+        if not positions:
+            return
+        with self._descriptor_words(schedule, position, bindings) as words:
+            if not self._job.cancelled:
+                all_reduce.execute(entry, list(map(all_reduce.Member, bindings, words)), positions)
+
+    def _keep_for_empty_shards(self, schedule: Schedule, bindings: list[Binding]) -> None:
+        if not any(map(all_reduce.has_results_alone, bindings)):
+            return
+        with self._descriptor_words(schedule, len(schedule.entries), bindings) as words:
+            for member in map(all_reduce.Member, bindings, words):
+                if all_reduce.has_results_alone(member.binding) and not self._job.cancelled:
+                    all_reduce.keep_results(member)
+
     def _execute(
         self, schedule: Schedule, chosen: list[int] | None, operands: dict[int, Operands]
     ) -> None:
-        """Execute a whole schedule, up to each transform at a time. No signal sees half of it."""
+        """Execute a whole schedule, up to each call of Python. No signal sees half of it."""
         bindings = self._bound(chosen)
         transforms = None
         if schedule.has_transforms:
@@ -263,13 +296,16 @@ class Executor(abc.ABC):
             self._start(schedule, bindings, transforms.batches if transforms else [])
             first = 0
             for position, entry in enumerate(schedule.entries):
+                if entry.operation not in CALLS_PYTHON:
+                    continue
+                self._run(schedule, first, position)
+                first = position + 1
                 if transforms and entry.operation == TRANSFORM:
-                    self._run(schedule, first, position)
-                    first = position + 1
-                    for batch in transforms.batches_of(entry):
-                        if not self._job.cancelled:
-                            self._write_inputs(schedule, position, batch)
-                            transforms.apply(batch)
+                    self._transform(schedule, position, transforms)
+                else:
+                    self._all_reduce(schedule, position, bindings)
             self._run(schedule, first, len(schedule.entries))
+            if self._sharded and schedule.calls_python:
+                self._keep_for_empty_shards(schedule, bindings)
             for binding, each in zip(self._bound(list(operands)), operands.values(), strict=True):
                 binding.write_back(each)

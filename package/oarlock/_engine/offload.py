@@ -1,10 +1,14 @@
 """The executor for parameters on a GPU whose state is on the host, where the CPU updates them."""
 
+import contextlib
+from collections.abc import Iterator
+
+from oarlock._dtypes import Array
 from oarlock._engine import cpu, cpu_driver, cuda_scalars, passes
 from oarlock._engine.binding import Binding, Operands
 from oarlock._engine.cuda import CudaExecutor
 from oarlock._engine.descriptor import Descriptor, Job, Variant
-from oarlock._engine.executor import Converter
+from oarlock._engine.executor import Converter, Executor
 from oarlock._engine.offload_windows import Windows
 from oarlock._engine.record import Record
 from oarlock._engine.schedule import EVERY_RULE, GUARD, TRANSFORM, Entry, Schedule
@@ -51,28 +55,42 @@ class OffloadExecutor(CudaExecutor):
 
     def _start(self, schedule: Schedule, bindings: list[Binding], batches: list[Batch]) -> None:
         self._stepping = bindings
-        if on_device := _device_entries(schedule):
+        if _device_entries(schedule):
             self._arrange(schedule, bindings, [])
             self._upload = self._uploads.next(self._image.size, self._image.device_size)
             self._send()
-            super()._run(schedule, 0, on_device)
-            self._fetch_norms(bindings)
+        else:
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        """Let the CPU go on, once the GPU has done its part."""
         devices.fence()()
-        for binding in bindings:
+        for binding in self._stepping:
             if binding.variant.listed_grad:
                 binding.descriptor.listed = devices.address(binding.kept["rows"])  # type: ignore[arg-type]
 
-    def _fetch_norms(self, bindings: list[Binding]) -> None:
-        measured = devices.move(self._upload.device[: self._image.size], "cpu").data
-        job = Job.from_buffer(measured)
-        self._job.cancelled = job.cancelled
-        self._job.joint_norm = job.joint_norm
-        for position, binding in enumerate(bindings):
+    @contextlib.contextmanager
+    def _descriptor_words(
+        self, schedule: Schedule, position: int, bindings: list[Binding]
+    ) -> Iterator[list[Array]]:
+        owner = CudaExecutor if position < _device_entries(schedule) else Executor
+        with owner._descriptor_words(self, schedule, position, bindings) as words:
+            yield words
+
+    def _fetch_norms(self) -> None:
+        measured = self._fetch_image().data
+        self._job.joint_norm = Job.from_buffer(measured).joint_norm
+        for position, binding in enumerate(self._stepping):
             descriptor = Descriptor.from_buffer(measured, self._image.descriptor_offset(position))
             binding.descriptor.grad_norm = descriptor.grad_norm
 
     def _run(self, schedule: Schedule, first: int, end: int) -> None:
-        for position in range(max(first, _device_entries(schedule)), end):
+        on_device = _device_entries(schedule)
+        super()._run(schedule, first, min(end, on_device))
+        if first < on_device <= end:
+            self._fetch_norms()
+            self._hand_over()
+        for position in range(max(first, on_device), end):
             entry = schedule.entries[position]
             if self._job.cancelled:
                 return

@@ -121,7 +121,8 @@ def _constants(variant: Variant) -> Callable[[int], Constants]:
         descriptor, front = descriptor_at(address, 0), read_front(address + offset)
         scale = descriptor.scale if wide else front[0]
         key = scrambled(scrambled(descriptor.step) + descriptor.seed) if noisy else np.uint32(0)
-        return scale, front, read_own(address + offset), key
+        # A shard of whole rows gets the noise that those rows would get in the whole tensor.
+        return scale, front, read_own(address + offset), np.uint32(key + descriptor.first_element)
 
     return constants
 
@@ -253,7 +254,8 @@ def passes_of(variant: Variant, columns: int) -> dict[int, Pass[Constants]]:
             continue
         results = _result_stream(variant, position)
         passes[values] = axes.totals_pass(work, results.indexing, scratch, columns)
-        passes[pass_number(position, RESULTS)] = axes.results_pass(work, scratch, results, hold)
+        if position not in variant.joined:
+            passes[pass_number(position, RESULTS)] = axes.results_pass(work, scratch, results, hold)
         if stage.name in slots:
             passes[pass_number(position, KEEP)] = axes.copy_pass(work, results, slots[stage.name])
     return passes

@@ -10,6 +10,7 @@ import numpy as np
 from oarlock._dtypes import COMPUTE, Array, DType, bfloat16, float32, float64
 from oarlock._engine.declarations import BROADCAST, REDUCED_AXES, SINGLE, Reduction, Transform
 from oarlock._engine.rule import Rule
+from oarlock._engine.shards import Shard
 from oarlock._engine.state import SlotArray, State
 from oarlock._runtime import devices, layout
 
@@ -102,6 +103,8 @@ class Record:
     update: Update | None = None
     #: Whether another optimizer updates the same 16-bit weights.
     shared: bool = False
+    #: None unless other ranks hold the rest of the parameter.
+    shard: Shard | None = None
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         # The rest is worked out again, from the copy of the parameter.
@@ -112,6 +115,11 @@ class Record:
     def real(self) -> DType:
         """The type of the arithmetic."""
         return COMPUTE[self.array.dtype]
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        """The shape of the parameter, with any parts that other ranks hold."""
+        return self.shard.shape if self.shard else self.array.shape
 
     @property
     def has_master(self) -> bool:
@@ -136,7 +144,8 @@ class Record:
         noisy = rounded or any(self.slot_type(slot) == bfloat16 for slot in self.slots)
         stages = self.update.rule.stages if self.update else ()
         along_axes = any(isinstance(s, Reduction) and s.per in BROADCAST for s in stages)
-        if noisy or along_axes or self.options.lazy:
+        gathered = self.shard is not None and any(isinstance(s, Transform) for s in stages)
+        if noisy or along_axes or gathered or self.options.lazy:
             return layout.logical_order(self.array)
         return layout.memory_order(self.array)
 

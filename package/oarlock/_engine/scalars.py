@@ -4,8 +4,6 @@ The functions that combine take ``across(team, by, partial)``, which joins the p
 the threads that call them together. On the CPU there is one.
 """
 
-# ruff: noqa: RUF005 (Numba joins tuples with +, and cannot unpack them into a new one)
-
 import functools
 import math
 from collections.abc import Callable
@@ -53,6 +51,13 @@ def hold(address: int) -> None:
     report(address)
 
 
+@scalar
+def _whole_length(address: int) -> int:
+    """Return how many elements of a parameter the step visits, on all ranks together."""
+    descriptor = descriptor_at(address, 0)
+    return descriptor.length + descriptor.elsewhere
+
+
 @functools.cache
 def folder(across: Across) -> Callable[[int, Job, Entry, Team], None]:
     """Return ``fold(descriptor, job, entry, team)``."""
@@ -67,10 +72,10 @@ def folder(across: Across) -> Callable[[int, Job, Entry, Team], None]:
                 partial = load(job.partials, chunk * entry.count + number, np.float64)
                 result = combined(entry.by, result, partial)
             result = across(team, entry.by, result)
-            if not descriptor.length:
+            if not _whole_length(address):
                 result = 0.0
             elif entry.by == MEAN:
-                result /= descriptor.length
+                result /= _whole_length(address)
             if thread == 0:
                 store(address, entry.results + number, np.float64(result))
 
@@ -88,9 +93,9 @@ def totaller(across: Across) -> Callable[[Job, Entry, Team], None]:
             result, length = nothing(entry.by), 0.0
             for position in range(thread, job.count, threads):
                 address = member(job, entry, position)
-                if address and descriptor_at(address, 0).length:
+                if address and _whole_length(address):
                     result = combined(entry.by, result, load(address, word, np.float64))
-                    length += descriptor_at(address, 0).length
+                    length += _whole_length(address)
             result = across(team, entry.by, result)
             length = across(team, SUM, length)
             if not length:

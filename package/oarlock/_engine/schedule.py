@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Iterator, Sequence
 
-from oarlock._engine.declarations import SINGLE, Reduction, Transform, names_of
+from oarlock._engine.declarations import SINGLE, Reduction, Transform, is_single, names_of
 from oarlock._engine.descriptor import Descriptor, layout_of
 from oarlock._engine.rule import Rule
 from oarlock._kernels.passes.description import COMBINATIONS, MEAN, NORM, SUM
@@ -20,6 +20,11 @@ TOTAL = 5  #: Combine the results of all the parameters.
 GUARD = 6  #: Find the joint norm of the gradients, and skip the step if one is not finite.
 COEFFICIENTS = 7  #: Work out each parameter's constants from what is known so far.
 COMMIT = 8  #: Do so for the last time, and count the step. Nothing has been changed before.
+# Those in which Python combines results across ranks. Only sharded parameters bring them.
+ALL_REDUCE = 9  #: Combine each parameter's folded results, and whether it is held.
+ALL_REDUCE_AXES = 10  #: Combine the totals along an axis that is cut, and write the results.
+
+CALLS_PYTHON = TRANSFORM, ALL_REDUCE, ALL_REDUCE_AXES
 
 #: In place of a rule's number: the entry is for every parameter.
 EVERY_RULE = -1
@@ -40,7 +45,7 @@ class Entry(ctypes.Structure):
 
     operation: int
     rule: int
-    #: Of the pass to run.
+    #: Of the pass to run, or for `ALL_REDUCE_AXES` of the stage.
     number: int
     #: Of a reduction: how it combines, how many results it has, and their word in a descriptor.
     by: int
@@ -58,27 +63,33 @@ def reads_operands(entry: Entry) -> bool:
     return entry.operation != EACH or part == VALUES
 
 
-def _reduction(stage: Reduction, position: int, number: int, rule: Rule) -> Iterator[Entry]:
+def _reduction(
+    stage: Reduction, position: int, number: int, rule: Rule, sharded: bool
+) -> Iterator[Entry]:
     if stage.per not in SINGLE:
         yield Entry(operation=EACH, rule=number, number=pass_number(position, VALUES))
+        if sharded:
+            yield Entry(operation=ALL_REDUCE_AXES, rule=number, number=position)
         yield Entry(operation=EACH, rule=number, number=pass_number(position, RESULTS))
         return
     names, by = names_of(stage), COMBINATIONS.index(stage.by)
     shared = {"rule": number, "count": len(names)}
     shared["results"] = layout_of(rule).single_results[names[0]]
     yield Entry(operation=REDUCE, number=pass_number(position, VALUES), **shared)
-    if stage.per == "tensor":
-        yield Entry(operation=FOLD, by=by, **shared)
-    else:
-        yield Entry(operation=FOLD, by=SUM if by == MEAN else by, **shared)
+    yield Entry(operation=FOLD, by=SUM if by == MEAN and stage.per != "tensor" else by, **shared)
+    if sharded:
+        yield Entry(operation=ALL_REDUCE, by=by, **shared)
+    if stage.per != "tensor":
         yield Entry(operation=TOTAL, by=by, **shared)
 
 
-def _entries(rules: Sequence[Rule], guarded: bool) -> Iterator[Entry]:
+def _entries(rules: Sequence[Rule], guarded: bool, sharded: bool) -> Iterator[Entry]:
     if guarded:
         norm = {"rule": EVERY_RULE, "count": 1, "results": word_of(Descriptor, "grad_norm")}
         yield Entry(operation=REDUCE, number=NORM_PASS, **norm)
         yield Entry(operation=FOLD, by=NORM, **norm)
+        if sharded:
+            yield Entry(operation=ALL_REDUCE, by=NORM, **norm)
         yield Entry(operation=GUARD, rule=EVERY_RULE)
 
     begun = set()
@@ -89,7 +100,9 @@ def _entries(rules: Sequence[Rule], guarded: bool) -> Iterator[Entry]:
             if isinstance(stage, Transform):
                 yield Entry(operation=TRANSFORM, rule=number, number=pass_number(position, VALUES))
             else:
-                yield from _reduction(stage, position, number, rule)
+                yield from _reduction(stage, position, number, rule, sharded)
+        if sharded and rule.stages and not is_single(rule.stages[-1]):
+            yield Entry(operation=ALL_REDUCE, rule=number)  # one rank alone may have held a tensor
         if rule.slots_per("optimizer") and number not in begun:  # all read them before one writes
             yield Entry(operation=COEFFICIENTS, rule=number, begins=True)
             begun.add(number)
@@ -109,16 +122,18 @@ class Schedule:
     """The entries of a step, side by side in memory.
 
     A guarded step measures the gradients first, to clip them and to skip it if one is not finite.
+    In a sharded step, other ranks hold parts of some parameters.
     """
 
-    def __init__(self, rules: Sequence[Rule], guarded: bool) -> None:
-        listed = list(_entries(rules, guarded))
+    def __init__(self, rules: Sequence[Rule], guarded: bool, sharded: bool = False) -> None:
+        listed = list(_entries(rules, guarded, sharded))
         self._memory = (Entry * len(listed))(*listed)
         self.entries: list[Entry] = list(self._memory)
         self.rules = tuple(rules)
         self.start = ctypes.addressof(self._memory)
         self.end = self.start + ctypes.sizeof(self._memory)
         self.has_transforms = any(entry.operation == TRANSFORM for entry in listed)
+        self.calls_python = any(entry.operation in CALLS_PYTHON for entry in listed)
         #: Whether it is only a commit for each rule, from nothing but settings, and the update.
         self.is_plain = len(listed) == len(rules) + 1 and not any(
             rule.slots_per(*SINGLE) for rule in rules

@@ -38,7 +38,7 @@ class Batch:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the stack that the transform is given."""
+        """That of the stack of their arrays."""
         return len(self.positions), *self.first.record.array.shape
 
     def stacked(self, flat: Array) -> Array:
@@ -56,19 +56,30 @@ def _input_bytes(binding: Binding) -> int:
     return binding.record.array.size * binding.record.real.itemsize
 
 
+def _kind(binding: Binding) -> Hashable:
+    """Return what the parameters of a batch share. Every rank must form the same batches."""
+    record = binding.record
+    if record.shard:
+        return binding.update.rule, record.real, binding.variant.results, record.shard
+    return binding.variant, record.array.shape, binding.order
+
+
 def _batches(bindings: list[Binding], most_bytes: int) -> list[Batch]:
     alike: dict[Hashable, tuple[Transform, int, list[int]]] = {}
     for position, binding in enumerate(bindings):
         for index, stage in enumerate(binding.update.rule.stages):
-            if isinstance(stage, Transform) and binding.descriptor.length:
+            if isinstance(stage, Transform) and (
+                binding.descriptor.length or binding.descriptor.elsewhere
+            ):
                 settings = tuple(binding.update.settings[n] for n in _setting_names(stage.apply))
-                key = index, binding.variant, binding.record.array.shape, binding.order, settings
+                key = index, _kind(binding), settings
                 _, _, positions = alike.setdefault(key, (stage, pass_number(index, VALUES), []))
                 positions.append(position)
     batches = []
     for stage, number, positions in alike.values():
         first = bindings[positions[0]]
-        size = max(1, most_bytes // _input_bytes(first))
+        whole_bytes = math.prod(first.record.whole_shape) * first.record.real.itemsize
+        size = max(1, most_bytes // whole_bytes)
         for start in range(0, len(positions), size):
             members = tuple(positions[start : start + size])
             batches.append(Batch(stage, first.descriptor.rule, number, members, first))
@@ -100,16 +111,22 @@ class Transforms:
         return [b for b in self.batches if (b.rule, b.number) == (entry.rule, entry.number)]
 
     def apply(self, batch: Batch) -> None:
-        """Transform a batch whose inputs have been written."""
+        """Transform a batch whose inputs have been written. Shards are transformed as a whole."""
         record, stage = batch.first.record, batch.stage
         stack = batch.stacked(self._inputs[: batch.input_bytes].view(record.real))
         stack = devices.move(stack, record.signature.place)
+        if record.shard:
+            stack = record.shard.whole(stack)
+        shape = stack.shape
         settings = [batch.first.update.settings[name] for name in _setting_names(stage.apply)]
         result = stage.apply(stack if stack.flags.c_contiguous else stack.copy(), *settings)
-        if not devices.is_array(result) or tuple(result.shape) != batch.shape:
+        if not devices.is_array(result) or tuple(result.shape) != shape:
             raise ValueError(
                 f"the transform {stage.name!r} must return an array of the shape that it was "
-                f"given, {list(batch.shape)}, not {getattr(result, 'shape', type(result))}"
+                f"given, {list(shape)}, not {getattr(result, 'shape', type(result))}"
             )
+        result = devices.adopt(result)
+        if record.shard:
+            result = record.shard.part(result)
         with np.errstate(over="ignore"):
-            batch.results[...] = devices.move(devices.adopt(result), self._place)
+            batch.results[...] = devices.move(result, self._place)

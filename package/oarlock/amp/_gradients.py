@@ -8,6 +8,7 @@ import numpy as np
 from oarlock._adapters import framework_of
 from oarlock._adapters.gradients import converted_for
 from oarlock._dtypes import Array
+from oarlock._engine.shards import true_on_all_ranks
 from oarlock._runtime import devices
 from oarlock.optimizer._machinery.stepper import Stepper
 from oarlock.tensor import SparseRows, Tensor
@@ -75,7 +76,7 @@ def multiply(stepper: Stepper, factor: float) -> bool:
             held.parameter.grad.mul_(factor)  # its sparse forms may have been copied
         else:
             held.values[...] = result
-    return finite
+    return true_on_all_ranks(finite, (record.shard for record in stepper.records))
 
 
 def any_from(stepper: Stepper, source: str) -> bool:

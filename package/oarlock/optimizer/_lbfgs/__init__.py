@@ -145,6 +145,8 @@ class LBFGS(Optimizer):
     def _space(self) -> Space:
         self._stepper.refresh(self._describe)
         check_one_place(self._stepper.records)
+        if any(record.shard for record in self._stepper.records):
+            raise ValueError("LBFGS cannot update sharded parameters; keep them whole on each rank")
         return Space(self._stepper.records)
 
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]

@@ -263,6 +263,7 @@ class ParameterList:
     def _commit(self, changes: dict[int, Change]) -> None:
         for index, change in changes.items():
             change.apply_to(change.record)
+            change.record.shard = self.adapter.shard_of(index)
             self.described_with[index] = change.own
             self.extents.set(index, change.array)
             self.adapter.watch(index, change.array)
