@@ -1,0 +1,213 @@
+"""What each rank runs for test_sharded.py: ``sharded_ranks.py RANK COUNT FOLDER``.
+
+Each check returns tensors from a run on all the ranks and from the one that it must agree with, or
+else the message of an error.
+"""
+
+import datetime
+import sys
+import warnings
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import oarlock as ol
+from oarlock.optimizer import SGD, AdamW, Lamb, Muon
+from tests.optimizer.staged import STAGED, Cumulative, Factored, RowAdagrad
+
+STEPS = 3
+CLIP = ol.nn.ClipGradByGlobalNorm(1.0)
+#: Shapes and placements: uneven, empty on the last rank, by columns, replicated, and no DTensor.
+LAYOUTS = [
+    ((5, 3), Shard(0)),
+    ((5, 3), Shard(0)),
+    ((1, 4), Shard(0)),
+    ((3, 5), Shard(1)),
+    ((2, 3, 1), Shard(2)),
+    ((7,), Shard(0)),
+    ((3, 2), Replicate()),
+    ((2, 3), None),
+]
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+
+
+def normal(shapes, seed, dtype=torch.float64):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(shape, generator=generator, dtype=dtype) for shape in shapes]
+
+
+def line():
+    return init_device_mesh("cpu", (dist.get_world_size(),))
+
+
+def placed(tensor, placement):
+    if placement is None:
+        return tensor.clone()
+    return distribute_tensor(tensor.clone(), line(), [placement], src_data_rank=None)
+
+
+def stepped(make, placements, spoil=None, dtype=torch.float64, step=lambda each: each.step()):
+    """Return the whole weights after some steps, and how many warnings those gave."""
+    shapes = [shape for shape, _ in LAYOUTS]
+    weights = list(map(torch.nn.Parameter, map(placed, normal(shapes, 0, dtype), placements)))
+    optimizer = make(0.125, parameters=weights)
+    with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as caught:
+        for number in range(STEPS):
+            gradients = normal(shapes, 100 + number, dtype)
+            if spoil is not None and number == 1:
+                gradients[spoil].view(-1)[-1] = torch.nan
+            for weight, gradient, placement in zip(weights, gradients, placements, strict=True):
+                weight.grad = placed(gradient, placement)
+            step(optimizer)
+    return [*map(whole, weights), torch.tensor(len(caught))]
+
+
+def beside_whole(cls, spoil=None, dtype=torch.float64, **options):
+    placements = [placement for _, placement in LAYOUTS]
+    run = partial(stepped, partial(cls, **options), spoil=spoil, dtype=dtype)
+    return run(placements), run([None] * len(placements))
+
+
+def collectives(cls, **options):
+    """Return how many collectives each step makes."""
+    counts = []
+
+    def counted(optimizer):
+        group = dist.group.WORLD
+        before = group._get_sequence_number_for_group()
+        optimizer.step()
+        counts.append(group._get_sequence_number_for_group() - before)
+
+    stepped(partial(cls, **options), [placement for _, placement in LAYOUTS], step=counted)
+    return counts
+
+
+def new_model():
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(4, 5), torch.nn.Tanh(), torch.nn.Linear(5, 3), torch.nn.Linear(3, 1)
+    return torch.nn.Sequential(*layers).double()
+
+
+def sharded_model(mesh=None):
+    model = new_model()
+    for module in model[0], model:
+        fully_shard(module, mesh=mesh or line())
+    return model
+
+
+def own_share():
+    return slice(dist.get_rank(), None, dist.get_world_size())
+
+
+def train(model, optimizer, steps, share):
+    """Take steps on a share of each batch, and return the whole weights."""
+    for step in steps:
+        inputs, targets = (each[share] for each in normal([(8, 4), (8, 1)], step))
+        torch.nn.functional.mse_loss(model(inputs), targets).backward()
+        optimizer.step()
+        model.zero_grad()
+    return list(map(whole, model.parameters()))
+
+
+def fsdp(cls, mesh_shape=None, **options):
+    names = "replicate", "shard"
+    mesh = mesh_shape and init_device_mesh("cpu", mesh_shape, mesh_dim_names=names)
+    runs = (sharded_model(mesh), own_share()), (new_model(), slice(None))
+    return [
+        train(model, cls(0.05, parameters=model.parameters(), **options), range(STEPS), share)
+        for model, share in runs
+    ]
+
+
+def other_gradient_placements():
+    start, gradient = normal([(5, 3)] * 2, 0)
+    weights = [torch.nn.Parameter(placed(start, Shard(0))) for _ in range(3)]
+    share = DTensor.from_local(gradient / dist.get_world_size(), line(), [Partial()])
+    weights[0].grad, weights[1].grad = share, placed(gradient, Replicate())
+    optimizer = SGD(1.0, parameters=weights)
+    optimizer.step()
+    optimizer.apply_gradients([(weights[2], placed(gradient, Shard(1)))])
+    return list(map(whole, weights)), [start - gradient] * 3
+
+
+def unscaled_overflow():
+    """Return the weights after a step whose gradient overflowed on the last rank alone."""
+    (start,) = normal([(4,)], 0)
+    weight = torch.nn.Parameter(placed(start, Shard(0)))
+    optimizer, scaler = SGD(1.0, parameters=[weight]), ol.amp.GradScaler(init_loss_scaling=4.0)
+    factors = placed(torch.tensor([1, 1, 1, torch.inf], dtype=torch.float64), Shard(0))
+    scaler.scale((weight * factors).to_local().sum()).backward()
+    scaler.unscale_(optimizer)
+    weight.grad.to_local().nan_to_num_()  # as clipping by value would hide it
+    scaler.step(optimizer)
+    return [whole(weight)], [start]
+
+
+def refusals():
+    def message(call):
+        try:
+            call()
+        except (TypeError, ValueError) as error:
+            return str(error)
+        return "no error"
+
+    ones = torch.ones(4, 2)
+    sharded, plain = torch.nn.Parameter(placed(ones, Shard(0))), torch.nn.Parameter(ones.clone())
+    summed = DTensor.from_local(ones, line(), [Partial()])
+    ragged = DTensor.from_local(ones, line(), [Shard(0)], shape=(5, 2), stride=(2, 1))
+    rows = sharded.to_local().detach().to_sparse(1)
+    calls = {
+        "partial": lambda: SGD(parameters=[summed]),
+        "ragged": lambda: SGD(parameters=[ragged]),
+        "sparse": lambda: SGD(parameters=[sharded]).apply_gradients([(sharded, rows)]),
+        "gradient": lambda: SGD(parameters=[plain]).apply_gradients([(plain, sharded.detach())]),
+        "lbfgs": lambda: ol.optimizer.LBFGS(parameters=[sharded]).step(lambda: 0.0),
+    }
+    return {name: message(call) for name, call in calls.items()}
+
+
+#: Each returns two lists of tensors that must agree.
+PAIRS = {
+    **{cls.__name__: partial(beside_whole, cls, grad_clip=CLIP) for cls in [*STAGED, AdamW, Lamb]},
+    "Muon": partial(beside_whole, Muon),
+    "clip by norm": partial(beside_whole, SGD, grad_clip=ol.nn.ClipGradByNorm(0.5)),
+    "complex": partial(beside_whole, Lamb, dtype=torch.complex128, grad_clip=CLIP),
+    "skip": partial(beside_whole, AdamW, spoil=0, grad_clip=CLIP),
+    "hold for a row": partial(beside_whole, RowAdagrad, spoil=0),
+    "hold for a column": partial(beside_whole, Factored, spoil=3),
+    "hold for a transform": partial(beside_whole, Cumulative, spoil=0),
+    "hold for a norm": partial(beside_whole, Lamb, spoil=0),
+    "gradient placements": other_gradient_placements,
+    "overflow": unscaled_overflow,
+    **{
+        f"fsdp {cls.__name__}": partial(fsdp, cls, grad_clip=CLIP) for cls in (Lamb, Muon, Factored)
+    },
+    "mesh 1 by 2": partial(fsdp, Lamb, (1, 2), grad_clip=CLIP),
+    "mesh 2 by 1": partial(fsdp, Lamb, (2, 1), grad_clip=CLIP),
+}
+OTHERS = {
+    "refusals": refusals,
+    "collectives": lambda: [collectives(AdamW), collectives(Lamb, grad_clip=CLIP)],
+}
+
+
+def main(rank, count, folder, checks):
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / "store"), count)
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timeout)
+    results = {name: check() for name, check in checks.items()}
+    torch.save(results, folder / f"rank{rank}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), PAIRS | OTHERS)
