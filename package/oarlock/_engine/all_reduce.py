@@ -61,24 +61,30 @@ def execute(entry: Entry, members: Sequence[Member], positions: dict[Ranks, list
     with np.errstate(all="ignore"):
         if entry.operation != ALL_REDUCE:
             _combine_along_axes(entry, members, positions)
-            return
-        for ranks, cut in positions.items():
-            if entry.rule == EVERY_RULE:
-                _combine_norms(entry, members, ranks, cut)
-            else:
+        elif entry.rule == EVERY_RULE:
+            _combine_norms(entry, members, positions)
+        else:
+            for ranks, cut in positions.items():
                 _combine_numbers(entry, [members[position] for position in cut], ranks)
 
 
-def _combine_norms(entry: Entry, members: Sequence[Member], ranks: Ranks, cut: list[int]) -> None:
+def _combine_norms(
+    entry: Entry, members: Sequence[Member], positions: dict[Ranks, list[int]]
+) -> None:
     """Find the norm of each whole gradient.
 
-    One that every rank holds counts once. The largest of its copies stands for it, so that the
+    One that several ranks hold counts once. The largest of its copies stands for it, so that the
     ranks agree on clipping and on skipping even if those differ.
     """
-    own = np.array([member.words[entry.results] for member in members]).view(float64)
-    gathered = ranks.gather(own)
-    norms = gathered.max(0)
-    norms[cut] = np.hypot.reduce(gathered[:, cut])
+    norms = np.array([member.words[entry.results] for member in members]).view(float64)
+    cuts_left = np.bincount(np.concatenate(list(positions.values())), minlength=len(members))
+    for ranks, cut in positions.items():
+        gathered = ranks.gather(norms.copy())
+        largest = gathered.max(0)
+        # The ranks may hold different parts of one that is cut among others, until it is combined.
+        norms = np.where((cuts_left > 0) & np.isfinite(largest), norms, largest)
+        norms[cut] = np.hypot.reduce(gathered[:, cut])
+        cuts_left[cut] -= 1
     for member, norm in zip(members, norms.view(np.int64), strict=True):
         member.words[entry.results] = norm
 

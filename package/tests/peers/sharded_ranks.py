@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -138,6 +138,18 @@ def other_gradient_placements():
     return list(map(whole, weights)), [start - gradient] * 3
 
 
+def two_groups_of_the_same_ranks():
+    meshes = line(), DeviceMesh.from_group(dist.new_group(), "cpu")
+    starts = normal([(4, 3), (5,)], 0)
+    parts = [
+        distribute_tensor(w.clone(), m, [Shard(0)]) for w, m in zip(starts, meshes, strict=True)
+    ]
+    for weights in parts, starts:
+        optimizer = SGD(1.0, parameters=weights, grad_clip=CLIP)
+        optimizer.apply_gradients([(weight, 2 * weight) for weight in weights])
+    return list(map(whole, parts)), starts
+
+
 def unscaled_overflow():
     """Return the weights after a step whose gradient overflowed on the last rank alone."""
     (start,) = normal([(4,)], 0)
@@ -186,10 +198,11 @@ PAIRS = {
     "hold for a transform": partial(beside_whole, Cumulative, spoil=0),
     "hold for a norm": partial(beside_whole, Lamb, spoil=0),
     "gradient placements": other_gradient_placements,
+    "two groups": two_groups_of_the_same_ranks,
     "overflow": unscaled_overflow,
-    **{
-        f"fsdp {cls.__name__}": partial(fsdp, cls, grad_clip=CLIP) for cls in (Lamb, Muon, Factored)
-    },
+    "fsdp Lamb": partial(fsdp, Lamb, grad_clip=CLIP),
+    "fsdp Muon": partial(fsdp, Muon, grad_clip=CLIP),
+    "fsdp Factored": partial(fsdp, Factored),
     "mesh 1 by 2": partial(fsdp, Lamb, (1, 2), grad_clip=CLIP),
     "mesh 2 by 1": partial(fsdp, Lamb, (2, 1), grad_clip=CLIP),
 }
