@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from oarlock._adapters.frameworks import Foreign
@@ -19,7 +20,7 @@ class GroupRanks:
     """The ranks of a process group, whose collectives take tensors on one device."""
 
     group: "torch.distributed.ProcessGroup"
-    device: "torch.device"
+    device: "torch.device | str"
 
     def _tensor(self, array: Array) -> Foreign:
         return sys.modules["torch"].from_dlpack(array).to(self.device)
@@ -97,6 +98,8 @@ def _cuts(parameter: Foreign) -> list[tuple[int, int]]:
 def shard_of(parameter: Foreign) -> Shard | None:
     """Return where a DTensor's local part lies in it, or None if this rank holds it all."""
     mesh, local = parameter.device_mesh, local_part(parameter)
+    # FSDP may keep its shards on the host, though the mesh's collectives take tensors on a GPU.
+    device = local.device if local.device.type == mesh.device_type else mesh.device_type
     shape, splits = list(parameter.shape), []
     for dimension, axis in _cuts(parameter):
         count, own = mesh.size(dimension), mesh.get_coordinate()[dimension]
@@ -104,12 +107,25 @@ def shard_of(parameter: Foreign) -> Shard | None:
             raise _unknown_layout(parameter)
         longest = -(-shape[axis] // count)
         sizes = tuple(max(0, min(longest, shape[axis] - at * longest)) for at in range(count))
-        splits.append(Split(GroupRanks(mesh.get_group(dimension), local.device), axis, sizes, own))
+        splits.append(Split(GroupRanks(mesh.get_group(dimension), device), axis, sizes, own))
         shape[axis] = sizes[own]
     if shape != list(local.shape):
         raise _unknown_layout(parameter)
     pairs = (2,) if parameter.is_complex() else ()
     return Shard((*parameter.shape, *pairs), tuple(splits)) if splits else None
+
+
+def around(
+    local: Foreign, parameter: Foreign, placements: Sequence[object], shape: Sequence[int]
+) -> Foreign:
+    """Return a DTensor on a parameter's mesh that shares a tensor's memory, wherever that is.
+
+    ``DTensor.from_local`` would copy offloaded state to the mesh's device.
+    """
+    whole, model = local.new_empty(shape, device="meta"), parameter._spec
+    meta = model.tensor_meta._replace(shape=whole.shape, stride=whole.stride(), dtype=whole.dtype)
+    spec = type(model)(model.mesh, tuple(placements), tensor_meta=meta)
+    return sys.modules["torch.distributed.tensor"].DTensor(local, spec, requires_grad=False)
 
 
 def placed_like(parameter: Foreign, gradient: Foreign) -> Foreign:
