@@ -80,11 +80,8 @@ def _like_parameter(
         elif laps and placement.is_shard():
             placement = distributed.Shard(placement.dim + 1)
         placements.append(placement)
-    shape = torch.Size((laps,) * bool(laps) + shape_per(per, tuple(parameter.shape)))
-    stride = torch.empty(shape, device="meta").stride()
-    return distributed.DTensor.from_local(
-        local, parameter.device_mesh, placements, shape=shape, stride=stride
-    )
+    shape = (laps,) * bool(laps) + shape_per(per, tuple(parameter.shape))
+    return dtensors.around(local, parameter, placements, shape)
 
 
 def _address_holder(tensor: torch.Tensor) -> torch.Tensor:
