@@ -1,7 +1,6 @@
-"""What each rank runs for test_sharded.py: ``sharded_ranks.py RANK COUNT FOLDER``.
+"""What each rank runs for test_sharded.py: ``sharded_ranks.py RANK COUNT``, in a folder they share.
 
-Each check returns tensors from a run on all the ranks and from the one that it must agree with, or
-else the message of an error.
+Most checks return tensors from a run on all the ranks, and from one that it must agree with.
 """
 
 import datetime
@@ -10,17 +9,23 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import oarlock.torch
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 
 import oarlock as ol
 from oarlock.optimizer import SGD, AdamW, Lamb, Muon
 from tests.optimizer.staged import STAGED, Cumulative, Factored, RowAdagrad
 
 STEPS = 3
+#: The steps before a checkpoint, and those after it.
+BEFORE, AFTER = range(2), range(2, 4)
 CLIP = ol.nn.ClipGradByGlobalNorm(1.0)
 #: Shapes and placements: uneven, empty on the last rank, by columns, replicated, and no DTensor.
 LAYOUTS = [
@@ -186,6 +191,85 @@ def refusals():
     return {name: message(call) for name, call in calls.items()}
 
 
+def resumed_ddp(make):
+    """Return the weights of a data-parallel run that goes on with a new optimizer half way."""
+    model = DistributedDataParallel(new_model(), gradient_as_bucket_view=True)
+    first, second = make(model.parameters(), lr=0.05), make(model.parameters(), lr=1.0)
+    train(model, first, BEFORE, own_share())
+    if hasattr(first, "consolidate_state_dict"):
+        first.consolidate_state_dict(to=0)
+    saved = [first.state_dict() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(saved)
+    second.load_state_dict(saved[0])
+    return train(model, second, AFTER, own_share())
+
+
+def ddp():
+    return resumed_ddp(oarlock.torch.AdamW), resumed_ddp(torch.optim.AdamW)
+
+
+def zero():
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # importing it warns
+
+    return [
+        resumed_ddp(partial(ZeroRedundancyOptimizer, optimizer_class=cls))
+        for cls in (oarlock.torch.AdamW, torch.optim.AdamW)
+    ]
+
+
+def new_optimizer(cls, model):
+    matrices_only = cls is oarlock.torch.Muon
+    return cls([p for p in model.parameters() if p.ndim == 2 or not matrices_only], lr=0.05)
+
+
+def state_of(model, optimizer):
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+
+def save(cls, path):
+    model = sharded_model()
+    optimizer = new_optimizer(cls, model)
+    train(model, optimizer, BEFORE, own_share())
+    checkpoint.save(state_of(model, optimizer), checkpoint_id=path)
+
+
+def resume(cls, path, model, share):
+    optimizer = new_optimizer(cls, model)
+    state = state_of(model, optimizer)
+    checkpoint.load(state, checkpoint_id=path)
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    return train(model, optimizer, AFTER, share)
+
+
+def uninterrupted(cls):
+    model = new_model()
+    return train(model, new_optimizer(cls, model), [*BEFORE, *AFTER], slice(None))
+
+
+def checkpoint_path(folder, saver, loader):
+    return folder / " to ".join(f"{cls.__module__}.{cls.__name__}" for cls in (saver, loader))
+
+
+def resumed_fsdp(saver, loader, reference):
+    path = checkpoint_path(Path.cwd(), saver, loader)
+    save(saver, path)
+    return resume(loader, path, sharded_model(), own_share()), uninterrupted(reference)
+
+
+def shown_state(cls):
+    """Describe what ``get_state_dict`` shows after some steps, and return the whole tensors."""
+    model = sharded_model()
+    optimizer = new_optimizer(cls, model)
+    train(model, optimizer, BEFORE, own_share())
+    entries = state_of(model, optimizer)["optimizer"]["state"]
+    values = {(name, key): v for name, entry in entries.items() for key, v in entry.items()}
+    placements = {key: str(getattr(value, "placements", None)) for key, value in values.items()}
+    return placements, {key: whole(value) for key, value in values.items()}
+
+
+OURS, THEIRS = oarlock.torch.AdamW, torch.optim.AdamW
 #: Each returns two lists of tensors that must agree.
 PAIRS = {
     **{cls.__name__: partial(beside_whole, cls, grad_clip=CLIP) for cls in [*STAGED, AdamW, Lamb]},
@@ -205,22 +289,30 @@ PAIRS = {
     "fsdp Factored": partial(fsdp, Factored),
     "mesh 1 by 2": partial(fsdp, Lamb, (1, 2), grad_clip=CLIP),
     "mesh 2 by 1": partial(fsdp, Lamb, (2, 1), grad_clip=CLIP),
+    "ddp": ddp,
+    "zero": zero,
+    "checkpoint": partial(resumed_fsdp, OURS, OURS, THEIRS),
+    "checkpoint for torch": partial(resumed_fsdp, OURS, THEIRS, THEIRS),
+    "checkpoint from torch": partial(resumed_fsdp, THEIRS, OURS, THEIRS),
+    "checkpoint of Lamb": partial(resumed_fsdp, *[oarlock.torch.Lamb] * 3),
+    "checkpoint of Muon": partial(resumed_fsdp, *[oarlock.torch.Muon] * 3),
 }
 OTHERS = {
+    "state": lambda: [shown_state(OURS), shown_state(THEIRS)],
     "refusals": refusals,
     "collectives": lambda: [collectives(AdamW), collectives(Lamb, grad_clip=CLIP)],
 }
 
 
-def main(rank, count, folder, checks):
+def main(rank, count, checks):
     torch.set_num_threads(1)
-    store = dist.FileStore(str(folder / "store"), count)
+    store = dist.FileStore("store", count)
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timeout)
     results = {name: check() for name, check in checks.items()}
-    torch.save(results, folder / f"rank{rank}")
+    torch.save(results, f"rank{rank}")
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), PAIRS | OTHERS)
+    main(int(sys.argv[1]), int(sys.argv[2]), PAIRS | OTHERS)

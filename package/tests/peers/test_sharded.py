@@ -23,7 +23,7 @@ def ranks(folder):
     variables = environment(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     script = sys.executable, sharded_ranks.__file__
     processes = [
-        subprocess.Popen([*script, str(rank), str(RANKS), folder], env=variables)
+        subprocess.Popen([*script, str(rank), str(RANKS)], cwd=folder, env=variables)
         for rank in range(RANKS)
     ]
     try:
@@ -53,6 +53,24 @@ def test_every_rank_warns_once_of_what_one_found(ranks, name):
     for results in ranks:
         (*_, warnings), _ = results[name]
         assert warnings == 1
+
+
+def test_a_state_dict_shows_dtensors_as_torch_does_and_takes_no_step(ranks):
+    for results in ranks:
+        (placements, values), (expected_placements, expected) = results["state"]
+        assert placements == expected_placements
+        assert placements["0.weight", "exp_avg"] == "(Shard(dim=0),)"
+        assert values["0.weight", "step"] == len(sharded_ranks.BEFORE)
+        assert_near(values, expected)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.usefixtures("ranks")
+def test_a_checkpoint_of_two_ranks_loads_in_one_process(folder):
+    ours, model = sharded_ranks.OURS, sharded_ranks.new_model()
+    path = sharded_ranks.checkpoint_path(folder, ours, ours)
+    resumed = sharded_ranks.resume(ours, path, model, slice(None))
+    assert_near(resumed, sharded_ranks.uninterrupted(sharded_ranks.THEIRS))
 
 
 def test_only_a_reduction_makes_a_collective(ranks):
