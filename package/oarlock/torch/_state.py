@@ -80,8 +80,8 @@ def _like_parameter(
         elif laps and placement.is_shard():
             placement = distributed.Shard(placement.dim + 1)
         placements.append(placement)
-    shape = (laps,) * bool(laps) + shape_per(per, tuple(parameter.shape))
-    return dtensors.around(local, parameter, placements, shape)
+    shape = shape_per(per, tuple(parameter.shape))
+    return dtensors.around(local, parameter, placements, (laps, *shape) if laps else shape)
 
 
 def _address_holder(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,17 +9,17 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-import oarlock.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import oarlock as ol
+import oarlock.torch
 from oarlock.optimizer import SGD, AdamW, Lamb, Muon
 from tests.optimizer.staged import STAGED, Cumulative, Factored, RowAdagrad
 
@@ -101,8 +101,8 @@ def new_model():
     return torch.nn.Sequential(*layers).double()
 
 
-def sharded_model(mesh=None):
-    model = new_model()
+def sharded_model(mesh=None, dtype=torch.float64):
+    model = new_model().to(dtype)
     for module in model[0], model:
         fully_shard(module, mesh=mesh or line())
     return model
@@ -114,8 +114,9 @@ def own_share():
 
 def train(model, optimizer, steps, share):
     """Take steps on a share of each batch, and return the whole weights."""
+    dtype = next(model.parameters()).dtype
     for step in steps:
-        inputs, targets = (each[share] for each in normal([(8, 4), (8, 1)], step))
+        inputs, targets = (each[share] for each in normal([(8, 4), (8, 1)], step, dtype))
         torch.nn.functional.mse_loss(model(inputs), targets).backward()
         optimizer.step()
         model.zero_grad()
@@ -186,6 +187,7 @@ def refusals():
         "ragged": lambda: SGD(parameters=[ragged]),
         "sparse": lambda: SGD(parameters=[sharded]).apply_gradients([(sharded, rows)]),
         "gradient": lambda: SGD(parameters=[plain]).apply_gradients([(plain, sharded.detach())]),
+        "mpi": lambda: ol.distributed.broadcast_parameters([sharded]),
         "lbfgs": lambda: ol.optimizer.LBFGS(parameters=[sharded]).step(lambda: 0.0),
     }
     return {name: message(call) for name, call in calls.items()}
@@ -215,6 +217,15 @@ def zero():
         resumed_ddp(partial(ZeroRedundancyOptimizer, optimizer_class=cls))
         for cls in (oarlock.torch.AdamW, torch.optim.AdamW)
     ]
+
+
+def factored(parameters, lr):
+    """Return an optimizer whose state for each column is the same on all ranks."""
+    return ol.interop.TorchOptimizer(Factored(lr, parameters=parameters))
+
+
+def with_history(parameters, lr):
+    return ol.interop.TorchOptimizer(ol.optimizer.ASGD(lr, batch_num=3, parameters=parameters))
 
 
 def new_optimizer(cls, model):
@@ -258,6 +269,29 @@ def resumed_fsdp(saver, loader, reference):
     return resume(loader, path, sharded_model(), own_share()), uninterrupted(reference)
 
 
+def resumed_in_bfloat16():
+    """Return the weights of a run that resumes from its master weights, and of one that goes on."""
+    models = [sharded_model(dtype=torch.bfloat16) for _ in range(2)]
+    optimizer = new_optimizer(OURS, models[0])
+    train(models[0], optimizer, BEFORE, own_share())
+    checkpoint.save(state_of(models[0], optimizer), checkpoint_id="bfloat16")
+    resumed = resume(OURS, "bfloat16", models[1], own_share())
+    return resumed, train(models[0], optimizer, AFTER, own_share())
+
+
+def resumed_from_whole_tensors():
+    options = StateDictOptions(full_state_dict=True)
+    first, second = sharded_model(), sharded_model()
+    optimizer = new_optimizer(OURS, first)
+    train(first, optimizer, BEFORE, own_share())
+    weights, state = get_state_dict(first, optimizer, options=options)
+    optimizer = new_optimizer(OURS, second)
+    set_state_dict(
+        second, optimizer, model_state_dict=weights, optim_state_dict=state, options=options
+    )
+    return train(second, optimizer, AFTER, own_share()), uninterrupted(THEIRS)
+
+
 def shown_state(cls):
     """Describe what ``get_state_dict`` shows after some steps, and return the whole tensors."""
     model = sharded_model()
@@ -296,6 +330,10 @@ PAIRS = {
     "checkpoint from torch": partial(resumed_fsdp, THEIRS, OURS, THEIRS),
     "checkpoint of Lamb": partial(resumed_fsdp, *[oarlock.torch.Lamb] * 3),
     "checkpoint of Muon": partial(resumed_fsdp, *[oarlock.torch.Muon] * 3),
+    "checkpoint of rows and columns": partial(resumed_fsdp, *[factored] * 3),
+    "checkpoint of a history": partial(resumed_fsdp, *[with_history] * 3),
+    "checkpoint of master weights": resumed_in_bfloat16,
+    "checkpoint of whole tensors": resumed_from_whole_tensors,
 }
 OTHERS = {
     "state": lambda: [shown_state(OURS), shown_state(THEIRS)],
