@@ -4,10 +4,12 @@ import itertools
 import operator
 import warnings
 from collections.abc import Iterator, Mapping, Sized
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from oarlock import _checks, _ranks, random
 from oarlock._kernels.random import streams
+from oarlock.io import _trainers
+from oarlock.io._iterators import Cursor, IndexIterator
 from oarlock.io._source import Source
 
 #: Indices are made this many at a time: enough to hide Python's cost, and few enough to stay in
@@ -103,6 +105,8 @@ class Pass:
         self.size = size
         self.read = read
         self.ended = False
+        # Lightning's workers begin its first pass before it calls `set_epoch` for that pass.
+        self.is_early = False
         # The position is `stop`, less what `unread` still holds: nothing is counted per index.
         self.stop = start
         self.unread: Iterator[int] = iter(())
@@ -122,6 +126,8 @@ class Seekable(Sampler):
     _kind: str
     #: The checksum that the data must have, while the next pass starts within an epoch.
     _awaited: int | None = None
+    #: Whether it counts its epochs from a loaded state.
+    _is_resumed = False
 
     def __init__(self, data_source: Sized | None, generator: random.GeneratorLike | None) -> None:
         super().__init__(data_source)
@@ -159,30 +165,39 @@ class Seekable(Sampler):
             self._seed = seed
             self._next = (0, 0)
             self._pass = None
+            self._is_resumed = False
 
     def _begin(self) -> Pass:
         self._follow_global_seed()
+        trainer_epoch = _trainers.starting_epoch() if self._pass is None else None
+        if trainer_epoch is not None:
+            self._next = max(self._next, (trainer_epoch, 0))
         epoch, start = self._next
         size = self._size()
         source = self._source()
         if start:
             self._check_source(self._awaited, source)
         if self._stream and self._stream.is_unseeded and self._pass is None:
-            self._warn_if_ranks_differ()
+            self._check_ranks_agree()
         read = self._reader(streams.name(self._seed, epoch), size)
         self._pass = run = Pass(epoch, start, size, read, source)
+        run.is_early = trainer_epoch is not None
         self._next = (epoch + self._spends_epoch_at_start, 0)
         return run
 
-    def _warn_if_ranks_differ(self) -> None:
+    def _check_ranks_agree(self) -> None:
         _, world_size = _ranks.launched_as()
-        if world_size != 1:
-            warnings.warn(
-                f"this {type(self).__name__} has no seed, so each rank has another order, and "
-                "ranks that share it out will repeat some items and lose others; pass generator=, "
-                "or call oarlock.seed with one value on all ranks",
-                stacklevel=4,
-            )
+        if world_size == 1:
+            return
+        message = (
+            f"this {type(self).__name__} has no seed, so each rank has another order, and "
+            "ranks that share it out will repeat some items and lose others; pass generator=, "
+            "or call oarlock.seed with one value on all ranks"
+        )
+        # Draws with replacement are independent, so they are as good on ranks that differ.
+        if _trainers.is_sharding() and not getattr(self, "replacement", False):
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=4)
 
     def _spend(self, run: Pass) -> None:
         """Let the next pass be a new epoch."""
@@ -193,8 +208,10 @@ class Seekable(Sampler):
         run.ended = True
         self._spend(run)
 
-    def _blocks(self) -> Iterator[Iterator[int]]:
-        run = self._begin()
+    def _blocks(self, cursor: Cursor) -> Iterator[Iterator[int]]:
+        if cursor.is_exhausted:
+            return
+        cursor.run = run = self._begin()
         for start in range(run.start, run.size, BLOCK):
             stop = min(start + BLOCK, run.size)
             run.unread, run.stop = iter(run.read(start, stop).tolist()), stop
@@ -203,7 +220,13 @@ class Seekable(Sampler):
 
     def __iter__(self) -> Iterator[int]:
         # The pass begins with its first index, since loaders make iterators that they never use.
-        return itertools.chain.from_iterable(self._blocks())
+        cursor = Cursor(self)
+        blocks = self._blocks(cursor)
+        if type(self).__iter__ is not Seekable.__iter__:  # a subclass may have more to save
+            return itertools.chain.from_iterable(blocks)
+        indices = cast(IndexIterator, IndexIterator.from_iterable(blocks))
+        indices.cursor = cursor
+        return indices
 
     def _where(self) -> tuple[int, int]:
         if self._pass is not None and not self._pass.ended:
@@ -226,6 +249,10 @@ class Seekable(Sampler):
                 )
             if run is not None:
                 epoch, position = run.epoch, min(run.start + consumed * step, run.position)
+        return self._describe(epoch, position, run)
+
+    def _describe(self, epoch: int, position: int, run: Pass | None) -> dict[str, object]:
+        """Return the state at a place in this pass, or in the next if there is none."""
         size, source = (run.size, run.source) if run else (self._size(), self._source())
         origin = {"kind": self._kind, "size": size, "checksum": source.checksum}
         return {"seed": self._seed, "epoch": epoch, "position": position} | origin
@@ -262,10 +289,18 @@ class Seekable(Sampler):
         """
         epoch = _checks.integer("epoch", epoch, at_least=0)
         self._follow_global_seed()
+        if self._is_resumed and _trainers.is_counting_passes():
+            # That count knows nothing of the loaded state, so it says only that a pass begins.
+            if self._pass is not None:
+                self._spend(self._pass)
+            epoch, _ = self._next
         next_epoch, _ = self._next
         if epoch != next_epoch:
             self._next = (epoch, 0)
-        self._pass = None
+        run = self._pass
+        goes_on = run and run.is_early and run.epoch == epoch and _trainers.is_setting_epoch()
+        if not goes_on:
+            self._pass = None
 
     def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]:
         """Return the state dict for a checkpoint: the seed, the epoch and the position in it.
@@ -328,6 +363,9 @@ class Seekable(Sampler):
         >>> list(sampler)
         [3, 0, 5, 1, 2, 4]
         """
+        self._load(state_dict)
+
+    def _load(self, state_dict: Mapping[str, Any]) -> None:
         recorded = isinstance(state_dict, Mapping) and "size" in state_dict
         keys = ("seed", "epoch", "position", *(("kind", "size", "checksum") if recorded else ()))
         _checks.state(state_dict, keys, "a sampler's state_dict()")
@@ -351,5 +389,6 @@ class Seekable(Sampler):
             )
         self._follow_global_seed()  # so that an earlier call of `seed` does not undo this
         vars(self).update(_seed=seed, _next=(epoch, position), _pass=None, _awaited=awaited)
+        self._is_resumed = True
         if self._stream:
             self._stream.is_unseeded = False

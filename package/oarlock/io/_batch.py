@@ -12,8 +12,9 @@ import numpy as np
 from oarlock import _checks
 from oarlock._dtypes import Array, int64
 from oarlock._kernels.random import streams
-from oarlock.io import _inputs
+from oarlock.io import _inputs, _trainers
 from oarlock.io._base import BLOCK, Pass, Sampler, Seekable, offer_loading
+from oarlock.io._iterators import BatchIterator, Cursor
 from oarlock.io._samplers import RandomSampler, SequenceSampler, positions
 from oarlock.io._source import Source
 from oarlock.random import GeneratorLike
@@ -97,6 +98,11 @@ class BatchSampler(Sampler):
         self.shuffle = _checks.flag("shuffle", shuffle)
         self.batch_size = _checks.integer("batch_size", batch_size, at_least=1)
         self.drop_last = _checks.flag("drop_last", drop_last)
+        if isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__"):
+            raise TypeError(
+                f"dataset must be read by index, and {type(dataset).__name__} cannot be; "
+                f"if it is a sampler, pass it as sampler=... {_trainers.REBUILD_ADVICE}"
+            )
         if (dataset is None) == (sampler is None):
             raise ValueError("give exactly one of dataset and sampler")
         if sampler is not None and (self.shuffle or generator is not None):
@@ -107,11 +113,6 @@ class BatchSampler(Sampler):
             raise ValueError("generator has no effect without shuffle=True")
         self.sampler: Any
         if dataset is not None:
-            if isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__"):
-                raise TypeError(
-                    f"dataset must be read by index, and {type(dataset).__name__} cannot be; "
-                    "if it is a sampler, pass it as sampler=..."
-                )
             _inputs.check_sized("dataset", dataset)
             if self.shuffle:
                 self.sampler = RandomSampler(dataset, generator=generator)
@@ -142,9 +143,15 @@ class BatchSampler(Sampler):
         # A subclass with an `__iter__` of its own has an order of its own.
         return type(self.sampler).__iter__ is Seekable.__iter__
 
-    def _read_batches(self) -> Iterator[Array]:
+    def _smallest_step(self) -> int:
+        """Return the fewest indices from which a last step is made."""
+        return self.batch_size if self.drop_last else 1
+
+    def _read_batches(self, cursor: Cursor) -> Iterator[Array]:
         """Read a seekable sampler a block at a time."""
-        run = self._begin()
+        if cursor.is_exhausted:
+            return
+        cursor.run = run = self._begin()
         batch_size, step = self.batch_size, self.batch_size * self.nranks
         end = run.size - (run.size - run.start) % step  # of the full steps
         last = None
@@ -197,9 +204,15 @@ class BatchSampler(Sampler):
             batch = list(itertools.islice(indices, self.batch_size))
 
     def __iter__(self) -> Iterator[list[int]]:  # type: ignore[override]
-        if self._can_seek():
-            return map(np.ndarray.tolist, self._read_batches())
-        return self._collect_batches()
+        if not self._can_seek():
+            return self._collect_batches()
+        cursor = Cursor(self.sampler, self._smallest_step())
+        arrays = self._read_batches(cursor)
+        if type(self).__iter__ is not BatchSampler.__iter__:  # a subclass may have more to save
+            return map(np.ndarray.tolist, arrays)
+        batches = BatchIterator(np.ndarray.tolist, arrays)
+        batches.cursor = cursor
+        return batches
 
     def arrays(self) -> Iterator[Array]:
         """Iterate over one epoch, yielding each batch as an int64 array.
@@ -218,7 +231,7 @@ class BatchSampler(Sampler):
         [array([10, 11]), array([12, 13]), array([14])]
         """
         if type(self).__iter__ is BatchSampler.__iter__ and self._can_seek():
-            return self._read_batches()
+            return self._read_batches(Cursor(self.sampler))
         return (np.fromiter(map(operator.index, batch), int64) for batch in self)
 
     def _forward(self, method: str) -> Any:
@@ -249,7 +262,8 @@ class BatchSampler(Sampler):
         >>> list(batches)
         [[3, 2], [1, 0]]
         """
-        self._forward("set_epoch")(epoch)
+        if hasattr(self.sampler, "set_epoch") or not _trainers.is_setting_epoch():
+            self._forward("set_epoch")(epoch)
 
     def state_dict(self, *, consumed: int | None = None) -> dict[str, Any]:
         """Return the state dict for a checkpoint: the seed, the epoch and the position in it.

@@ -9,6 +9,7 @@ import numpy as np
 from oarlock import _checks, _ranks
 from oarlock._dtypes import Array
 from oarlock._kernels.random import streams
+from oarlock.io import _trainers
 from oarlock.io._base import Pass, Sampler, Seekable
 from oarlock.io._batch import BatchSampler
 from oarlock.io._samplers import SequenceSampler
@@ -43,8 +44,7 @@ def _check_shareable(sampler: Iterable[object], shuffle: bool, seed: int) -> Non
     if not isinstance(sampler, Seekable) or type(sampler).__iter__ is not Seekable.__iter__:
         raise TypeError(
             "dataset must be read by index, or be one of Oarlock's samplers, whose order all ranks "
-            f"can compute; {type(sampler).__name__} is neither. Under Lightning, pass "
-            "use_distributed_sampler=False"
+            f"can compute; {type(sampler).__name__} is neither. {_trainers.REBUILD_ADVICE}"
         )
     if shuffle:
         raise ValueError("shuffle applies only to a dataset; a sampler has its own order")
@@ -155,14 +155,19 @@ class DistributedBatchSampler(BatchSampler):
             self.local_rank, self.nranks = _rank_and_size(None, None)
             self._count_samples()
 
+    def _check_sharded_once(self) -> None:
+        if self.nranks > 1:
+            _trainers.refuse_second_sharding()
+
     def _is_random(self) -> bool:
         return not isinstance(self.sampler, SequenceSampler)
 
     def _begin(self) -> Pass:
         self._follow_launcher()
+        self._check_sharded_once()
         earlier = self.sampler._pass
         run = super()._begin()
-        if earlier is None or earlier.epoch != run.epoch:
+        if earlier is None or earlier.is_early or earlier.epoch != run.epoch:
             self._abandoned = 0
         else:
             step = self.batch_size * self.nranks
@@ -205,8 +210,15 @@ class DistributedBatchSampler(BatchSampler):
 
     def __len__(self) -> int:
         self._follow_launcher()
+        self._check_sharded_once()
         full, left = divmod(len(self.sampler), self.batch_size * self.nranks)
         return full + self._keeps(len(self._share(left)))
+
+    def _smallest_step(self) -> int:
+        if not self.drop_last:
+            return 1
+        padding = self.nranks - 1 if self.pad else 0
+        return self.batch_size * self.nranks - padding
 
     def _own(self, steps: Array) -> Array:
         return steps[:, self.local_rank]
