@@ -377,10 +377,13 @@ class Seekable(Sampler):
         seed = _checks.integer("state_dict['seed']", state_dict["seed"])
         epoch = _checks.integer("state_dict['epoch']", state_dict["epoch"], at_least=0)
         position = _checks.integer("state_dict['position']", state_dict["position"], at_least=0)
+        size = 0
+        if recorded:
+            size = _checks.integer("state_dict['size']", state_dict["size"], at_least=0)
         awaited = None
-        if recorded and 0 < position < state_dict["size"]:
+        if 0 < position < size:
             self._check_source(awaited := state_dict["checksum"], self._source())
-        elif recorded and position and position == state_dict["size"]:  # nothing is left of it
+        elif position and position == size:  # nothing is left of it
             position = self._size()
         if position > self._size():
             raise ValueError(

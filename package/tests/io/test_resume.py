@@ -115,6 +115,16 @@ def test_a_bad_state_changes_nothing(state, message):
     assert sampler.state_dict() == RandomSampler(range(5), generator=0).state_dict()
 
 
+@pytest.mark.parametrize("position", [0, 2])
+@pytest.mark.parametrize("size", ["5", None, 2.5, -1])
+def test_a_bad_size_is_named_and_changes_nothing(size, position):
+    sampler = RandomSampler(range(5), generator=0)
+    before = sampler.state_dict()
+    with pytest.raises((TypeError, ValueError), match=r"state_dict\['size'\] must be"):
+        sampler.set_state_dict(before | {"size": size, "position": position, "epoch": 1})
+    assert sampler.state_dict() == before
+
+
 def test_a_users_sampler_keeps_its_own_state_or_has_none():
     class Counting(ol.io.Sampler):
         given = 0
