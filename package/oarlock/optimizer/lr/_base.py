@@ -28,6 +28,14 @@ def _definer(cls: type, method: str) -> type:
     return next(each for each in cls.__mro__ if method in vars(each))
 
 
+def _checked_arguments(saved: object) -> object:
+    """Return the arguments of a state, whose base rate may scale the resumed rate."""
+    if not isinstance(saved, Mapping) or "base_lr" not in saved:
+        return saved
+    base = _arguments.rate("state_dict['arguments']['base_lr']", saved["base_lr"])
+    return {**saved, "base_lr": base}
+
+
 class LRScheduler:
     r"""The base class of learning rate schedulers, which give a learning rate for each epoch.
 
@@ -246,11 +254,12 @@ class LRScheduler:
                 f"{type(self).__name__} needs {expected}: build the scheduler as it was "
                 "when the state was saved"
             )
+        saved = _checked_arguments(state_dict.get("arguments"))
         with signals.deferred():
             attributes = dict(vars(self))
             self._restore(state_dict)
             try:
-                rate = self._resumed_rate(state_dict.get("arguments"), origin, len(expected) > 2)
+                rate = self._resumed_rate(saved, origin, len(expected) > 2)
                 self.last_lr = _arguments.rate(f"the rate at epoch {self.last_epoch}", rate)
             except BaseException:
                 self._restore(now)

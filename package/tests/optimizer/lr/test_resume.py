@@ -116,3 +116,14 @@ def test_a_subclass_may_restore_its_own_keys_afterwards_and_name_one_kind():
     resumed = Halving(1.0)
     resumed.set_state_dict(at_epoch(Halving(1.0), 2).state_dict())
     assert (resumed(), at_epoch(resumed, 1)()) == (1 / 8, 1 / 16)
+
+
+@pytest.mark.parametrize("make", [Shrinking, Harmonic, lr.ReduceOnPlateau])
+@pytest.mark.parametrize("base", ["0.1", None, True, -0.1, float("inf"), float("nan")])
+def test_a_bad_saved_base_rate_is_named_and_changes_nothing(make, base):
+    scheduler = make(0.1)
+    before = scheduler.state_dict()
+    state = before | {"last_epoch": 3, "arguments": before["arguments"] | {"base_lr": base}}
+    with pytest.raises((TypeError, ValueError), match=r"\['arguments'\]\['base_lr'\] must be"):
+        scheduler.set_state_dict(state)
+    assert scheduler.state_dict() == before
