@@ -13,7 +13,7 @@ def _metric(name: str, value: Any) -> float:
     """Return ``value`` as a float; unlike a setting, a metric may be infinite or NaN."""
     # Unlike a conversion to NumPy, item() works on any device and on a loss that has a graph.
     if hasattr(value, "item"):
-        if math.prod(shape := tuple(value.shape)) != 1:
+        if math.prod(shape := tuple(getattr(value, "shape", ()))) != 1:
             raise ValueError(f"{name} must be one number, not shape {shape}: take the mean")
         value = value.item()
     return value if isinstance(value, float) else _checks.real(name, value)

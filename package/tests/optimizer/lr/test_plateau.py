@@ -103,3 +103,13 @@ def test_an_impossible_state_is_refused(change):
 def test_verbose_reports_only_cuts(capsys):
     fed(ReduceOnPlateau(1.0, patience=0, verbose=True), [2, 1, 1])
     assert capsys.readouterr().out == "Epoch 3: ReduceOnPlateau gives the rate 0.1\n"
+
+
+def test_a_metric_may_have_item_and_no_shape():
+    class Loss:
+        def item(self):
+            return 2.5
+
+    scheduler = ReduceOnPlateau(0.1)
+    scheduler.step(Loss())
+    assert scheduler.best == 2.5
