@@ -169,8 +169,9 @@ class Seekable(Sampler):
 
     def _begin(self) -> Pass:
         self._follow_global_seed()
-        trainer_epoch = _trainers.starting_epoch() if self._pass is None else None
+        trainer_epoch = _trainers.starting_epoch()
         if trainer_epoch is not None:
+            _trainers.refuse_replay()
             self._next = max(self._next, (trainer_epoch, 0))
         epoch, start = self._next
         size = self._size()

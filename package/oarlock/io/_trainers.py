@@ -1,4 +1,4 @@
-"""What accelerate or Lightning is doing to a sampler.
+"""What accelerate, Lightning or torchdata is doing to a sampler.
 
 They wrap, rebuild and reset a sampler without telling it, and have no hook for it to answer. So
 the call stack is read: a few times an epoch at most, and only if one of them has been imported.
@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 
-_PACKAGES = frozenset({"accelerate", "lightning", "lightning_fabric", "pytorch_lightning"})
+_PACKAGES = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning", "torchdata")
 
 #: How to do without Lightning's copy of a batch sampler, which keeps nothing of its order.
 REBUILD_ADVICE = (
@@ -69,6 +69,24 @@ def refuse_second_sharding() -> None:
             "Lightning would share out this rank's batches again, and lose the rest; pass "
             "use_distributed_sampler=False"
         )
+
+
+def refuse_replay() -> None:
+    """Refuse to resume within an epoch by skipping indices of an order that Lightning lost."""
+    if not _lightning_shards():
+        return
+    for frame in _callers("_BatchSamplerIterator"):  # torchdata's
+        if frame.f_code.co_name != "load_state_dict":
+            continue
+        batches = frame.f_locals["self"]
+        left = len(batches.sampler) - batches.samples_yielded
+        least = batches.batch_size if batches.drop_last else 1
+        if batches.samples_yielded and left >= least:
+            raise ValueError(
+                "Lightning's distributed sampler saves no order, so resuming within an epoch would "
+                "repeat some items and lose others; resume from an epoch's end, or train with "
+                "DistributedBatchSampler and use_distributed_sampler=False"
+            )
 
 
 def is_setting_epoch() -> bool:

@@ -227,6 +227,14 @@ def test_two_ranks_resume_within_an_epoch(ranks, program):
         assert resumed == [whole[1][BATCH:], whole[2]]
 
 
+def test_lightnings_wrapper_resumes_between_epochs_but_not_within_one(ranks):
+    (_, first), (_, second) = ranks["wrapper between"]
+    for shares in zip(first, second, strict=True):
+        assert sorted(shares[0] + shares[1]) == list(ITEMS)
+    for message in ranks["wrapper within"]:
+        assert "use_distributed_sampler=False" in message
+
+
 @pytest.mark.parametrize("program", ["accelerate subset distributed", "dispatch"])
 def test_accelerate_may_not_share_out_a_ranks_batches_again(ranks, program):
     for message in ranks[program]:

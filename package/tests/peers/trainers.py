@@ -97,17 +97,19 @@ def outcome(program, *arguments):
         return program(*arguments)
     except (TypeError, ValueError) as error:
         return str(error)
+    except RuntimeError as error:  # Lightning's teardown fails after an error in its first iterator
+        return str(error.__context__)
 
 
-def resume_lightning(folder, **ranks):
-    """Return a run's epochs, and those of one that resumes a batch into the second."""
+def resume_lightning(form, checkpoint, folder, ranks):
+    """Return a run's epochs, and those after the first of one that resumes."""
 
-    def run(*checkpoint, **options):
-        loader = load("random", "distributed", StatefulDataLoader, num_workers=1)
-        return fit(loader, *checkpoint, **ranks, **options, use_distributed_sampler=False)
+    def run(*path, **options):
+        loader = load("random", form, StatefulDataLoader, num_workers=1)
+        return fit(loader, *path, **ranks, **options, use_distributed_sampler=form == "sampler")
 
-    whole = run(callbacks=Saver(folder))
-    return whole, run(folder / "epoch1-batch0")[1:]
+    whole = run(callbacks=Saver(Path(folder)))
+    return whole, run(Path(folder, checkpoint))[1:]
 
 
 def resume_accelerate(form):
@@ -167,7 +169,9 @@ def main(folder):
     for form in "sampler", "batches":
         results[f"skip {form}"] = skip(load("random", form))
         results[f"resume accelerate {form}"] = resume_accelerate(form)
-    results["resume Trainer"] = resume_lightning(Path(folder), **ranks)
+    results["resume Trainer"] = resume_lightning("distributed", "epoch1-batch0", folder, ranks)
+    for name, checkpoint in ("within", "epoch1-batch0"), ("between", "epoch0"):
+        results[f"wrapper {name}"] = outcome(resume_lightning, "sampler", checkpoint, folder, ranks)
     results["dispatch"] = outcome(dispatch_length, load("random", "distributed"))
     Path(folder, f"rank{accelerator.process_index}.json").write_text(json.dumps(results))
     torch.distributed.destroy_process_group()
