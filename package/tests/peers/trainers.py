@@ -1,4 +1,4 @@
-"""Programs for test_trainers.py. Run as ``trainers.py FOLDER``, it is one of two ranks."""
+"""Programs for test_trainer_samplers.py. Run as ``trainers.py FOLDER``, it is one of two ranks."""
 
 import copy
 import json
