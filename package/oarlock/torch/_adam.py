@@ -80,6 +80,11 @@ class Adam(Front):
     decoupled_weight_decay : bool, default False
         True shrinks the weights directly, as AdamW does; False adds the decay to the gradient.
 
+    Raises
+    ------
+    ValueError
+        If a hyperparameter is out of range, or ``params`` is empty.
+
     Examples
     --------
     >>> import torch
@@ -129,6 +134,11 @@ class AdamW(Adam):
     ----------
     weight_decay : float, default 0.01
         The decoupled weight decay coefficient :math:`\lambda`, at least 0; 0 turns it off.
+
+    Raises
+    ------
+    ValueError
+        If a hyperparameter is out of range, or ``params`` is empty.
 
     Examples
     --------

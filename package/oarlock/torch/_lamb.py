@@ -25,6 +25,11 @@ class Lamb(Front):
     always_adapt : bool, default False
         True applies the trust ratio to every parameter; False only to those with weight decay.
 
+    Raises
+    ------
+    ValueError
+        If a hyperparameter is out of range, or ``params`` is empty.
+
     Examples
     --------
     >>> import torch

@@ -34,6 +34,15 @@ class Muon(Front):
     adjust_lr_fn : str, optional
         The learning rate adjustment: ``"original"``, the default, or ``"match_rms_adamw"``.
 
+    Raises
+    ------
+    ValueError
+        If a hyperparameter is out of range, or ``params`` is empty.
+    ValueError
+        If a parameter is not a matrix.
+    RuntimeError
+        If a parameter is complex.
+
     Examples
     --------
     >>> import torch
@@ -74,8 +83,12 @@ class Muon(Front):
     def _check_group(self, group: ParamGroup) -> None:
         super()._check_group(group)
         for parameter in group["params"]:
-            if parameter.ndim != 2 or parameter.is_complex():
+            if parameter.ndim != 2:
                 raise ValueError(
-                    f"Muon takes only real matrices, not a {parameter.dtype} tensor of shape "
+                    "Muon takes only real matrices, not a tensor of shape "
                     f"{list(parameter.shape)}; give the others to AdamW"
+                )
+            if parameter.is_complex():
+                raise RuntimeError(
+                    f"Muon takes only real matrices, not one of {parameter.dtype}; give it to AdamW"
                 )
