@@ -210,10 +210,11 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _completed(self, state_dict: StateDict) -> StateDict:
         """Give a state dict its last touches, before the program's own hooks see it."""
+        step_type = torch.promote_types(torch.get_default_dtype(), torch.float32)
         for key, entry in state_dict["state"].items():
             step = entry.get("step") if isinstance(entry, dict) else None
             if isinstance(step, torch.Tensor) and step.item() <= _FLOAT32_STEPS:
-                state_dict["state"][key] = entry | {"step": step.float()}
+                state_dict["state"][key] = entry | {"step": step.to(step_type, copy=True)}
         return state_dict
 
     @torch._disable_dynamo  # type: ignore[untyped-decorator]
