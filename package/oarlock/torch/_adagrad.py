@@ -7,6 +7,7 @@ import torch
 
 from oarlock import optimizer
 from oarlock._adapters import dtensors
+from oarlock._engine.record import Arguments
 from oarlock.nn.clip import Clip
 from oarlock.optimizer._adagrad import Coefficients
 from oarlock.optimizer._machinery.checks import Check, non_negative
@@ -21,6 +22,9 @@ class Core(optimizer.Optimizer):
         "initial_accumulator_value": non_negative,
     }
     rule = staticmethod(optimizer.Adagrad.rule)
+
+    def _ignores_zeros(self, settings: Arguments) -> bool:
+        return True
 
     @staticmethod
     def coefficients(rate: float, step: float, lr_decay: float, eps: float) -> Coefficients:

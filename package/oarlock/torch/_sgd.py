@@ -45,6 +45,9 @@ class Core(Optimizer):
         velocity = c.momentum * state.momentum_buffer + c.fresh * grad
         return param - (c.grad_rate * grad + c.velocity_rate * velocity), (velocity,)
 
+    def _ignores_zeros(self, settings: Arguments) -> bool:
+        return not settings["momentum"]
+
     def _change_group(
         self, indices: list[int], multiplier: float | None, changes: Arguments
     ) -> None:

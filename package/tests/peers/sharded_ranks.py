@@ -330,6 +330,7 @@ PAIRS = {
     "checkpoint from torch": partial(resumed_fsdp, THEIRS, OURS, THEIRS),
     "checkpoint of Lamb": partial(resumed_fsdp, *[oarlock.torch.Lamb] * 3),
     "checkpoint of Muon": partial(resumed_fsdp, *[oarlock.torch.Muon] * 3),
+    "checkpoint of Adafactor": partial(resumed_fsdp, *[oarlock.torch.Adafactor] * 3),
     "checkpoint of rows and columns": partial(resumed_fsdp, *[factored] * 3),
     "checkpoint of a history": partial(resumed_fsdp, *[with_history] * 3),
     "checkpoint of master weights": resumed_in_bfloat16,

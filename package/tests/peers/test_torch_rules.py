@@ -527,3 +527,17 @@ def test_adafactors_stages_have_no_float_literal(shape):
     rule = optimizer._core._stepper.records[0].update.rule
     assert {len(float_literals(stage.function)) for stage in rule.stages} == {0}
     assert float_literals(rule.coefficients)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad"])
+def test_a_sparse_step_reads_only_its_rows_where_that_changes_no_result(name):
+    table = torch.ones(3, 2, requires_grad=True)
+    optimizer = getattr(oarlock.torch, name)([table], lr=0.5)
+    table.data[2] = torch.nan  # a step that read this row would warn
+    table.grad = torch.tensor([[1.0, 1.0], [0, 0], [0, 0]]).to_sparse(1)
+    optimizer.step()
+    assert table[:2].tolist() == [[0.5, 0.5], [1, 1]]
+    optimizer.param_groups[0]["weight_decay"] = 1.0
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        optimizer.step()
+    assert table[1].tolist() == [0.5, 0.5]

@@ -228,12 +228,18 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
             options.gain = settings[self._gain_setting]
         if record.arguments.get("_maximize"):
             options.gain = -options.gain
+        if self._ignores_zeros(settings) and not options.is_penalized and array.flags.c_contiguous:
+            options.lazy = True  # the result is the same, in the time of the listed rows
         if options.lazy and any(isinstance(stage, Transform) for stage in declared.stages):
             raise ValueError(
                 f"{owner.__name__} updates all of parameter {record.key} at once, so lazy_mode "
                 "cannot apply; turn it off in that parameter's group"
             )
         return options, declared.update(settings, own)
+
+    def _ignores_zeros(self, settings: Arguments) -> bool:
+        """Say whether a gradient of zero leaves an element's weight and state as they are."""
+        return False
 
     def _start_over(self, records: list[Record]) -> None:
         """Have these records in place of all the present ones, or refuse them."""
