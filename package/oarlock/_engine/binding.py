@@ -178,7 +178,8 @@ class Binding:
     def _check_lazy(self) -> None:
         """Refuse a lazy update if some stage needs the rows that it would leave out."""
         for stage in self.axis_stages:
-            if -self.record.array.ndim in REDUCED_AXES[stage.per]:
+            rank = self.record.array.ndim
+            if rank == 1 or -rank in REDUCED_AXES[stage.per]:
                 raise ValueError(
                     f"the stage {stage.name!r} needs all of parameter {self.record.key} at once, "
                     "so lazy_mode cannot apply; turn it off in that parameter's group"

@@ -90,7 +90,7 @@ class CpuExecutor(Executor):
             outcome = cpu_driver.step(job, start, schedule.end, 0, 0, 0)
         if outcome == REJECTED:
             self._collect_rejected(chosen)
-        return self._job.cancelled
+        return self._job.skipped
 
     def run_bound(self, binding: Binding, rate: float) -> None:
         schedule = self._prepare_job(1, rate, None)

@@ -14,13 +14,12 @@ from oarlock._engine.scalars import descriptor_at, entry_at, job_at, member
 from oarlock._engine.schedule import (
     ALL_REDUCE,
     ALL_REDUCE_AXES,
-    COEFFICIENTS,
-    COMMIT,
     EACH,
     FOLD,
     GUARD,
     REDUCE,
     TOTAL,
+    USES_COEFFICIENTS,
     Entry,
     Schedule,
 )
@@ -154,7 +153,7 @@ _compiled: Callable[[Callable[..., None]], Native] = functools.cache(native)
 def install(schedule: Schedule, entries: Iterable[Entry]) -> None:
     """Give some entries of a schedule the C functions that execute them."""
     for entry in entries:
-        if entry.operation in (COEFFICIENTS, COMMIT):
+        if entry.operation in USES_COEFFICIENTS:
             entry.function = _coefficients(schedule.rules[entry.rule]).address
         elif entry.operation not in (ALL_REDUCE, ALL_REDUCE_AXES):
             function = {FOLD: _fold, TOTAL: _total, GUARD: _guard}.get(entry.operation, _run_pass)
@@ -198,7 +197,7 @@ def step(job_address: int, first: int, end: int, chosen: int, arrays: int, gradi
     if gradients and not _accept_all(job, chosen, arrays, gradients):
         return UNBOUND
     for entry_address in range(first, end, _ENTRY_BYTES):
-        if not job.cancelled:
+        if not job.skipped:
             call(entry_at(entry_address, 0).function, (job_address, entry_address))
     for position in range(job.count):
         if descriptor_at(load(job.tasks, position, np.int64), 0).rejected:

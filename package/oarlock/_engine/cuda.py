@@ -17,12 +17,11 @@ from oarlock._engine.descriptor import Job, Variant
 from oarlock._engine.executor import Converter, Executor
 from oarlock._engine.record import Record, picked
 from oarlock._engine.schedule import (
-    COEFFICIENTS,
-    COMMIT,
     EVERY_RULE,
     FOLD,
     NORM_PASS,
     TRANSFORM,
+    USES_COEFFICIENTS,
     Entry,
     Schedule,
 )
@@ -35,7 +34,7 @@ from oarlock._runtime.structs import WORD, word_of
 
 #: The records whose step counts and reports share a block of pinned memory.
 _BLOCK = 1024
-_CANCELLED = WORD * word_of(Job, "cancelled")
+_SKIPPED = WORD * word_of(Job, "skipped")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Skipped:
 
 
 def _writes_constants(entry: Entry) -> bool:
-    return entry.operation in (COEFFICIENTS, COMMIT)
+    return entry.operation in USES_COEFFICIENTS
 
 
 class CudaExecutor(Executor):
@@ -144,7 +143,7 @@ class CudaExecutor(Executor):
             self._execute(schedule, chosen, operands)
             if not asks:
                 return 0
-            flag = self._upload.device[_CANCELLED : _CANCELLED + WORD].copy()
+            flag = self._upload.device[_SKIPPED : _SKIPPED + WORD].copy()
             return Skipped(flag, devices.fence())
         finally:
             self._uploads.finish()
@@ -262,7 +261,7 @@ class CudaExecutor(Executor):
     def _fetch_image(self) -> Array:
         """Wait for the GPU, and return a copy of its image. Note if it has skipped the step."""
         image = devices.move(self._upload.device[: self._image.size], "cpu")
-        self._job.cancelled = Job.from_buffer(image.data).cancelled
+        self._job.skipped = Job.from_buffer(image.data).skipped
         return image
 
     @contextlib.contextmanager

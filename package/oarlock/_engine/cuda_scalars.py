@@ -26,7 +26,7 @@ def kernel_of(rule: Rule) -> Callable[[int, int, int], None]:
     def run(job_address: int, combining: int, coefficients: int, block: int, team: Team) -> None:
         thread, threads, _ = team
         job = job_at(job_address, 0)
-        if job.cancelled:
+        if job.skipped:
             return
         first, end = thread, job.count
         if combining:
@@ -41,7 +41,7 @@ def kernel_of(rule: Rule) -> Callable[[int, int, int], None]:
             elif entry.operation == GUARD:
                 guard(job, team)
             barrier()
-        if coefficients and not job.cancelled:
+        if coefficients and not job.skipped:
             entry = entry_at(coefficients, 0)
             for position in range(first, end, threads):
                 address = member(job, entry, position)

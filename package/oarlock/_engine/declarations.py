@@ -125,7 +125,8 @@ class Transform:
     apply : callable
         Takes those numbers, as a NumPy or CuPy array that it may overwrite, and returns an array of
         the same shape. The first axis runs over parameters of one shape that are handled together.
-        Its further arguments are settings of the optimizer, of any hashable type.
+        Its further arguments are settings of the optimizer, of any hashable type. It is given zeros
+        for a number that was not finite, and on a GPU for a step that is being skipped.
     dtype : str, optional
         The name of a setting that gives a smaller dtype to hold the result in until the rule runs.
         By default it is float32, or float64 for a float64 parameter.

@@ -159,7 +159,7 @@ class Executor(abc.ABC):
     def _descriptor_words(
         self, schedule: Schedule, position: int, bindings: list[Binding]
     ) -> contextlib.AbstractContextManager[list[Array]]:
-        """Lend Python each task's descriptor before an entry, and bring `cancelled` up to date."""
+        """Lend Python each task's descriptor before an entry, and bring `skipped` up to date."""
         return contextlib.nullcontext([binding.words for binding in bindings])
 
     def _run_on_host(self, schedule: Schedule, first: int, end: int) -> None:
@@ -176,7 +176,7 @@ class Executor(abc.ABC):
         job.count = count
         job.rate = rate
         job.unscale = 1.0 if unscale is None else unscale
-        job.cancelled = 0
+        job.skipped = 0
         if (table := self._extents.table) is not self._extent_table:
             self._extent_table = table
             job.extents = devices.address(table)
@@ -268,7 +268,7 @@ class Executor(abc.ABC):
 
     def _transform(self, schedule: Schedule, position: int, transforms: Transforms) -> None:
         for batch in transforms.batches_of(schedule.entries[position]):
-            if not self._job.cancelled:
+            if not self._job.skipped:
                 self._write_inputs(schedule, position, batch)
                 transforms.apply(batch)
 
@@ -278,7 +278,7 @@ class Executor(abc.ABC):
         if not positions:
             return
         with self._descriptor_words(schedule, position, bindings) as words:
-            if not self._job.cancelled:
+            if not self._job.skipped:
                 all_reduce.execute(entry, list(map(all_reduce.Member, bindings, words)), positions)
 
     def _keep_for_empty_shards(self, schedule: Schedule, bindings: list[Binding]) -> None:
@@ -286,7 +286,7 @@ class Executor(abc.ABC):
             return
         with self._descriptor_words(schedule, len(schedule.entries), bindings) as words:
             for member in map(all_reduce.Member, bindings, words):
-                if all_reduce.has_results_alone(member.binding) and not self._job.cancelled:
+                if all_reduce.has_results_alone(member.binding) and not self._job.skipped:
                     all_reduce.keep_results(member)
 
     def _execute(

@@ -92,7 +92,7 @@ class OffloadExecutor(CudaExecutor):
             self._hand_over()
         for position in range(max(first, on_device), end):
             entry = schedule.entries[position]
-            if self._job.cancelled:
+            if self._job.skipped:
                 return
             if entry.operation < TRANSFORM:
                 self._stream(entry, self._stepping)

@@ -14,7 +14,7 @@ from oarlock._dtypes import float64
 from oarlock._engine.declarations import SINGLE
 from oarlock._engine.descriptor import ADDRESSES, FIRST_SLOT, FRONT, Descriptor, Job, layout_of
 from oarlock._engine.rule import Rule
-from oarlock._engine.schedule import COMMIT, EVERY_RULE, Entry
+from oarlock._engine.schedule import COMMIT, COMMON, EVERY_RULE, Entry
 from oarlock._kernels.passes.access import tuple_reader, write_tuple
 from oarlock._kernels.passes.combining import combined, nothing
 from oarlock._kernels.passes.description import MAX, MEAN, NORM, SUM, Team
@@ -93,7 +93,7 @@ def totaller(across: Across) -> Callable[[Job, Entry, Team], None]:
             result, length = nothing(entry.by), 0.0
             for position in range(thread, job.count, threads):
                 address = member(job, entry, position)
-                if address and _whole_length(address):
+                if address and _whole_length(address) and not descriptor_at(address, 0).held:
                     result = combined(entry.by, result, load(address, word, np.float64))
                     length += _whole_length(address)
             result = across(team, entry.by, result)
@@ -128,7 +128,7 @@ def guard_of(across: Across) -> Callable[[Job, Team], None]:
         if thread == 0:
             job.joint_norm = joint
             if not largest < math.inf:
-                job.cancelled = 1
+                job.skipped = 1
                 if job.skips:
                     store(job.skips, 0, load(job.skips, 0, np.int64) + 1)
 
@@ -162,24 +162,23 @@ def _has_same_inputs(address: int, other: int, first_word: int, end_word: int) -
 
 @scalar
 def _leads(address: int, job: Job, entry: Entry) -> bool:
-    """Say whether a descriptor is the first that an entry is for."""
-    position = 0
-    while not member(job, entry, position):
+    """Say whether a descriptor that is not held is the first such that an entry is for."""
+    position, found = 0, member(job, entry, 0)
+    while not found or descriptor_at(found, 0).held:
         position += 1
-    return member(job, entry, position) == address
+        found = member(job, entry, position)
+    return found == address
 
 
 def _single_slots(rule: Rule) -> tuple[Callable[..., None], Callable[..., None]]:
-    """Return the functions that fetch the slots that are one number, and that commit new values."""
+    """Return the functions that fetch the slots that are one number, and that store new values."""
     layout, slots = layout_of(rule), rule.slots_per(*SINGLE)
-    count, first_name = len(slots), slots[0].name
-    first_address, first_word = (
-        ADDRESSES + layout.slots[first_name],
-        layout.single_slots[first_name],
-    )
+    count = len(slots)
+    first_address = ADDRESSES + layout.slots[slots[0].name]
+    first_word = layout.single_slots[slots[0].name]
     new_words = tuple(layout.wide + FRONT + rule.coefficient_names.index(s.name) for s in slots)
     finite = tuple(int(slot.finite) for slot in slots)
-    common = tuple(int(slot.per == "optimizer") for slot in slots)
+    writers = tuple(COMMON if slot.per == "optimizer" else COMMIT for slot in slots)
 
     @scalar
     def fetch(address: int) -> None:
@@ -189,23 +188,25 @@ def _single_slots(rule: Rule) -> tuple[Callable[..., None], Callable[..., None]]
             store(address, first_word + number, np.float64(value))
 
     @scalar
-    def commit(address: int, job: Job, entry: Entry) -> None:
-        for number in range(count):
+    def keep(address: int, job: Job, entry: Entry) -> None:
+        for number in range(count if entry.operation == COMMIT else 0):
             if finite[number] and not abs(load(address, new_words[number], np.float64)) < math.inf:
                 hold(address)
         if descriptor_at(address, 0).held:
             return
+        if entry.operation == COMMON and not _leads(address, job, entry):
+            return
         for number in range(count):
             slot = load(address, first_address + number, np.int64)
-            if slot and (not common[number] or _leads(address, job, entry)):
+            if slot and writers[number] == entry.operation:
                 store(slot, 0, load(address, new_words[number], np.float64))
 
-    return fetch, commit
+    return fetch, keep
 
 
 @functools.cache
 def coefficients_of(rule: Rule) -> Callable[[int, Job, Entry, int], None]:
-    """Return the function that executes `COEFFICIENTS` or `COMMIT` for one descriptor.
+    """Return the function that executes an entry of `USES_COEFFICIENTS` for one descriptor.
 
     Its last argument is one that it has just done, whose coefficients may serve again, or 0.
     """
@@ -220,10 +221,13 @@ def coefficients_of(rule: Rule) -> Callable[[int, Job, Entry, int], None]:
         tuple_reader(float64, tuple(range(rule.coefficient_count))),
     )
     first_number, wide_word = ADDRESSES + layout.address_count, layout.wide
-    fetch_slots, commit_slots = _single_slots(rule) if layout.single_slots else (None, None)
+    fetch_slots, keep_slots = _single_slots(rule) if layout.single_slots else (None, None)
 
     @scalar
     def write_constants(address: int, job: Job, entry: Entry, previous: int) -> None:
+        if keep_slots is not None and entry.operation == COMMON:
+            keep_slots(address, job, entry)
+            return
         descriptor = descriptor_at(address, 0)
         if entry.begins:
             _begin(address, job)
@@ -245,8 +249,8 @@ def coefficients_of(rule: Rule) -> Callable[[int, Job, Entry, int], None]:
         write_tuple(address + wide, front, np.float64)
         write_tuple(address + narrow, front + read_own(address + own_wide), np.float32)
         if entry.operation == COMMIT:
-            if commit_slots is not None:
-                commit_slots(address, job, entry)
+            if keep_slots is not None:
+                keep_slots(address, job, entry)
             if not descriptor.held:
                 store(descriptor.counter, 0, np.float64(descriptor.step))
 

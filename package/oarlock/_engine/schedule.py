@@ -20,10 +20,12 @@ TOTAL = 5  #: Combine the results of all the parameters.
 GUARD = 6  #: Find the joint norm of the gradients, and skip the step if one is not finite.
 COEFFICIENTS = 7  #: Work out each parameter's constants from what is known so far.
 COMMIT = 8  #: Do so for the last time, and count the step. Nothing has been changed before.
+COMMON = 9  #: Store the slots per optimizer, from the first parameter that is not held.
 # Those in which Python combines results across ranks. Only sharded parameters bring them.
-ALL_REDUCE = 9  #: Combine each parameter's folded results, and whether it is held.
-ALL_REDUCE_AXES = 10  #: Combine the totals along an axis that is cut, and write the results.
+ALL_REDUCE = 10  #: Combine each parameter's folded results, and whether it is held.
+ALL_REDUCE_AXES = 11  #: Combine the totals along an axis that is cut, and write the results.
 
+USES_COEFFICIENTS = COEFFICIENTS, COMMIT, COMMON
 CALLS_PYTHON = TRANSFORM, ALL_REDUCE, ALL_REDUCE_AXES
 
 #: In place of a rule's number: the entry is for every parameter.
@@ -103,12 +105,12 @@ def _entries(rules: Sequence[Rule], guarded: bool, sharded: bool) -> Iterator[En
                 yield from _reduction(stage, position, number, rule, sharded)
         if sharded and rule.stages and not is_single(rule.stages[-1]):
             yield Entry(operation=ALL_REDUCE, rule=number)  # one rank alone may have held a tensor
-        if rule.slots_per("optimizer") and number not in begun:  # all read them before one writes
-            yield Entry(operation=COEFFICIENTS, rule=number, begins=True)
-            begun.add(number)
 
     for number in range(len(rules)):
         yield Entry(operation=COMMIT, rule=number, begins=number not in begun)
+    for number, rule in enumerate(rules):
+        if rule.slots_per("optimizer"):
+            yield Entry(operation=COMMON, rule=number)
     yield Entry(operation=MAP, rule=EVERY_RULE, number=UPDATE_PASS)
 
     for number, rule in enumerate(rules):

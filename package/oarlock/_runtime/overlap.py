@@ -82,9 +82,10 @@ class Extents:
                 self._ranges = np.concatenate([self._ranges, np.zeros_like(self._ranges)])
             self._rows[key] = len(self._keys)
             self._keys.append(key)
-        present = array is not None and array.size
-        self._ranges[self._rows[key]] = layout.extent(array) if present else (0, 0)  # type: ignore[arg-type]
-        self._table = None
+        extent = layout.extent(array) if array is not None and array.size else (0, 0)
+        if extent != tuple(self._ranges[self._rows[key]].tolist()):
+            self._ranges[self._rows[key]] = extent
+            self._table = None
 
     @property
     def table(self) -> Array:

@@ -48,6 +48,7 @@ class Uploads:
         self._place = place
         self._blocks: list[Upload] = []
         self._turn = 0
+        self._taken = False
 
     def __del__(self) -> None:
         self.wait()  # the GPU may not have read the pinned bytes yet
@@ -64,12 +65,14 @@ class Uploads:
         self._turn = (self._turn + 1) % DEPTH
         block = self._blocks[self._turn]
         block.wait()
+        self._taken = True
         return block
 
     def finish(self) -> None:
         """Note that all the work which uses the latest block is now on the current stream."""
-        if self._blocks:
+        if self._taken:
             self._blocks[self._turn].finish()
+            self._taken = False
 
     def wait(self) -> None:
         """Return once the GPU has done with every block."""

@@ -8,7 +8,13 @@ from oarlock._runtime import devices
 from oarlock.optimizer import Adam
 from tests.gpu.pairs import Pair, assert_near, each_home, fetch, put
 from tests.optimizer.common import assert_identical, normal
-from tests.optimizer.staged import STAGED, Covering, Distance, RowAdagrad
+from tests.optimizer.staged import (
+    STAGED,
+    Covering,
+    Distance,
+    RowAdagrad,
+    assert_held_tensor_is_passed_by,
+)
 
 CLIP = ol.nn.ClipGradByGlobalNorm(1.0)
 each_staged = pytest.mark.parametrize("cls", STAGED, ids=lambda cls: cls.__name__)
@@ -50,6 +56,12 @@ def test_a_result_that_is_not_finite_leaves_its_tensor_out(cls, offload):
     with pytest.warns(RuntimeWarning, match="not finite"):
         spoil()
     pair.assert_agree()
+
+
+@pytest.mark.parametrize("bad", [0, 1])
+@each_home
+def test_a_held_tensor_has_no_part_in_what_is_per_optimizer(bad, offload):
+    assert_held_tensor_is_passed_by(bad, put, offload=offload)
 
 
 @each_clip

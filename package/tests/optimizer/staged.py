@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
 from oarlock.optimizer import Optimizer, Reduction, Slot, Transform
 
@@ -221,3 +222,40 @@ class Delayed(Optimizer):
 
 
 STAGED = [RowAdagrad, Factored, Covering, Distance, Cumulative, Delayed]
+
+
+class ClockCoefficients(NamedTuple):
+    total: float
+    clock: float
+
+
+class Clocked(Optimizer):
+    """Adds the sum of all the gradients, and counts its steps. A row may hold a tensor first."""
+
+    slots = (Slot("clock", per="optimizer"),)
+    stages = (
+        Reduction("sums", lambda p, g, s, c: g, per="row"),
+        Reduction("total", lambda p, g, s, c: g, per="optimizer"),
+    )
+
+    @staticmethod
+    def coefficients(rate, step, total, clock):
+        return ClockCoefficients(total, clock + 1)
+
+    @staticmethod
+    def rule(param, grad, state, c):
+        return param + c.total, ()
+
+
+def assert_held_tensor_is_passed_by(bad, move=np.array, **options):
+    weights = [move(np.zeros(1)) for _ in range(2)]
+    optimizer = Clocked(1.0, weights, **options)
+
+    def step():
+        gradients = [move(np.array([np.nan if at == bad else 3.0])) for at in range(2)]
+        optimizer.apply_gradients(zip(weights, gradients, strict=True))
+        return optimizer.state_dict()
+
+    with pytest.warns(RuntimeWarning, match=f"parameter {bad} was not finite"):
+        assert step()["common"] == {"clock": 1}
+    assert [weight.item() for weight in weights] == ([0, 3] if bad == 0 else [3, 0])

@@ -324,3 +324,42 @@ def test_the_order_of_the_pairs_changes_no_bit_of_a_global_norm():
         optimizer.apply_gradients([(weights[at], gradients[at]) for at in order])
         results.append(weights)
     assert_identical(*results)
+
+
+@pytest.mark.parametrize(("steps", "count"), [(2, 0), (0, 5)])
+def test_a_checkpoint_resumes_after_only_the_step_count_was_set(steps, count):
+    weights = normal(SHAPES, 0, ol.bfloat16)
+    optimizer = Adam(0.1, parameters=weights)
+    train(optimizer, weights, range(steps))
+    optimizer.state_of("0")["step"] = count
+    others = copy.deepcopy(weights)
+    resumed = Adam(0.1, parameters=others)
+    resumed.set_state_dict(optimizer.state_dict())
+    assert_identical(train(resumed, others, [2, 3]), train(optimizer, weights, [2, 3]))
+
+
+def test_a_slot_per_optimizer_outlasts_clearing_every_parameter():
+    optimizer, _ = started(Distance)
+    before = optimizer.state_dict()["common"]
+    for name in "ab":
+        optimizer.state_of(name).clear()
+    assert_identical(optimizer.state_dict()["common"], before)
+
+
+def test_a_refused_first_step_leaves_no_copy_of_the_weights_behind():
+    weights, expected = normal(SHAPES, 0), normal(SHAPES, 1)
+    optimizer, twin = Distance(0.1, weights), Distance(0.1, expected)
+    with pytest.raises(ValueError, match="does not fit"):
+        optimizer.apply_gradients([(weight, np.ones((4, 3))) for weight in weights])
+    assert optimizer.state_dict() == twin.state_dict()
+    for weight, values in zip(weights, expected, strict=True):
+        weight[...] = values
+    assert_identical(train(optimizer, weights), train(twin, expected))
+
+
+def test_a_copy_that_has_not_stepped_can_have_its_rows_replaced():
+    weight = np.ones(2)
+    optimizer, weight = copy.deepcopy((Momentum(1.0, parameters=[weight]), weight))
+    optimizer.replace_parameter(weight, weight, rows=[1, 0])
+    optimizer.apply_gradients([(weight, [1.0, 2.0])])
+    assert weight.tolist() == [0, -1]

@@ -11,7 +11,15 @@ import pytest
 import oarlock as ol
 from oarlock.optimizer import SGD, Optimizer, Reduction, Slot, Transform
 from tests.optimizer.common import assert_identical, gradients_for, normal, train
-from tests.optimizer.staged import STAGED, Covering, Delayed, Distance, Factored, RowAdagrad
+from tests.optimizer.staged import (
+    STAGED,
+    Covering,
+    Delayed,
+    Distance,
+    Factored,
+    RowAdagrad,
+    assert_held_tensor_is_passed_by,
+)
 from tests.processes import python
 
 each_staged = pytest.mark.parametrize("cls", STAGED, ids=lambda cls: cls.__name__)
@@ -121,6 +129,35 @@ def test_a_lazy_update_is_refused_where_a_column_needs_every_row():
             [(table, ol.SparseRows([0], np.ones((1, 2))))]
         )
     assert (table == 1).all()
+
+
+def test_so_it_is_on_a_vector_for_any_axis():
+    class ByColumn(Optimizer):
+        stages = (Reduction("result", gradient, per="column"),)
+        rule = staticmethod(add_result)
+
+    vector = np.ones(4)
+    with pytest.raises(ValueError, match="lazy_mode cannot apply"):
+        ByColumn(0.1, [vector], lazy_mode=True).apply_gradients(
+            [(vector, ol.SparseRows([1], [1.0]))]
+        )
+
+
+@pytest.mark.parametrize("bad", [0, 1])
+def test_a_held_tensor_has_no_part_in_what_is_per_optimizer(bad):
+    assert_held_tensor_is_passed_by(bad)
+
+
+def test_a_state_dict_loads_though_the_rule_with_a_slot_per_optimizer_has_not_stepped():
+    class Mixed(Distance):
+        def rule_for(self, parameter, settings):
+            return Mixed if len(parameter.shape) > 1 else SGD
+
+    weights = normal([(2,), (2, 2)], 0)
+    optimizer, resumed = Mixed(0.1, weights), Mixed(0.1, weights)
+    train(optimizer, weights[:1])
+    resumed.set_state_dict(optimizer.state_dict())
+    assert resumed.state_of(weights[0])["step"] == 3
 
 
 def test_a_sparse_gradient_acts_as_its_dense_form():

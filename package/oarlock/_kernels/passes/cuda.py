@@ -68,18 +68,18 @@ def block_kernel(body: Callable[[int, int, int, int, Team], None]) -> Kernel:
     The function may call `across_block` and `barrier`, which only this module's kernels can.
     """
 
-    def run_block(first: int, second: int, third: int) -> None:
+    def run_scalars(first: int, second: int, third: int) -> None:
         team = _thread(), THREADS, cuda.shared.array(THREADS, np.float64)
         body(first, second, third, _block(), team)
 
-    return run_block
+    return run_scalars
 
 
 def _mapping(work: Map[Constants]) -> Kernel:
     run = cuda_threads.mapping(work, GEOMETRY)
 
     def map_chunk(task_list: int, listing: int, count: int) -> None:
-        if not task_list_at(task_list, 0).cancelled:
+        if not task_list_at(task_list, 0).skipped:
             task, chunk = chunk_of(task_list, listing, count, _block())
             run(task, chunk, _thread())
 
@@ -91,7 +91,7 @@ def _reducing(work: Reduce[Constants]) -> Kernel:
 
     def reduce_chunk(task_list: int, listing: int, count: int) -> None:
         tasks = task_list_at(task_list, 0)
-        if tasks.cancelled:
+        if tasks.skipped:
             return
         task, chunk = chunk_of(task_list, listing, count, _block())
         totals, shrink = run((task, chunk, _thread()))
@@ -110,7 +110,7 @@ def _itemwise(work: Each) -> Kernel:
     body, addresses, items = work.body, work.addresses, work.items
 
     def run_items(task_list: int, listing: int, count: int) -> None:
-        if task_list_at(task_list, 0).cancelled:
+        if task_list_at(task_list, 0).skipped:
             return
         task, chunk = chunk_of(task_list, listing, count, _block())
         item, where = chunk * THREADS + cuda.threadIdx.x, addresses(task)

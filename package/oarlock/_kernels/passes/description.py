@@ -56,7 +56,7 @@ class TaskList(ctypes.Structure):
     tasks: int
     count: int
     #: Once this is set, the kernels that are queued on a GPU do nothing.
-    cancelled: int
+    skipped: int
     #: The address of room for the float64 results of each chunk.
     partials: int
 

@@ -18,7 +18,7 @@ from oarlock.optimizer._base.rates import RateMethods
 from oarlock.optimizer._base.state import StateMethods
 from oarlock.optimizer._machinery import docstrings, groups
 from oarlock.optimizer._machinery.checks import Check, non_negative
-from oarlock.optimizer._machinery.declarations import RESERVED, Declarations
+from oarlock.optimizer._machinery.class_reader import RESERVED, Declarations
 from oarlock.optimizer._machinery.stepper import Stepper
 from oarlock.optimizer.lr import LRScheduler
 from oarlock.regularizer import Regularizer

@@ -69,7 +69,7 @@ class StateMethods:
         old : Tensor or array or str
             One of the optimizer's parameters, or its name.
         new : Tensor or array
-            The parameter to update from now on. It may be ``old`` itself, if that has been resized.
+            The parameter to update from now on. It may be ``old`` itself, with other ``data``.
         rows : array_like, optional
             For each index along the first axis of ``new``, the index in ``old`` whose state it
             takes, or -1 to start afresh; or a boolean mask of the rows of ``old`` to keep. By
@@ -101,7 +101,7 @@ class StateMethods:
             index = stepper.find("old", old)
             stepper.synchronize()
             record = stepper.records[index]
-            if new is not record.parameter:
+            if new is not record.parameter or stepper.described_with[index] is None:
                 stepper.refresh(self._describe, [index])
             change = stepper.replacement(self._describe, index, new)
             with stepper.adapter.in_order():

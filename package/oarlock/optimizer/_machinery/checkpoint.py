@@ -40,8 +40,7 @@ def snapshot(stepper: Stepper, *, copy: bool) -> dict[str, object]:
         states[record.key] = {"step": state.step, **_saved(arrays, copy)}
         if arrays and not copy:
             stepper.open_state(index)
-    started = any(record.state.step or record.state.opened for record in stepper.records)
-    common = stepper.common.arrays if started else {}
+    common = stepper.common.arrays
     return {"state": states} | ({"common": _saved(common, copy)} if common else {})
 
 
@@ -94,10 +93,12 @@ def _restored(record: Record, saved: Any) -> State:
     return state
 
 
-def _restored_common(records: list[Record], saved: Any, started: bool) -> dict[str, Array]:
+def _restored_common(records: list[Record], states: list[State], saved: Any) -> dict[str, Array]:
     slots = {slot.name: slot for record in records for slot in record.slot_arrays(common=True)}
     label = "state_dict['common']"
-    check_keys(label, saved, set(slots) if started else set(), set(slots), _SAME)
+    stepped = (record for record, state in zip(records, states, strict=True) if state.step)
+    needed = {slot.name for record in stepped for slot in record.slot_arrays(common=True)}
+    check_keys(label, saved, needed, set(slots), _SAME)
     return _loaded(label, saved, list(slots.values()))
 
 
@@ -139,8 +140,7 @@ def restore(
         if "kind" not in state_dict:
             saved = {record.key: _migrated(record, saved[record.key]) for record in records}
         states = [_restored(record, saved[record.key]) for record in records]
-        started = any(state.step for state in states)
-        common = _restored_common(records, state_dict.get("common", {}), started)
+        common = _restored_common(records, states, state_dict.get("common", {}))
         # A warning that is an error must come before any change.
         identity.warn_of_changes(state_dict.get("settings", []), records)
         stepper.synchronize()

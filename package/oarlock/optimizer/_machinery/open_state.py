@@ -31,14 +31,18 @@ class LiveState(MutableMapping[str, Any]):
         self._stepper.refresh(self._describe, [self._index])
         return self._stepper.records[self._index]
 
+    def _open(self, record: Record) -> None:
+        """Make the arrays, which from now on belong in a checkpoint whatever the step count."""
+        with self._stepper.adapter.in_order():
+            record.fit_state()
+        self._stepper.open_state(self._index)
+
     def _array(self, name: str) -> Array:
         record = self._record()
         slot = next((slot for slot in record.slots if slot.name == name), None)
         if slot is None:
             raise KeyError(f"{name!r} is not among the state's keys, {list(self)}")
-        with self._stepper.adapter.in_order():
-            record.fit_state()
-        self._stepper.open_state(self._index)
+        self._open(record)
         return (record.common if slot.per == "optimizer" else record.state).arrays[name]
 
     def __getitem__(self, name: str) -> int | Array:
@@ -57,7 +61,9 @@ class LiveState(MutableMapping[str, Any]):
     def __setitem__(self, name: str, value: object) -> None:
         with self._stepper.lock:
             if name == "step":
-                self._record().state.counter[...] = step_count("step", value, 0)
+                step, record = step_count("step", value, 0), self._record()
+                self._open(record)
+                record.state.counter[...] = step
                 return
             array = self._array(name)
             values = as_array(name, value, float64)

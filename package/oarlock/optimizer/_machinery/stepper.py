@@ -145,7 +145,7 @@ class Stepper(ParameterList):
             while True:
                 executor = self._executor
                 current = adapter.settings(chosen) == picked(self.described_with, chosen)
-                if not (executor and current and self.claim.shared == self._shared):
+                if not (executor and current and self.claim.shared is self._shared):
                     executor = self._prepared(describe, chosen)
                 try:
                     arrays = adapter.arrays(chosen)
@@ -153,6 +153,9 @@ class Stepper(ParameterList):
                     break
                 except Outdated as outdated:
                     self.refresh(describe, outdated.indices)
+                except BaseException:
+                    self._drop_unused_states(chosen)
+                    raise
             if type(skipped) is int and skipped:  # `synchronize` counts a GPU's skips
                 self._count_skips(unscale is None, unscale is not None, depth=5)
             else:
@@ -160,6 +163,19 @@ class Stepper(ParameterList):
             if executor.rejected:
                 self._warn_of_rejected(executor, depth=5)
         return skipped
+
+    def _drop_unused_states(self, chosen: Chosen) -> None:
+        """Forget the arrays that a step made before it failed, which may copy the weights."""
+        indices = range(len(self.records)) if chosen is None else chosen
+        states = {index: self.records[index].state for index in indices}
+        unused = [
+            at for at, state in states.items() if state.shape is not None and not state.opened
+        ]
+        if any(not states[index].step for index in unused):
+            self.synchronize()  # a GPU may not have counted an earlier step yet
+            self.set_states({index: State() for index in unused if not states[index].step})
+        if not any(record.state.step or record.state.opened for record in self.records):
+            self.common.arrays = {}
 
     def _prepared(self, describe: Describer, chosen: Chosen) -> "Executor":
         """Return an executor that knows of all that has changed but the arrays."""

@@ -68,8 +68,9 @@ def _check_stage(stage: Stage, result: object) -> None:
         raise Fault(f"must return {wanted} from the function of stage {stage.name!r}")
 
 
-def _check_update(result: object, state: tuple[float, ...], count: int) -> None:
-    """Allow a value for each of the ``count`` slots per element, and then the rest unchanged."""
+def _check_update(result: object, state: tuple[float, ...], slots: list[str]) -> None:
+    """Allow a value for each of the slots per element, and then the rest unchanged."""
+    count = len(slots)
     kept = result[1] if type(result) is tuple and len(result) == 2 else None
     if _are_numbers(kept, count, len(state)):
         further = zip(kept[count:], state[count:], strict=False)
@@ -77,7 +78,7 @@ def _check_update(result: object, state: tuple[float, ...], count: int) -> None:
             return
     raise Fault(
         f"must return (param, state) from rule, where state is a tuple of {count}: the new value "
-        "of each slot per element"
+        f"of each slot per element, {slots}. A reduction or a coefficient writes any other"
     )
 
 
@@ -108,6 +109,6 @@ def rule_from(
         state = _state(fields_at(slots, stages[:position]), named=named)
         _check_stage(stage, _called(f"stage {stage.name!r}", stage.function, state, values))
     state = _state(fields, named=named)
-    count = sum(slot.per == "element" for slot in slots)
-    _check_update(_called("rule", update, state, values), state, count)
+    written = [slot.name for slot in slots if slot.per == "element"]
+    _check_update(_called("rule", update, state, values), state, written)
     return shared_rule(update, coefficients, arguments, len(values), names, slots, stages, named)
