@@ -7,6 +7,7 @@ from torch.optim import swa_utils as swa_utils
 from oarlock.torch._adam import Adam, AdamW
 from oarlock.torch._backward import step_in_backward
 from oarlock.torch._lamb import Lamb
+from oarlock.torch._lbfgs import LBFGS
 from oarlock.torch._muon import Muon
 
-__all__ = ["Adam", "AdamW", "Lamb", "Muon", "step_in_backward"]
+__all__ = ["LBFGS", "Adam", "AdamW", "Lamb", "Muon", "step_in_backward"]

@@ -1,11 +1,9 @@
 """L-BFGS."""
 
-import reprlib
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
-from oarlock import _checks
 from oarlock._dtypes import Array
 from oarlock._engine.record import Limits as ClipLimits
 from oarlock._engine.record import Options, Record
@@ -14,7 +12,7 @@ from oarlock.optimizer._base import Decay, Optimizer, Rate
 from oarlock.optimizer._base.backward import Pairs
 from oarlock.optimizer._lbfgs import checkpoint
 from oarlock.optimizer._lbfgs.descent import Descent, Limits, NotFinite
-from oarlock.optimizer._lbfgs.objective import Objective, Space
+from oarlock.optimizer._lbfgs.objective import Objective, Space, check_closure
 from oarlock.optimizer._machinery import identity
 from oarlock.optimizer._machinery.checks import non_negative
 from oarlock.optimizer._machinery.parameters import check_one_place
@@ -101,19 +99,7 @@ class LBFGS(Optimizer):
         grad_clip: None = None,
         name: str | None = None,
     ) -> None:
-        max_iter = _checks.integer("max_iter", max_iter, at_least=1)
-        max_eval = max_iter * 5 // 4 if max_eval is None else max_eval
-        limits = Limits(
-            max_iter=max_iter,
-            max_eval=_checks.integer("max_eval", max_eval, at_least=1),
-            tolerance_grad=non_negative("tolerance_grad", tolerance_grad),
-            tolerance_change=non_negative("tolerance_change", tolerance_change),
-            history_size=_checks.integer("history_size", history_size, at_least=1),
-            searches=line_search_fn is not None,
-        )
-        if line_search_fn not in (None, "strong_wolfe"):
-            wrong = reprlib.repr(line_search_fn)
-            raise ValueError(f"line_search_fn must be 'strong_wolfe' or None, not {wrong}")
+        limits = Limits.checked(locals(), non_negative)
         if parameters is None:
             raise ValueError("LBFGS needs its parameters from the start; pass parameters=")
         self._descent = Descent(limits)
@@ -181,8 +167,7 @@ class LBFGS(Optimizer):
         >>> ol.optimizer.LBFGS(parameters=[w]).step(closure), x
         (4.0, array([3.]))
         """
-        if not callable(closure):
-            raise TypeError(f"closure must be a function, not {reprlib.repr(closure)}")
+        check_closure(closure)
         with self._stepper.lock:
             space, rate = self._space(), self.get_lr()
             objective = Objective(space, self._stepper.adapter, closure)
@@ -192,10 +177,13 @@ class LBFGS(Optimizer):
                         self._descent.history.relocate(space.place, space.real)
                     self._descent.run(objective, rate)
             except NotFinite:
-                self._stepper.count_skip()
-                message = "the loss or a gradient was not finite, so LBFGS kept the last good point"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                self._report_not_finite(stacklevel=2)
         return objective.first_result
+
+    def _report_not_finite(self, stacklevel: int) -> None:
+        self._stepper.count_skip()
+        message = "the loss or a gradient was not finite, so LBFGS kept the last good point"
+        warnings.warn(message, RuntimeWarning, stacklevel=stacklevel + 1)
 
     def state_of(self, parameter: object) -> NoReturn:
         raise TypeError("LBFGS keeps one history for all its parameters; read it with state_dict()")

@@ -1,17 +1,18 @@
 """The iterations of L-BFGS: where to move next, and when to stop."""
 
-import contextlib
 import dataclasses
 import math
+import reprlib
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from oarlock import _checks
 from oarlock._dtypes import Array
-from oarlock._runtime import signals
 from oarlock.optimizer._lbfgs.history import History
 from oarlock.optimizer._lbfgs.objective import Objective, Sample, peak
-from oarlock.optimizer._lbfgs.search import Trial, strong_wolfe
+from oarlock.optimizer._lbfgs.search import TorchRule, Trial, strong_wolfe
 
 #: A first move shorter than this share of the weights could be lost in their rounding.
 _LEAST_FIRST_MOVE = 1e-3
@@ -31,17 +32,60 @@ class Limits(NamedTuple):
     history_size: int
     searches: bool
 
+    @classmethod
+    def checked(
+        cls, arguments: Mapping[str, object], tolerance: Callable[[str, object], float]
+    ) -> "Limits":
+        """Return the limits among some arguments, given the check for the two tolerances."""
+        max_iter = _checks.integer("max_iter", arguments["max_iter"], at_least=1)
+        max_eval = max_iter * 5 // 4 if arguments["max_eval"] is None else arguments["max_eval"]
+        search = arguments["line_search_fn"]
+        limits = cls(
+            max_iter=max_iter,
+            max_eval=_checks.integer("max_eval", max_eval, at_least=1),
+            tolerance_grad=tolerance("tolerance_grad", arguments["tolerance_grad"]),
+            tolerance_change=tolerance("tolerance_change", arguments["tolerance_change"]),
+            history_size=_checks.integer("history_size", arguments["history_size"], at_least=1),
+            searches=search is not None,
+        )
+        if search not in (None, "strong_wolfe"):
+            wrong = reprlib.repr(search)
+            raise ValueError(f"line_search_fn must be 'strong_wolfe' or None, not {wrong}")
+        return limits
+
 
 @np.errstate(all="ignore")
-def _slope(sample: Sample, direction: Array) -> float:
+def slope_at(sample: Sample, direction: Array) -> float:
+    """Return the derivative of the loss along a direction."""
     return float(sample.gradient @ direction)
 
 
 @np.errstate(all="ignore")
-def _moved(sample: Sample, direction: Array, size: float) -> Array:
+def moved(sample: Sample, direction: Array, size: float) -> Array:
+    """Return the weights after a step of some size from a sample."""
     master = direction * size
     master += sample.master
     return master
+
+
+def line_search(
+    objective: Objective,
+    here: Sample,
+    direction: Array,
+    size: float,
+    tolerance: float,
+    rule: TorchRule | None = None,
+) -> tuple[float, Sample]:
+    """Return a size of step and the sample there, finding each weight to within ``tolerance``."""
+
+    def attempt(size: float) -> Trial[Sample]:
+        sample = objective.sample(moved(here, direction, size))
+        return Trial(size, sample.loss, slope_at(sample, direction), sample)
+
+    start = Trial(0.0, here.loss, slope_at(here, direction), here)
+    longest = peak(direction)
+    found = strong_wolfe(attempt, start, size, tolerance / longest if longest else math.inf, rule)
+    return found.size, found.sample
 
 
 def _first_size(here: Sample) -> float:
@@ -69,19 +113,11 @@ class Descent:
         if start.loss == math.inf:
             raise NotFinite
         here: Sample | None = start
-        with signals.deferred() as deferral:
-            # A handler may end a closure that is stuck. It may also save, so it sees `master`.
-            objective.around_closure = lambda: deferral.lifted(
-                lambda: objective.showing(self._accepted())
-            )
-            try:
-                for iteration in range(1, self.limits.max_iter + 1):
-                    if here is None:
-                        break
-                    here = self._iterate(objective, here, rate, iteration)
-            finally:  # the parameters may be at a trial that was rejected or that raised
-                objective.store(self.master)
-                objective.around_closure = contextlib.nullcontext
+        with objective.returning_to(self._accepted):
+            for iteration in range(1, self.limits.max_iter + 1):
+                if here is None:
+                    break
+                here = self._iterate(objective, here, rate, iteration)
 
     def _accepted(self) -> Array:
         assert self.master is not None  # a run sets it first
@@ -99,7 +135,7 @@ class Descent:
         if here.steepest <= limits.tolerance_grad * min(1.0, self._curvature() or abs(here.loss)):
             return None
         direction, size = self._proposal(here, rate)
-        slope = _slope(here, direction)
+        slope = slope_at(here, direction)
         if not math.isfinite(slope):
             raise NotFinite
         least_gain = tolerance * min(1.0, self._curvature())
@@ -108,11 +144,11 @@ class Descent:
         if slope >= -least_gain:
             return self._restart(objective, here, rate, least_gain) if iteration == 1 else None
         if limits.searches or size > rate:  # a first move that was made longer is only a guess
-            size, there = self._search(objective, here, direction, size)
+            size, there = line_search(objective, here, direction, size, tolerance)
             if not size and iteration == 1:
                 return self._restart(objective, here, rate, least_gain)
         else:
-            master = _moved(here, direction, size)
+            master = moved(here, direction, size)
             if not objective.space.can_hold(master):
                 raise NotFinite
             if iteration == limits.max_iter:  # the next step starts by evaluating this point
@@ -135,9 +171,9 @@ class Descent:
         if not self._curvature() or objective.calls >= self.limits.max_eval:
             return None
         direction, size = -here.gradient, rate * _first_size(here)
-        if -_slope(here, direction) * size <= 10 * least_gain:  # it has simply converged
+        if -slope_at(here, direction) * size <= 10 * least_gain:  # it has simply converged
             return None
-        _, there = self._search(objective, here, direction, size)
+        _, there = line_search(objective, here, direction, size, self.limits.tolerance_change)
         if here.loss - there.loss <= 10 * least_gain:
             return None
         self.history = History.starting_at(here.point, here.gradient)
@@ -155,14 +191,3 @@ class Descent:
         for span in here.idle:
             direction[span] = 0
         return direction, rate
-
-    def _search(
-        self, objective: Objective, here: Sample, direction: Array, size: float
-    ) -> tuple[float, Sample]:
-        def attempt(size: float) -> Trial[Sample]:
-            sample = objective.sample(_moved(here, direction, size))
-            return Trial(size, sample.loss, _slope(sample, direction), sample)
-
-        start = Trial(0.0, here.loss, _slope(here, direction), here)
-        found = strong_wolfe(attempt, start, size, self.limits.tolerance_change / peak(direction))
-        return found.size, found.sample

@@ -47,6 +47,14 @@ class History:
         """Return a history with no pairs."""
         return cls(point, gradient, point[None][:0], point[None][:0], np.zeros((0, 0)), np.zeros(0))
 
+    @classmethod
+    def of_pairs(
+        cls, point: Array, gradient: Array, moves: Array, changes: Array, diagonal: Array
+    ) -> "History":
+        """Return a history of these rows, oldest first, given the product of each pair."""
+        products = np.triu(_on_host(moves @ changes.T), 1) + np.diag(diagonal)
+        return cls(point, gradient, moves, changes, products, _on_host(moves @ gradient))
+
     def relocate(self, place: str, dtype: DType) -> None:
         """Keep the long arrays in this place and type."""
         for name in ("point", "gradient", "moves", "changes"):
@@ -57,10 +65,10 @@ class History:
         """The size of the Hessian along the newest pair, or 0 if there is none."""
         if not len(self.products):
             return 0.0
-        newest = self.changes[self._rows()[-1]]
+        newest = self.changes[self.rows()[-1]]
         return float(newest @ newest) / float(self.products[-1, -1])
 
-    def _rows(self) -> Array:
+    def rows(self) -> Array:
         """Return the row of each pair, oldest first."""
         count = len(self.products)
         return (np.arange(count) + self.oldest) % max(count, 1)
@@ -81,14 +89,29 @@ class History:
         return count
 
     @np.errstate(all="ignore")
-    def advance(self, point: Array, gradient: Array, limit: int) -> None:
-        """Go on to a new point, keeping the pair that leads there if its curvature is positive."""
-        move, change = point - self.point, gradient - self.gradient
+    def advance(
+        self,
+        point: Array,
+        gradient: Array,
+        limit: int,
+        *,
+        move: Array | None = None,
+        least: float | None = None,
+    ) -> bool:
+        """Go on to a new point, and say whether the pair that leads there was kept.
+
+        It is if its product is above ``least``, by default a tiny share of the product of its
+        lengths. The move is by default the difference of the points.
+        """
+        move = point - self.point if move is None else move
+        change = gradient - self.gradient
         count = len(self.products)
         curvature = float(move @ change)
-        projections = _on_host(self.moves[:count] @ gradient)[self._rows()]
+        projections = _on_host(self.moves[:count] @ gradient)[self.rows()]
         square = float(change @ change)
-        if square and 1e-10 * math.sqrt(square * float(move @ move)) < curvature < math.inf:
+        least = 1e-10 * math.sqrt(square * float(move @ move)) if least is None else least
+        kept = bool(square) and least < curvature < math.inf
+        if kept:
             products = np.zeros((count + 1, count + 1))
             products[:-1, :-1] = self.products
             products[-1, -1] = curvature
@@ -99,19 +122,23 @@ class History:
             self.products = products[-limit:, -limit:]
             vars(self).pop("curvature", None)
         self.point, self.gradient, self.projections = point, gradient, projections
+        return kept
 
     @np.errstate(all="ignore")
-    def direction(self) -> Array:
-        """Return minus the gradient times the estimate of the inverse Hessian."""
-        products, rows = self.products, self._rows()
+    def direction(self, scale: float | None = None) -> Array:
+        """Return minus the gradient times the estimate of the inverse Hessian.
+
+        The estimate starts from ``scale`` times the identity: by default, 1 over `curvature`.
+        """
+        products, rows = self.products, self.rows()
         if not len(rows):
-            return -self.gradient
+            return -self.gradient if scale is None else -scale * self.gradient
         moves, changes = self.moves[: len(rows)], self.changes[: len(rows)]
         ages = rows.argsort()
         first = _solved(products, self.projections)
         direction: Array = _beside(first[ages], moves) @ changes
         direction -= self.gradient
-        direction *= 1 / self.curvature
+        direction *= 1 / self.curvature if scale is None else scale
         wanted = products.diagonal() * first + _on_host(changes @ direction)[rows]
         second = _solved(products.T[::-1, ::-1], wanted[::-1])[::-1]
         direction -= _beside(second[ages], moves) @ moves

@@ -13,7 +13,7 @@ from oarlock._adapters import Adapter
 from oarlock._adapters.gradients import converted_for
 from oarlock._dtypes import Array, float32, float64
 from oarlock._engine.record import Record
-from oarlock._runtime import devices
+from oarlock._runtime import devices, signals
 from oarlock._runtime.signals import Surrounding
 from oarlock.tensor import SparseRows
 
@@ -21,6 +21,12 @@ from oarlock.tensor import SparseRows
 def peak(vector: Array) -> float:
     """Return the largest magnitude in a vector, or NaN if it holds one."""
     return max(float(vector.max()), -float(vector.min())) if vector.size else 0.0
+
+
+def check_closure(closure: object) -> None:
+    """Refuse a closure that cannot be called."""
+    if not callable(closure):
+        raise TypeError(f"closure must be a function, not {reprlib.repr(closure)}")
 
 
 class Space:
@@ -87,14 +93,22 @@ class Sample(NamedTuple):
 
 
 class Objective:
-    """Moves the parameters and calls the closure, counting the calls."""
+    """Moves the parameters and calls the closure, counting the calls.
 
-    def __init__(self, space: Space, adapter: Adapter, closure: Callable[[], object]) -> None:
+    If it ``clears`` the gradients before a call, the call has to make at least one.
+    """
+
+    def __init__(
+        self, space: Space, adapter: Adapter, closure: Callable[[], object], *, clears: bool = True
+    ) -> None:
         self.space = space
         self.adapter = adapter
         self.closure = closure
+        self.clears = clears
         self.calls = 0
         self.first_result: object = None
+        #: Whether all was finite at the latest call.
+        self.was_finite = True
         self.around_closure: Surrounding = contextlib.nullcontext
         self._stored: Array | None = None
 
@@ -122,16 +136,33 @@ class Objective:
             self.adapter.written()
             self._stored = master
 
-    def start(self, master: Array | None) -> Sample:
-        """Call the closure where the parameters are, refined by the last step's ``master``."""
+    @contextlib.contextmanager
+    def returning_to(self, accepted: Callable[[], Array]) -> Iterator[None]:
+        """Leave the parameters at the latest accepted point, and show it to signal handlers."""
+        with signals.deferred() as deferral:
+            # A handler may end a closure that is stuck. It may also save.
+            self.around_closure = lambda: deferral.lifted(lambda: self.showing(accepted()))
+            try:
+                yield
+            finally:  # the parameters may be at a trial that was rejected or that raised
+                self.store(accepted())
+                self.around_closure = contextlib.nullcontext
+
+    def read(self, master: Array | None) -> Array:
+        """Return where the parameters are, refined by an earlier ``master``."""
         with self.adapter.in_order():
             self._stored = self.space.adopted(master)
-        return self.sample(self._stored)
+        return self._stored
+
+    def start(self, master: Array | None) -> Sample:
+        """Call the closure where the parameters are, refined by the last step's ``master``."""
+        return self.sample(self.read(master))
 
     def sample(self, master: Array) -> Sample:
         """Call the closure at ``master``."""
         self.store(master)
-        self.adapter.clear(False)
+        if self.clears:
+            self.adapter.clear(False)
         with self.around_closure():
             result: Any = self.closure()
         if not self.calls:
@@ -151,7 +182,7 @@ class Objective:
         for record, given in zip(space.records, self.adapter.gradients(), strict=True):
             array = None if given is None else converted_for(record.key, given, record.array)
             arrays.append(array.to_dense(len(record.array)) if type(array) is SparseRows else array)
-        if all(array is None for array in arrays):
+        if self.clears and all(array is None for array in arrays):
             raise ValueError("closure gave no parameter a gradient; call loss.backward() in it")
         gradient, point = space.joined(arrays), space.point() if space.rounds else master
         for record, span, array in zip(space.records, space.spans, arrays, strict=True):
@@ -163,6 +194,6 @@ class Objective:
                 gradient[span] += l1 * sign + l2 * weights
         idle = [span for span, array in zip(space.spans, arrays, strict=True) if array is None]
         steepest = peak(gradient)
-        finite = math.isfinite(loss + steepest + (peak(point) if space.rounds else 0))
-        loss = loss if finite else math.inf
+        self.was_finite = math.isfinite(loss + steepest + (peak(point) if space.rounds else 0))
+        loss = loss if self.was_finite else math.inf
         return Sample(master, point, loss, gradient, steepest, idle)
