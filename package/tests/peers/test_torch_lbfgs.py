@@ -472,3 +472,8 @@ def test_the_checkpoint_of_another_optimizer_is_refused_whole():
     with pytest.raises(ValueError, match="not that of LBFGS"):
         ours.optimizer.load_state_dict(adam.optimizer.state_dict())
     assert_same_steps(runs, 1)
+
+
+def test_stepping_in_backward_is_refused():
+    with pytest.raises(ValueError, match="needs a closure"):
+        oarlock.torch.step_in_backward(Run(LBFGS, bowl).optimizer)

@@ -48,8 +48,8 @@ class LBFGS(Front):
     r"""PyTorch's L-BFGS: a quasi-Newton method for smooth, full-batch losses.
 
     Its direction is that of :class:`oarlock.optimizer.LBFGS`, but its tolerances are absolute and
-    it never forgets its history. It takes one parameter group, and keeps its state under the first
-    parameter. All parameters form one vector, which is float32 for 16-bit ones.
+    it does not restart where it stalls. It takes one parameter group, and keeps its state under the
+    first parameter. All parameters form one vector, which is float32 for 16-bit ones.
 
     Parameters
     ----------
@@ -148,9 +148,6 @@ class LBFGS(Front):
             space = self._space()
             with devices.using(space.place):
                 self._exchange.publish(space, self._descent(space, entry))
-
-    def _step_alone(self, parameter: torch.Tensor) -> None:
-        self._core._update()
 
     def state_dict(self) -> StateDict:
         if self._publish_step:  # a closure or a signal handler is saving
