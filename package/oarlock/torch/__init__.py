@@ -12,6 +12,7 @@ from oarlock.torch._adamax import Adamax
 from oarlock.torch._asgd import ASGD
 from oarlock.torch._backward import step_in_backward
 from oarlock.torch._lamb import Lamb
+from oarlock.torch._lbfgs import LBFGS
 from oarlock.torch._lion import Lion
 from oarlock.torch._muon import Muon
 from oarlock.torch._nadam import NAdam
@@ -22,6 +23,7 @@ from oarlock.torch._sgd import SGD
 
 __all__ = [
     "ASGD",
+    "LBFGS",
     "SGD",
     "Adadelta",
     "Adafactor",
