@@ -4,20 +4,32 @@ import functools
 import importlib
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 from oarlock.optimizer import Optimizer
 
 
+def _base() -> type:
+    """Import the base class only when it is needed, so that importing Oarlock needs no torch."""
+    base: type = importlib.import_module("oarlock.torch._wrapped").Wrapped
+    return base
+
+
 @functools.cache
-def _joined(cls: type) -> type:
-    """Give a class its base only now, so that importing Oarlock needs no torch."""
-    base = importlib.import_module("oarlock.torch._wrapped").Wrapped
-    bases = (cls,) if issubclass(cls, base) else (cls, base)
-    return type(cls.__name__, bases, {"__module__": cls.__module__, "_public": cls})
+def _joined() -> type:
+    """Return the class whose instances stand for those of `TorchOptimizer` itself."""
+    return type("TorchOptimizer", (TorchOptimizer,), {"__module__": TorchOptimizer.__module__})
 
 
-class TorchOptimizer:
+class _Joining:
+    """Holds ``__new__`` apart, so that a class's signature is that of its own ``__init__``."""
+
+    def __new__(cls, *arguments: object, **options: object) -> Self:
+        instance: Self = object.__new__(_joined() if cls is TorchOptimizer else cls)
+        return instance
+
+
+class TorchOptimizer(_Joining):
     """Wrap an optimizer as a ``torch.optim.Optimizer``, for PyTorch's schedulers and GradScaler.
 
     It behaves as the optimizers of :mod:`oarlock.torch` do, for any rule, a user's included. Each
@@ -55,20 +67,22 @@ class TorchOptimizer:
 
     param_groups: list[dict[str, Any]]
     wrapped: Optimizer
-    _public: type
 
-    def __new__(cls, optimizer: Optimizer) -> "TorchOptimizer":
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        if not issubclass(cls, _base()):  # trainers ask whether a class is one of torch's
+            cls.__bases__ += (_base(),)
+
+    def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be one of Oarlock's, not {reprlib.repr(optimizer)}")
         if optimizer._stepper.adapter.framework != "torch":
             raise ValueError("optimizer must have PyTorch tensors as its parameters")
-        return object.__new__(_joined(cls))  # type: ignore[arg-type]
-
-    def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer)  # type: ignore[call-arg]
 
     def __reduce__(self) -> tuple[object, ...]:
-        return self._public.__new__, (self._public, self.wrapped), self.__getstate__()
+        cls = TorchOptimizer if type(self) is _joined() else type(self)
+        return cls.__new__, (cls,), self.__getstate__()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter from the gradient that it holds.

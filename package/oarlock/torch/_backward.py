@@ -1,39 +1,87 @@
 """Stepping each parameter inside the backward pass."""
 
+import functools
+import weakref
+
 import torch
 
 from oarlock._adapters import dtensors
 from oarlock._engine.declarations import Reduction
+from oarlock._engine.record import Record
 from oarlock.torch._front import Front
+
+
+def _check_record(record: Record) -> None:
+    if record.update is None:
+        raise ValueError("step_in_backward cannot take the steps of LBFGS, which needs a closure")
+    if record.options.limits.joint:
+        raise ValueError(
+            "step_in_backward cannot clip by the global norm, which needs all gradients at "
+            "once; use ClipGradByNorm or ClipGradByValue"
+        )
+    rule = record.update.rule
+    reductions = [stage.per for stage in rule.stages if isinstance(stage, Reduction)]
+    if "optimizer" in reductions or rule.slots_per("optimizer"):
+        raise ValueError("step_in_backward cannot run a rule that needs all parameters at once")
+    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+    is_sharded = dtensors.is_distributed(record.parameter)
+    if has_ranks and not is_sharded and torch.distributed.get_world_size() > 1:
+        raise ValueError(
+            "step_in_backward would use each rank's own gradient, before DDP has averaged it; "
+            "call optimizer.step() after backward"
+        )
 
 
 def _check(optimizer: Front) -> None:
     """Refuse a step that is not the sum of one for each parameter."""
     core = optimizer._core
     core._stepper.refresh(core._describe)
-    if core._has_own_step() or not type(optimizer).step.__module__.startswith("oarlock."):
-        raise ValueError("step_in_backward would go around the optimizer's own step()")
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     for record in core._stepper.records:
-        if record.update is None:
-            raise ValueError(
-                "step_in_backward cannot take the steps of LBFGS, which needs a closure"
+        _check_record(record)
+    if optimizer._has_own_step():
+        raise ValueError("step_in_backward would go around the optimizer's own step()")
+    if optimizer._optimizer_step_pre_hooks:
+        raise ValueError("step_in_backward would go around the optimizer's step pre-hooks")
+
+
+def _is_hooked(parameter: torch.Tensor) -> bool:
+    hooks = parameter._post_accumulate_grad_hooks or {}
+    return any(isinstance(getattr(hook, "__self__", None), Hooks) for hook in hooks.values())
+
+
+class _Passes:
+    """Refuses a second step of a parameter in one backward pass, with the passes nested in it."""
+
+    def __init__(self) -> None:
+        #: The ids of the parameters that each running pass has stepped. The pass owns its set.
+        self._stepped: weakref.WeakValueDictionary[int, set[int]] = weakref.WeakValueDictionary()
+
+    def add(self, ids: set[int]) -> None:
+        """Note that the running pass steps these parameters."""
+        number = torch._C._current_graph_task_id()
+        stepped = self._stepped.get(number)
+        if stepped is None:
+            stepped = self._stepped[number] = set()
+            engine = torch.autograd.Variable._execution_engine
+            engine.queue_callback(functools.partial(self._end, stepped))
+        if not stepped.isdisjoint(ids):
+            raise RuntimeError(
+                "step_in_backward stepped a parameter on a part of its gradient, as it is shared "
+                "across a reentrant checkpoint; pass use_reentrant=False"
             )
-        if record.options.limits.joint:
-            raise ValueError(
-                "step_in_backward cannot clip by the global norm, which needs all gradients at "
-                "once; use ClipGradByNorm or ClipGradByValue"
-            )
-        rule = record.update.rule
-        reductions = [stage.per for stage in rule.stages if isinstance(stage, Reduction)]
-        if "optimizer" in reductions or rule.slots_per("optimizer"):
-            raise ValueError("step_in_backward cannot run a rule that needs all parameters at once")
-        sharded = dtensors.is_distributed(record.parameter)
-        if distributed and not sharded and torch.distributed.get_world_size() > 1:
-            raise ValueError(
-                "step_in_backward would use each rank's own gradient, before DDP has averaged it; "
-                "call optimizer.step() after backward"
-            )
+        stepped |= ids
+
+    def _end(self, stepped: set[int]) -> None:
+        """Hand what a pass has stepped to the pass around it, if one of its nodes started it."""
+        node = torch._C._current_autograd_node()
+        if node is None:
+            return
+
+        def hand_over(*gradients: object) -> None:
+            handle.remove()
+            self.add(stepped)
+
+        handle = node.register_hook(hand_over)
 
 
 class Hooks:
@@ -43,28 +91,40 @@ class Hooks:
         self._optimizer = optimizer
         optimizer._follow_groups()
         _check(optimizer)
-        #: The backward pass in which the groups were last read, and the stepper that was checked.
-        self._pass = None
+        if any(tensor.requires_grad for tensor in optimizer._groups.idle):
+            raise ValueError("a parameter is lazy or on the meta device; give it its memory first")
+        #: The stepper that was last checked, and the pass in which the groups were last read.
         self._checked = optimizer._core._stepper
-        parameters = [record.parameter for record in self._checked.records]
-        self._handles = [
-            parameter.register_post_accumulate_grad_hook(self._step)
-            for parameter in parameters
-            if isinstance(parameter, torch.Tensor) and parameter.requires_grad
-        ]
+        self._pass: int | None = None
+        self._passes = _Passes()
+        tensors: list[torch.Tensor] = [record.parameter for record in self._checked.records]
+        parameters = [tensor for tensor in tensors if tensor.requires_grad]
+        if any(map(_is_hooked, parameters)):
+            raise ValueError("a parameter is stepped in backward already; remove() that first")
+        self._handles = [each.register_post_accumulate_grad_hook(self._step) for each in parameters]
+
+    def _begin_pass(self) -> None:
+        optimizer = self._optimizer
+        optimizer._follow_groups()
+        stepper = optimizer._core._stepper
+        has_changed = stepper is not self._checked or None in stepper.described_with
+        if has_changed or optimizer._optimizer_step_pre_hooks:
+            _check(optimizer)
+            self._checked = stepper
+        optimizer._opt_called = True  # or torch's schedulers warn that no step was taken
 
     def _step(self, parameter: torch.Tensor) -> None:
-        optimizer, current = self._optimizer, torch._C._current_graph_task_id()
-        if current != self._pass:
-            optimizer._follow_groups()
-            stepper = optimizer._core._stepper
-            if stepper is not self._checked or None in stepper.described_with:
-                _check(optimizer)
-                self._checked = stepper
-            self._pass = current
-            optimizer._opt_called = True  # or torch's schedulers warn that no step was taken
-        if parameter.grad is not None and optimizer._core._stepper.index_of(parameter) is not None:
-            optimizer._step_alone(parameter)
+        number = torch._C._current_graph_task_id()
+        if number != self._pass:
+            self._begin_pass()
+            self._pass = number
+        index = self._optimizer._core._stepper.index_of(parameter)
+        if index is None or parameter.grad is None:
+            return
+        self._passes.add({id(parameter)})
+        try:
+            self._optimizer._step_alone(index)
+        finally:  # or a warning that is an error would leave a used gradient for the next pass
             parameter.grad = None
 
     def remove(self) -> None:
@@ -116,7 +176,5 @@ def step_in_backward(optimizer: Front) -> Hooks:
     (tensor([0.7500, 0.7500]), None)
     """
     if not isinstance(optimizer, Front):
-        raise TypeError(
-            f"optimizer must be one of oarlock.torch's that needs no closure, not {type(optimizer).__name__}"
-        )
-    return Hooks(optimizer)
+        raise TypeError(f"optimizer must be one of oarlock.torch's, not {type(optimizer).__name__}")
+    return Hooks(optimizer._unwrapped())

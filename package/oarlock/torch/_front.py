@@ -2,18 +2,17 @@
 
 import collections
 import copy
-import itertools
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import torch
 
 from oarlock._runtime import signals
 from oarlock.optimizer import Optimizer
 from oarlock.optimizer._machinery import docstrings
-from oarlock.torch._groups import Groups, ParamGroup, Renames, Translation
-from oarlock.torch._state import Entries, Mirror
+from oarlock.torch._groups import Groups, ParamGroup, Renames, Translation, members
+from oarlock.torch._state import Entries, Entry, Mirror
 
 #: What torch's optimizers take as ``params``: tensors, named tensors or groups.
 Params: TypeAlias = Iterable[torch.Tensor | tuple[str, torch.Tensor] | ParamGroup]
@@ -26,6 +25,29 @@ StateDict = dict[str, Any]
 _OWN = ("grad_clip", "lazy_mode", "multi_precision", "use_lowprecision_moment", "offload")
 #: The largest count that torch's float32 "step" holds exactly.
 _FLOAT32_STEPS = 2**24
+#: The flags that torch takes to be off in a checkpoint from before it had them.
+_LATER_FLAGS = ("amsgrad", "centered", "decoupled_weight_decay", "maximize", "nesterov")
+
+
+def _with_torchs_step(entry: Entry) -> Entry:
+    """Return an entry with "step" in torch's type, if that holds it."""
+    step = entry.get("step") if isinstance(entry, dict) else None
+    if isinstance(step, torch.Tensor) and step.item() <= _FLOAT32_STEPS:
+        step_type = torch.promote_types(torch.get_default_dtype(), torch.float32)
+        return entry | {"step": step.to(step_type, copy=True)}
+    return entry
+
+
+def beside(parameter: torch.Tensor, value: object) -> object:
+    """Move a program's own value in ``state`` as torch's load does, but never into 16 bits."""
+    if isinstance(value, dict):
+        return {key: beside(parameter, item) for key, item in value.items()}
+    if type(value) is list or type(value) is tuple:
+        return type(value)(beside(parameter, item) for item in value)
+    if not isinstance(value, torch.Tensor):
+        return value
+    is_cast = value.is_floating_point() and parameter.dtype in (torch.float32, torch.float64)
+    return value.to(parameter.device, parameter.dtype if is_cast else value.dtype)
 
 
 class Front(torch.optim.Optimizer):  # type: ignore[misc]
@@ -62,8 +84,11 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
     _state_keys: Mapping[str, str] = MappingProxyType({})
     #: Whether ``state`` has a "step", which that of torch's SGD lacks.
     _counts_steps = True
+    #: What a program has assigned to `_step_supports_amp_scaling`.
+    _chosen_scaling: bool | None = None
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
         if cls.__module__.startswith("oarlock.torch.") and hasattr(cls, "_core_type"):
             docstrings.complete(cls, cls._core_type)
 
@@ -76,9 +101,8 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
         super().__init__(arguments["params"], defaults)
 
     def _new_core(self, defaults: ParamGroup) -> Optimizer:
-        settings = Translation(self._core_type._argument_checks(), self._renames).arguments(
-            defaults
-        )
+        translation = Translation(self._core_type._argument_checks(), self._renames)
+        settings = translation.arguments(defaults)
         settings.pop("_maximize", None)
         return self._core_type(1.0, **settings, **self._own)
 
@@ -87,14 +111,25 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
         self._groups = Groups(core, self._renames)
         self._mirror = Mirror(core, self._state_keys, counts=self._counts_steps)
 
+    def _unwrapped(self) -> Self:
+        """Return the optimizer itself, where ``self`` may be Lightning's or Fabric's stand-in.
+
+        Those inherit our methods and read our attributes, but keep whatever is assigned.
+        """
+        return self if "_core" in vars(self) else self.optimizer._unwrapped()
+
     def __getstate__(self) -> dict[str, Any]:
-        self._core._stepper.synchronize()
+        self._unwrapped()._bring_up_to_date()
         return {**super().__getstate__(), "_own": self._own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        is_copy = "_core" not in vars(self)
         super().__setstate__(state)
-        if "_core" not in vars(self):
-            self._attach(self._new_core(self.defaults))
+        if is_copy:
+            self._attach_copy()
+
+    def _attach_copy(self) -> None:
+        self._attach(self._new_core(self.defaults))
 
     @property
     def skipped_steps(self) -> int:
@@ -107,9 +142,21 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
 
         Trainers refuse to clip for an optimizer that says so, so it does only where it must.
         """
-        parameters = itertools.chain.from_iterable(group["params"] for group in self.param_groups)
-        return any(parameter.dtype == torch.float16 for parameter in parameters)
+        optimizer = self._unwrapped()
+        if optimizer._chosen_scaling is not None:
+            return optimizer._chosen_scaling
+        has_float16 = any(each.dtype == torch.float16 for each in members(self.param_groups))
+        return has_float16 and not optimizer._has_own_step()
 
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: bool) -> None:
+        self._chosen_scaling = value
+
+    def _has_own_step(self) -> bool:
+        """Say whether a user's code is part of the step, and so expects to see true gradients."""
+        return self._core._has_own_step() or not type(self).step.__module__.startswith("oarlock.")
+
+    @torch._disable_dynamo  # type: ignore[untyped-decorator]
     def add_param_group(self, param_group: ParamGroup) -> None:
         super().add_param_group(param_group)
         try:
@@ -126,7 +173,7 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
         """Give the core new records for the parameters that are in the groups now."""
         for group in self.param_groups:
             self._check_group(group)
-        self._groups.rebuild(self.param_groups)
+        self._groups.rebuild(self.param_groups, [self._core._defaults] * len(self.param_groups))
         if self._core._stepper.records:
             self._core._stepper.adapter.ignore_freezing()  # torch steps whatever has a gradient
 
@@ -154,6 +201,13 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
                 self._mirror.publish(vars(self)["state"], sorted(touched))
                 touched.clear()
 
+    def _bring_up_to_date(self) -> None:
+        """Make ``state`` fit to be saved, even by the handler of a signal that came in a step."""
+        stepper = self._core._stepper
+        with stepper.lock:
+            stepper.synchronize()
+            self._publish()
+
     def step(self, closure: Closure | None = None) -> Any:
         """Update each parameter that has a gradient.
 
@@ -177,22 +231,25 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
 
     @torch._disable_dynamo  # type: ignore[untyped-decorator]
     def _take_step(self) -> None:
-        self._follow()
-        scale, stepper = getattr(self, "grad_scale", None), self._core._stepper
-        try:
-            if getattr(self, "found_inf", False):
-                stepper.count_skip()
-            elif scale is not None:
-                self._core._update(unscale=1 / float(scale))
-            elif stepper.records:
-                self._core.step()
-        finally:  # a warning may be an error
-            self._publish()
+        with self._core._stepper.lock:
+            self._follow()
+            stepper = self._core._stepper
+            scale = getattr(self, "grad_scale", None)
+            try:
+                if getattr(self, "found_inf", False):
+                    stepper.count_skip()
+                elif scale is not None:
+                    self._core._update(unscale=1 / float(scale))
+                elif stepper.records:
+                    self._core.step()
+            finally:  # a warning may be an error
+                self._publish()
 
-    def _step_alone(self, parameter: torch.Tensor) -> None:
-        """Update one parameter from its gradient, once `_follow_groups` has run."""
-        index = self._core._stepper.index_of(parameter)
-        if index is not None:
+    def _step_alone(self, index: int) -> None:
+        """Update the parameter of one record from its gradient, once `_follow_groups` has run."""
+        stepper = self._core._stepper
+        parameter: torch.Tensor = stepper.records[index].parameter
+        with stepper.lock:
             self._mirror.take(self.state, [index])
             try:
                 self._core._update([(parameter, parameter.grad)])
@@ -201,29 +258,50 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
 
     @torch._disable_dynamo  # type: ignore[untyped-decorator]
     def state_dict(self) -> StateDict:
-        self._core._stepper.synchronize()
-        hook = self.register_state_dict_post_hook(type(self)._completed, prepend=True)
-        try:
-            return super().state_dict()  # type: ignore[no-any-return]
-        finally:
-            hook.remove()
-
-    def _completed(self, state_dict: StateDict) -> StateDict:
-        """Give a state dict its last touches, before the program's own hooks see it."""
-        for key, entry in state_dict["state"].items():
-            step = entry.get("step") if isinstance(entry, dict) else None
-            if isinstance(step, torch.Tensor) and step.item() <= _FLOAT32_STEPS:
-                state_dict["state"][key] = entry | {"step": step.float()}
+        optimizer = self._unwrapped()
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
+        with self._core._stepper.lock:
+            optimizer._bring_up_to_date()
+            state_dict = optimizer._packed()
+        for hook in self._optimizer_state_dict_post_hooks.values():
+            if (result := hook(self, state_dict)) is not None:
+                state_dict = result
         return state_dict
+
+    def _numbers(self) -> dict[torch.Tensor, int]:
+        """Return the number that stands for each parameter in a state dict."""
+        numbers: dict[torch.Tensor, int] = {}
+        for number, parameter in enumerate(members(self.param_groups)):
+            numbers.setdefault(parameter, number)
+        return numbers
+
+    def _packed(self) -> StateDict:
+        """Return the state dict, as the program's hooks are to see it."""
+        numbers = self._numbers()
+        state = {}
+        for key, entry in self.state.items():
+            if not isinstance(key, torch.Tensor):
+                state[key] = entry
+            elif key in numbers:
+                state[numbers[key]] = _with_torchs_step(entry)
+            else:
+                raise KeyError("state has an entry for a tensor that is in no group; remove it")
+        groups = []
+        for group in self.param_groups:
+            options = {key: value for key, value in group.items() if key != "params"}
+            groups.append(options | {"params": [numbers[each] for each in group["params"]]})
+        return {"state": state, "param_groups": groups}
 
     @torch._disable_dynamo  # type: ignore[untyped-decorator]
     def load_state_dict(self, state_dict: StateDict) -> None:
         # torch's own would round the float32 state of 16-bit parameters to their type.
         state_dict = copy.copy(state_dict)
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
-            state_dict = hook(self, state_dict) or state_dict
-        with signals.deferred():
-            self._load(state_dict)
+            if (result := hook(self, state_dict)) is not None:
+                state_dict = result
+        with self._core._stepper.lock, signals.deferred():
+            self._unwrapped()._load(state_dict)
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)
 
@@ -236,41 +314,56 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
                 f"the saved parameter groups have the sizes {saved_sizes}, but this optimizer's "
                 f"have {sizes}; build it with the same groups"
             )
+        keys = (*self.defaults, *self._groups.translation.keys, "param_names")
         groups = []
         for own, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
-            kept = {key: own[key] for key in (*self.defaults, "param_names") if key in own}
+            kept = {key: own[key] for key in keys if key in own}
+            kept |= {key: False for key in _LATER_FLAGS if key in own}
             groups.append(kept | copy.deepcopy(saved) | {"params": own["params"]})
         return groups
 
+    def _owners(self, state_dict: StateDict) -> dict[object, torch.Tensor]:
+        """Return the parameter for each number in a state dict."""
+        numbers = members(state_dict["param_groups"])
+        return dict(zip(numbers, members(self.param_groups), strict=True))
+
     def _load(self, state_dict: StateDict) -> None:
         """Take a state dict's groups and tensors, or refuse them all."""
+        self._bring_up_to_date()
         groups = self._loaded_groups(state_dict)
-        keys, parameters = (
-            itertools.chain.from_iterable(group["params"] for group in each)
-            for each in (state_dict["param_groups"], groups)
-        )
-        owners = dict(zip(keys, parameters, strict=True))
+        owners = self._owners(state_dict)
         state: Entries = collections.defaultdict(dict)
         for key, entry in state_dict["state"].items():
             state[owners.get(key, key)] = dict(entry) if key in owners else entry
         before = {"state": self.state, "param_groups": self.param_groups}
-        self.__setstate__({"state": state, "param_groups": groups})
         try:
+            self.__setstate__({"state": state, "param_groups": groups})
             self._follow_groups()
-            self._check_complete()
+            self._core._stepper.refresh(self._core._describe)
+            self._check_complete(state_dict["param_groups"])
+            self._move_programs_values()
             self._follow()
         except BaseException:
-            self.__setstate__(before)
+            self.__dict__.update(before)
             raise
 
-    def _check_complete(self) -> None:
+    def _check_complete(self, saved_groups: list[ParamGroup]) -> None:
         """Refuse the state of another kind of optimizer."""
-        self._core._stepper.refresh(self._core._describe)
+        options = self.defaults.keys() & self._groups.translation.names.keys()
+        is_our_kind = all(options <= group.keys() for group in saved_groups)
         for record in self._core._stepper.records:
             entry = self.state.get(record.parameter)
+            if not entry or (is_our_kind and self._mirror.keys_of(record).isdisjoint(entry)):
+                continue
             needed = [self._state_keys.get(s.name, s.name) for s in record.slots if not s.fallback]
-            if entry and (missing := [key for key in needed if key not in entry]):
+            if missing := [key for key in needed if key not in entry]:
                 raise ValueError(
                     f"the saved state of parameter {record.key} has {list(entry)} and lacks "
                     f"{missing}, so it is not that of {type(self).__name__} with these options"
                 )
+
+    def _move_programs_values(self) -> None:
+        for record in self._core._stepper.records:
+            entry = self.state.get(record.parameter, {})
+            for key in entry.keys() - self._mirror.keys_of(record):
+                entry[key] = beside(record.parameter, entry[key])

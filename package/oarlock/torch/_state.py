@@ -5,7 +5,7 @@ them. Each step looks for the last two kinds of edit, and has the records follow
 """
 
 import itertools
-import operator
+import weakref
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from oarlock._dtypes import Array, bfloat16, float64
 from oarlock._engine.declarations import REDUCED_AXES, SINGLE
 from oarlock._engine.record import ActiveSlot, Record, shape_per
 from oarlock._engine.state import SlotArray, State
-from oarlock._runtime import devices
+from oarlock._runtime import devices, signals
 from oarlock.optimizer import Optimizer
 from oarlock.optimizer._machinery.checks import step_count
 from oarlock.tensor._convert import as_array
@@ -35,15 +35,25 @@ _flatten = itertools.chain.from_iterable
 
 
 class _Shown(NamedTuple):
-    """What one record's entry held when the two last agreed."""
+    """What one record and its entry held when the two last agreed."""
 
-    entry: Entry
-    keys: list[str]
-    values: list[object]
-    #: The tensors that hold the record's arrays, those arrays, and where they lie.
+    #: The entry's values, but for the program's own.
+    values: Entry
+    #: The tensors that hold the record's counter and its arrays, and where they lie.
     tensors: dict[str, torch.Tensor]
-    arrays: dict[str, Array]
     addresses: list[int]
+    #: That counter and those arrays.
+    sources: list[Array]
+    #: Reports when "step" lets go of the counter, which saves each step a look at its address.
+    watcher: "weakref.ref[Array] | None" = None
+
+
+def _sources(state: State) -> list[Array]:
+    return [state.counter, *state.arrays.values()]
+
+
+def _addresses(tensors: Iterable[torch.Tensor]) -> list[int]:
+    return [tensor.data_ptr() for tensor in tensors]
 
 
 def tensor_over(array: Array) -> torch.Tensor:
@@ -107,6 +117,21 @@ class Mirror:
         self._inner: list[object] = []
         self._holders: list[torch.Tensor] = []
         self._addresses: list[int] = []
+        #: The watchers that have reported since then.
+        self._reports: list[object] = []
+
+    def __getstate__(self) -> None:
+        """Leave everything out, since an optimizer's copy makes its own mirror."""
+
+    def keys_of(self, record: Record) -> set[str]:
+        """Return the keys of an entry that a step may use. Any others are the program's own."""
+        names = [slot.name for slot in self._core.slots] + [slot.name for slot in record.slots]
+        return {"step", "master", *(self._keys.get(name, name) for name in names)}
+
+    def values_in(self, record: Record, entry: Entry | None) -> Entry:
+        """Return an entry's values, but for the program's own."""
+        keys = self.keys_of(record)
+        return {key: value for key, value in (entry or {}).items() if key in keys}
 
     def forget(self) -> None:
         """Note that the core has new records, with no state."""
@@ -117,6 +142,7 @@ class Mirror:
         """Say, quickly, whether nothing has been replaced since `snapshot`."""
         return (
             entries is self._entries
+            and not self._reports
             and same_objects([*entries, *entries.values()], self._outer)
             and same_objects(list(_flatten(map(dict.values, entries.values()))), self._inner)
             and list(map(torch.Tensor.data_ptr, self._holders)) == self._addresses
@@ -125,27 +151,31 @@ class Mirror:
     def snapshot(self, entries: Entries) -> None:
         """Remember a mapping that agrees with the records, unless it is too unusual to compare."""
         self._entries = None
-        if all(isinstance(entry, dict) for entry in entries.values()):
-            self._entries = entries
-            self._outer = [*entries, *entries.values()]
-            self._inner = list(_flatten(map(dict.values, entries.values())))
-            self._holders = list(_flatten(each.tensors.values() for each in self._shown.values()))
-            self._addresses = list(_flatten(each.addresses for each in self._shown.values()))
+        self._reports.clear()
+        if not all(isinstance(entry, dict) for entry in entries.values()):
+            return
+        self._outer = [*entries, *entries.values()]
+        self._inner = list(_flatten(map(dict.values, entries.values())))
+        tensors = _flatten(shown.tensors.items() for shown in self._shown.values())
+        self._holders = [tensor for name, tensor in tensors if name != "step"]
+        self._addresses = _addresses(self._holders)
+        self._entries = entries
 
     def _is_unchanged(self, index: int, entry: Entry | None) -> bool:
+        values = self.values_in(self._core._stepper.records[index], entry)
         shown = self._shown.get(index)
         if shown is None:
-            return not entry
+            return not values
         return (
-            entry is shown.entry
-            and list(entry) == shown.keys
-            and same_objects(list(entry.values()), shown.values)
-            and [tensor.data_ptr() for tensor in shown.tensors.values()] == shown.addresses
+            list(values) == list(shown.values)
+            and same_objects(list(values.values()), list(shown.values.values()))
+            and _addresses(shown.tensors.values()) == shown.addresses
         )
 
     def take(self, entries: Entries, indices: Iterable[int]) -> None:
         """Have some records follow their entries, or refuse them all."""
-        stepper, records = self._core._stepper, self._core._stepper.records
+        stepper = self._core._stepper
+        records = stepper.records
         found = {index: entries.get(records[index].parameter) for index in indices}
         found = {at: entry for at, entry in found.items() if not self._is_unchanged(at, entry)}
         if not found:
@@ -156,11 +186,14 @@ class Mirror:
             states = {
                 index: self.state_from(records[index], entry) for index, entry in found.items()
             }
-        stepper.set_states(states)
-        for index in found:
-            self._shown.pop(index, None)
-        self.publish(entries, sorted(index for index, entry in found.items() if entry))
-        stepper.touched.difference_update(found)
+        with signals.deferred():
+            stepper.set_states(states)
+            for index, entry in found.items():
+                self._shown.pop(index, None)
+                if self.values_in(records[index], entry):
+                    self._shown[index] = self._show(index, entries)
+            stepper.touched.difference_update(found)
+            self._entries = None
 
     def _array(self, record: Record, slot: SlotArray, value: object) -> Array:
         key = self._keys.get(slot.name, slot.name)
@@ -179,7 +212,8 @@ class Mirror:
         """Return a state that uses an entry's tensors, or copies of any that the kernels cannot."""
         if not entry:
             return State()
-        slots, arrays = list(record.slot_arrays()), {}
+        slots = list(record.slot_arrays())
+        arrays = {}
         for slot in slots:
             value = entry.get(self._keys.get(slot.name, slot.name))
             if value is not None:
@@ -196,32 +230,50 @@ class Mirror:
         state.fit(slots, record.state_place)
         return state
 
+    def _is_counted(self, record: Record) -> bool:
+        return self._counts or record.array.itemsize == 2
+
+    def _is_blank(self, record: Record) -> bool:
+        return not (record.state.arrays or (record.state.step and self._is_counted(record)))
+
     def publish(self, entries: Entries, indices: Iterable[int]) -> None:
-        """Make the entries of some records show their state."""
+        """Show the state of some records where it is new. An edit to any other entry stands."""
         stepper = self._core._stepper
+        self._entries = None
         for index in indices:
             record = stepper.records[index]
-            state, parameter = record.state, record.parameter
-            counts = self._counts or record.array.itemsize == 2
-            if not (state.arrays or (counts and state.step)):
-                if self._shown.pop(index, None):
-                    entries.pop(parameter, None)
-                elif entry := entries.get(parameter):
-                    self._shown[index] = _Shown(
-                        entry, list(entry), list(entry.values()), {}, {}, []
-                    )
-                continue
-            entry = entries.get(parameter)
-            if entry is None:
-                entry = entries[parameter] = {}
-            if counts:
-                entry["step"] = torch.from_numpy(state.counter)
-            self._shown[index] = self._show_arrays(record, entry)
-            stepper.open_state(index)
-        self._entries = None
+            shown = self._shown.get(index)
+            if self._is_blank(record):
+                if shown and shown.tensors:
+                    del self._shown[index]
+                    entries.pop(record.parameter, None)
+            elif shown and shown.tensors and same_objects(shown.sources, _sources(record.state)):
+                stepper.open_state(index)
+            else:
+                self._shown[index] = self._show(index, entries)
 
-    def _show_arrays(self, record: Record, entry: Entry) -> _Shown:
-        slots, tensors = {slot.name: slot for slot in record.slots}, {}
+    def _show(self, index: int, entries: Entries) -> _Shown:
+        """Put a record's state, if it has any, in its entry."""
+        stepper = self._core._stepper
+        record = stepper.records[index]
+        entry = entries.setdefault(record.parameter, {})
+        if self._is_blank(record):
+            return _Shown(self.values_in(record, entry), {}, [], [])
+        tensors = {}
+        watcher = None
+        if self._is_counted(record):
+            counter = record.state.counter.view()  # which only the tensor keeps alive
+            watcher = weakref.ref(counter, self._reports.append)
+            tensors["step"] = entry["step"] = torch.from_numpy(counter)
+        tensors |= self._show_arrays(record, entry)
+        stepper.open_state(index)
+        addresses = _addresses(tensors.values())
+        sources = _sources(record.state)
+        return _Shown(self.values_in(record, entry), tensors, addresses, sources, watcher)
+
+    def _show_arrays(self, record: Record, entry: Entry) -> dict[str, torch.Tensor]:
+        slots = {slot.name: slot for slot in record.slots}
+        tensors = {}
         for name, array in record.state.arrays.items():
             key = self._keys.get(name, name)
             tensor = entry.get(key)
@@ -230,7 +282,4 @@ class Mirror:
                 local = tensor_over(array)
                 tensor = entry[key] = _like_parameter(local, record.parameter, slots.get(name))
             tensors[name] = _address_holder(tensor)
-        addresses = list(map(operator.methodcaller("data_ptr"), tensors.values()))
-        return _Shown(
-            entry, list(entry), list(entry.values()), tensors, record.state.arrays, addresses
-        )
+        return tensors

@@ -3,11 +3,20 @@
 import collections
 import copy
 import gc
+import inspect
+import io
 import pickle
+import signal
+import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from torch.optim import lr_scheduler, swa_utils
+from torch.utils.checkpoint import checkpoint
 
 import oarlock as ol
 import oarlock.torch
@@ -113,6 +122,139 @@ def set_rate_in_closure(model, optimizer):
     optimizer.param_groups[0]["betas"][0] = 0.25
 
 
+def move_state(model, optimizer):
+    for entry in optimizer.state.values():
+        for key, value in entry.items():
+            entry[key] = value.to("cpu", copy=True)
+
+
+def move_data(model, optimizer):
+    train(model, optimizer, 1)
+    for entry in optimizer.state.values():
+        entry["step"].data = entry["step"].data + 4
+
+
+def edit_state_and_an_option(model, optimizer):
+    optimizer.state[model[0].bias].clear()
+    optimizer.param_groups[0]["weight_decay"] = 0
+    optimizer.zero_grad()
+
+
+def regroup_and_edit_an_option(model, optimizer):
+    regroup(model, optimizer)
+    optimizer.zero_grad()
+    optimizer.param_groups[1]["weight_decay"] = 0
+    optimizer.zero_grad()
+
+
+def edit_an_array_in_place(model, optimizer):
+    rate = optimizer.param_groups[0]["lr"] = np.array(0.25)
+    train(model, optimizer, 1)
+    rate[...] = 0.125
+
+
+def edit_defaults_and_add_groups(model, optimizer):
+    params = optimizer.param_groups[0]["params"]
+    first, second = params.pop(), params.pop()
+    optimizer.param_groups[0]["lr"] = 0.2
+    optimizer.add_param_group({"params": first})
+    optimizer.defaults.update(lr=0.05, betas=(0.5, 0.6))
+    group = {"params": second}
+    optimizer.add_param_group(group)
+    optimizer.add_param_group({"params": [], "lr": 7.0})
+    group["eps"] = 0.5
+
+
+def keep_own_values_through_a_load(model, optimizer):
+    step = optimizer.state[model[0].bias]["step"]
+    optimizer.state[model[0].bias]["slow"] = torch.ones(8)
+    optimizer.state["rounds"] = 3
+    train(model, optimizer, 1)
+    step += 2
+    saved = through_a_file(optimizer.state_dict())
+    optimizer.state[model[2].bias]["later"] = 1
+    optimizer.load_state_dict(saved)
+
+
+def load_an_old_checkpoint_twice(model, optimizer):
+    saved = through_a_file(optimizer.state_dict())
+    for entry in saved["state"].values():
+        entry["step"] = 7
+    (group,) = saved["param_groups"]
+    old_keys = "params", "lr", "betas", "eps", "weight_decay"
+    saved = {"state": saved["state"], "param_groups": [{key: group[key] for key in old_keys}]}
+    optimizer.param_groups[0]["maximize"] = True
+    train(model, optimizer, 1)
+    optimizer.load_state_dict(saved)
+    optimizer.load_state_dict(saved)
+
+
+def load_from_before_any_step(model, optimizer):
+    optimizer.load_state_dict(torch.optim.AdamW(model.parameters(), 0.3).state_dict())
+
+
+def step_a_shallow_copy(model, optimizer):
+    twin = copy.copy(optimizer)
+    for each in twin, optimizer, twin:
+        train(model, each, 1)
+
+
+def step_in_each_mode(model, optimizer):
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            optimizer.step()
+
+
+def step_compiled(model, optimizer):
+    torch.compiler.reset()
+    # Compiling torch's own step would change no result, and take seconds.
+    compiled = torch.compile(backend="eager", disable=type(optimizer) is torch.optim.AdamW)
+
+    def step():
+        optimizer.step()
+        optimizer.state[model[0].bias]["exp_avg"].mul_(0.5)
+        optimizer.zero_grad()
+
+    for function in step, step, optimizer.step:
+        loss_of(model).backward()
+        compiled(function)()
+
+
+def look_ahead(model, optimizer):
+    """Keep slow weights in the optimizer's own state."""
+    for _ in range(3):
+        train(model, optimizer, 1)
+        for parameter in model.parameters():
+            entry = optimizer.state[parameter]
+            entry["slow"] = (entry.get("slow", 0) + parameter.detach()) / 2
+            parameter.data.copy_(entry["slow"])
+
+
+def sharpness_aware(model, optimizer):
+    """Share the groups with another optimizer, which swaps the weights' memory."""
+    outer = torch.optim.Optimizer(optimizer.param_groups, {"rho": 0.05})
+    outer.param_groups = optimizer.param_groups
+    for _ in range(2):
+        for parameter in model.parameters():
+            outer.state[parameter]["old"] = parameter.data.clone()
+            parameter.data.add_(parameter.grad, alpha=outer.param_groups[0]["rho"])
+        outer.zero_grad()
+        loss_of(model).backward()
+        for parameter in model.parameters():
+            parameter.data = outer.state[parameter]["old"]
+        outer.param_groups[0]["lr"] *= 2
+        optimizer.step()
+
+
+def average_weights(model, optimizer):
+    averaged = swa_utils.AveragedModel(model)
+    scheduler = swa_utils.SWALR(optimizer, 0.05, anneal_epochs=2)
+    for _ in range(3):
+        train(model, optimizer, 1, scheduler)
+        averaged.update_parameters(model)
+    model.load_state_dict(averaged.module.state_dict())
+
+
 PROGRAMS = {
     "nothing": lambda model, optimizer: None,
     "clear": lambda model, optimizer: optimizer.state.clear(),
@@ -138,6 +280,21 @@ PROGRAMS = {
         grow_in_place,
         regroup,
         set_rate_in_closure,
+        move_state,
+        move_data,
+        edit_state_and_an_option,
+        regroup_and_edit_an_option,
+        edit_an_array_in_place,
+        edit_defaults_and_add_groups,
+        keep_own_values_through_a_load,
+        load_an_old_checkpoint_twice,
+        load_from_before_any_step,
+        step_a_shallow_copy,
+        step_in_each_mode,
+        step_compiled,
+        look_ahead,
+        sharpness_aware,
+        average_weights,
     )
 }
 
@@ -389,3 +546,356 @@ class Noting(oarlock.torch.AdamW):
 def test_a_step_in_backward_refuses_what_it_cannot_honour(make, error, message):
     with pytest.raises(error, match=message):
         oarlock.torch.step_in_backward(make(mlp().parameters()))
+
+
+def test_a_step_in_backward_refuses_a_second_registration_and_step_pre_hooks():
+    model = mlp()
+    optimizer = oarlock.torch.AdamW(model.parameters())
+    with oarlock.torch.step_in_backward(optimizer):
+        for each in optimizer, oarlock.torch.Adam(model[2].parameters()):
+            with pytest.raises(ValueError, match="already"):
+                oarlock.torch.step_in_backward(each)
+    with oarlock.torch.step_in_backward(optimizer):
+        optimizer.register_step_pre_hook(lambda *_: None)
+        with pytest.raises(ValueError, match="pre-hooks"):
+            loss_of(model).backward()
+    assert not optimizer.state
+
+
+def checkpointed_loss(layers, reentrant):
+    x = torch.linspace(-1, 1, 8, dtype=torch.float64).view(2, 4).requires_grad_()
+    for layer in layers:
+        x = checkpoint(layer, x, use_reentrant=reentrant).tanh()
+    return x.square().sum()
+
+
+@pytest.mark.parametrize(
+    ("reentrant", "order"), [(False, [0, 1]), (True, [0, 1]), (False, [0, 1, 0])]
+)
+def test_a_step_in_backward_allows_checkpoints_and_unused_parameters(reentrant, order):
+    runs = []
+    for module in oarlock.torch, torch.optim:
+        torch.manual_seed(0)
+        layers = torch.nn.ModuleList(torch.nn.Linear(4, 4).double() for _ in range(3))
+        optimizer = module.AdamW(layers.parameters(), 0.1)
+        if module is oarlock.torch:
+            oarlock.torch.step_in_backward(optimizer)
+        for _ in range(3):
+            checkpointed_loss([layers[at] for at in order], reentrant).backward()
+            if module is torch.optim:
+                optimizer.step()
+                optimizer.zero_grad()
+        runs.append((layers.state_dict(), optimizer.state_dict()["state"]))
+    torch.testing.assert_close(*runs, **TOLERANCE)
+
+
+def test_a_step_in_backward_refuses_a_gradient_that_comes_in_parts():
+    layer = torch.nn.Linear(4, 4).double()
+    oarlock.torch.step_in_backward(oarlock.torch.AdamW(layer.parameters()))
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        checkpointed_loss([layer, layer], reentrant=True).backward()
+
+
+def test_the_scaler_refuses_to_follow_a_step_in_backward():
+    model = mlp(torch.float32)
+    optimizer = oarlock.torch.AdamW(model.parameters())
+    scaler = torch.amp.GradScaler("cpu")
+    with oarlock.torch.step_in_backward(optimizer):
+        scaler.scale(loss_of(model)).backward()
+    with pytest.raises(AssertionError, match="No inf checks"):
+        scaler.step(optimizer)
+
+
+SCHEDULERS = {
+    "LambdaLR": lambda _: [lambda epoch: epoch % 3],
+    "MultiplicativeLR": lambda _: [lambda epoch: 0.9],
+    "StepLR": lambda _: [2],
+    "MultiStepLR": lambda _: [[1, 3]],
+    "ConstantLR": lambda _: [],
+    "LinearLR": lambda _: [],
+    "ExponentialLR": lambda _: [0.9],
+    "PolynomialLR": lambda _: [],
+    "CosineAnnealingLR": lambda _: [4],
+    "CosineAnnealingWarmRestarts": lambda _: [3],
+    "CyclicLR": lambda _: [0.001, 0.1, 2],
+    "OneCycleLR": lambda _: [0.1, 9],
+    "ReduceLROnPlateau": lambda _: ["min", 0.5, 1],
+    "SequentialLR": lambda o: [[lr_scheduler.LinearLR(o), lr_scheduler.StepLR(o, 1)], [3]],
+    "ChainedScheduler": lambda o: [[lr_scheduler.LinearLR(o), lr_scheduler.StepLR(o, 2)]],
+}
+
+
+@each_front
+@pytest.mark.parametrize("name", sorted(set(lr_scheduler.__all__) - {"LRScheduler"}))
+def test_each_of_torchs_schedulers_drives_it(make, name):
+    def program(model, optimizer):
+        first = [] if name == "ChainedScheduler" else [optimizer]
+        scheduler = getattr(lr_scheduler, name)(*first, *SCHEDULERS[name](optimizer))
+        for _ in range(6):
+            train(model, optimizer, 1)
+            scheduler.step(*[1.0] * (name == "ReduceLROnPlateau"))
+
+    assert_same_runs(make, program)
+
+
+@pytest.mark.parametrize("order", [("Adam", "AdamW"), ("AdamW", "Adam")])
+def test_hooks_are_called_once_and_in_torchs_order(order):
+    def calls_of(cls):
+        calls = []
+        optimizer = cls(mlp().parameters())
+        for event in "step", "state_dict", "load_state_dict":
+            for when in "pre", "post":
+                register = getattr(optimizer, f"register_{event}_{when}_hook")
+                register(lambda *_, name=(event, when): calls.append(name))
+                if event != "step":
+                    register(lambda *_, name=event: calls.append(name), prepend=True)
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+        return calls
+
+    for name in order:
+        cls = getattr(oarlock.torch, name)
+        expected = calls_of(getattr(torch.optim, name))
+        assert calls_of(cls) == calls_of(type("Subclass", (cls,), {})) == expected
+
+
+def test_a_subclass_may_have_its_own_methods_keys_and_attributes():
+    runs = []
+    for base in oarlock.torch.AdamW, torch.optim.AdamW:
+
+        class Averaging(base):
+            def __init__(self, params, share):
+                super().__init__(params, lr=0.1)
+                self._step_supports_amp_scaling = False
+                self.share = share
+
+            def __getstate__(self):
+                return vars(self)
+
+            def __setstate__(self, state):
+                super().__setstate__(state)
+                for group in self.param_groups:
+                    group["lr"] /= 2
+
+            @torch.no_grad()
+            def step(self):
+                super().step()
+                for parameter, entry in self.state.items():
+                    entry["mean"] = entry.get("mean", 0) * self.share + parameter
+
+        model = mlp()
+        optimizer = Averaging(model.parameters(), 0.5)
+        train(model, optimizer, 2)
+        optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+        model, optimizer = copy.deepcopy((model, optimizer))
+        runs.append((train(model, optimizer, 2), optimizer.state_dict()["state"]))
+    torch.testing.assert_close(*runs, **TOLERANCE)
+
+
+def test_a_load_that_a_subclass_refuses_changes_nothing():
+    class Refusing(oarlock.torch.AdamW):
+        def __setstate__(self, state):
+            super().__setstate__(state)
+            raise KeyError("mean")
+
+    model = mlp()
+    optimizer = Refusing(model.parameters(), 0.25)
+    with pytest.raises(KeyError, match="mean"):
+        optimizer.load_state_dict(torch.optim.AdamW(model.parameters()).state_dict())
+    assert optimizer.param_groups[0]["lr"] == 0.25
+
+
+def test_a_subclass_with_its_own_step_is_never_shown_scaled_gradients():
+    assert not Noting(mlp(torch.float16).parameters())._step_supports_amp_scaling
+
+
+@each_front
+def test_an_entry_that_has_only_the_programs_keys_is_loaded(make):
+    model = mlp()
+    optimizer = make(model.parameters(), lr=0.01)
+    optimizer.state[model[0].bias]["age"] = 4
+    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    train(model, optimizer, 1)
+    entry = optimizer.state[model[0].bias]
+    assert (entry["age"], entry["step"]) == (4, 1)
+
+
+@each_front
+def test_torch_saves_the_optimizer_itself(make):
+    model = mlp()
+    optimizer = make(model.parameters(), lr=0.01)
+    train(model, optimizer, 2, lr_scheduler.ExponentialLR(optimizer, 0.5))
+    file = io.BytesIO()
+    torch.save((model, optimizer), file)
+    file.seek(0)
+    twin, loaded = torch.load(file, weights_only=False)
+    assert type(loaded) is type(optimizer)
+    torch.testing.assert_close(train(twin, loaded, 2), train(model, optimizer, 2), rtol=0, atol=0)
+
+
+def test_signatures_are_torchs():
+    optimizer = oarlock.torch.AdamW(mlp().parameters())
+    theirs = torch.optim.AdamW(mlp().parameters())
+    assert optimizer.defaults == theirs.defaults
+    for name in "__init__", "step", "zero_grad", "add_param_group", "load_state_dict":
+        ours, expected = (
+            list(inspect.signature(getattr(each, name)).parameters) for each in (optimizer, theirs)
+        )
+        assert ours[: len(expected)] == expected
+    assert list(inspect.signature(TorchOptimizer).parameters) == ["optimizer"]
+
+
+def test_a_parameter_that_cannot_be_stepped_waits_until_it_has_a_gradient():
+    runs = []
+    for module in oarlock.torch, torch.optim:
+        model = mlp()
+        lazy = torch.nn.LazyLinear(2, dtype=torch.float64)
+        others = [
+            torch.nn.Parameter(torch.empty(3, device="meta")),
+            torch.nn.Parameter(torch.ones(3).to(torch.float8_e4m3fn), requires_grad=False),
+            torch.nn.Parameter(torch.ones(3, dtype=torch.int8), requires_grad=False),
+        ]
+        optimizer = module.AdamW([*others, *lazy.parameters(), *model.parameters()], 0.1)
+        optimizer.load_state_dict(optimizer.state_dict())  # as accelerate's `prepare` does
+        train(model, optimizer, 2)
+        converted = others[-1]
+        converted.data = converted.data.double()
+        lazy(converted.requires_grad_()).sum().backward()
+        runs.append((train(model, optimizer, 2), lazy.state_dict(), converted))
+    torch.testing.assert_close(*runs, **TOLERANCE)
+
+
+@each_front
+def test_tied_and_channels_last_parameters_behave_as_under_torch(make):
+    runs = []
+    for build in make, torch.optim.AdamW:
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Conv2d(3, 3, 2) for _ in range(2))).double()
+        model[1].weight = model[0].weight
+        optimizer = build(model.parameters(), lr=0.1)
+        for layout in torch.channels_last, torch.contiguous_format, torch.channels_last:
+            model.to(memory_format=layout)
+            optimizer.zero_grad()
+            model(torch.randn(1, 3, 4, 4, dtype=torch.float64)).square().sum().backward()
+            optimizer.step()
+            optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+        runs.append((model.state_dict(), optimizer.state_dict()["state"]))
+    torch.testing.assert_close(*runs, **TOLERANCE)
+
+
+def test_a_parameter_that_leaves_a_group_leaves_its_options():
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = oarlock.torch.Adam([weight], 1.0, eps=1.0)
+    plain_group = dict(optimizer.param_groups[0])
+    optimizer.param_groups[0]["grad_clip"] = ol.nn.ClipGradByValue(0.25)
+    optimizer.step()
+    optimizer.param_groups = [plain_group, plain_group | {"params": []}]
+    weight.grad = torch.ones(1)
+    optimizer.step()
+    assert weight.item() == pytest.approx(-0.5)
+
+
+def test_a_group_cannot_choose_to_offload():
+    with pytest.raises(ValueError, match="give it to the constructor"):
+        oarlock.torch.AdamW([{"params": mlp().parameters(), "offload": True}])
+
+
+@each_front
+def test_a_change_of_options_that_is_interrupted_may_be_taken_back(make):
+    def program(model, optimizer):
+        if type(optimizer) is torch.optim.AdamW:
+            return
+        optimizer.param_groups[0].update(lr=0.5, betas=(0.1, 0.2))
+        interrupt = mock.patch.object(
+            optimizer._core._stepper, "retune", side_effect=KeyboardInterrupt
+        )
+        with interrupt, pytest.raises(KeyboardInterrupt):
+            optimizer.step()
+        optimizer.param_groups[0].update(lr=0.01, betas=(0.9, 0.999))
+
+    assert_same_runs(make, program)
+
+
+@each_front
+def test_a_signals_handler_saves_the_state_that_goes_with_the_weights(make):
+    model = mlp()
+    optimizer = make(model.parameters(), lr=0.01)
+    optimizer.step()
+    saved = []
+    old = signal.signal(signal.SIGUSR1, lambda *_: saved.append(optimizer.state_dict()))
+    adapter = optimizer._core._stepper.adapter
+    send = mock.patch.object(
+        adapter, "written", wraps=lambda _: signal.raise_signal(signal.SIGUSR1)
+    )
+    try:
+        with send:
+            train(model, optimizer, 1)
+    finally:
+        signal.signal(signal.SIGUSR1, old)
+    assert [entry["step"] for entry in saved[0]["state"].values()] == [1] * 4
+
+
+@each_front
+def test_state_is_whole_after_a_warning_that_is_an_error(make):
+    model = mlp()
+    optimizer = make(model.parameters(), lr=0.01)
+    loss_of(model).backward()
+    model[2].bias.grad.fill_(torch.nan)
+    with pytest.raises(RuntimeWarning, match="not finite"):
+        optimizer.step()
+    assert optimizer.state[model[0].bias]["step"] == 1
+    assert optimizer.state[model[0].bias]["exp_avg"].any()
+
+
+@each_front
+def test_threads_that_share_it_lose_no_step(make):
+    model = mlp()
+    optimizer = make(model.parameters(), lr=0.01)
+    loss_of(model).backward()
+
+    def work(_):
+        optimizer.step()
+        optimizer.state_dict()
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(work, range(40)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert [entry["step"] for entry in optimizer.state.values()] == [40] * 4
+
+
+@each_front
+def test_an_optimizer_whose_state_dict_another_has_loaded_carries_on(make):
+    def program(model, optimizer):
+        twin = copy.deepcopy(model)
+        other = make(twin.parameters(), lr=0.5)
+        other.load_state_dict(optimizer.state_dict())
+        taken = other.state_dict()["state"]
+        torch.testing.assert_close(taken, optimizer.state_dict()["state"], rtol=0, atol=0)
+
+    assert_same_runs(make, program)
+
+
+def test_a_wrapper_under_oarlocks_scheduler_refuses_a_new_groups_own_rate():
+    model = mlp()
+    optimizer = wrapped(model[0].parameters(), ol.optimizer.lr.StepDecay(0.5, 1))
+    with pytest.raises(ValueError, match="a scheduler gives the rate"):
+        optimizer.add_param_group({"params": model[2].parameters(), "lr": 0.1})
+    optimizer.add_param_group({"params": [], "learning_rate": 0.25})
+    optimizer.add_param_group({"params": model[2].parameters(), "learning_rate": 0.5})
+    train(model, optimizer, 1)
+    assert [group["lr"] for group in optimizer.param_groups] == [0.5, 0.125, 0.25]
+
+
+def test_a_subclass_of_the_wrapper_is_one_of_torchs_and_has_its_own_arguments():
+    class Descent(TorchOptimizer):
+        def __init__(self, params, lr):
+            super().__init__(ol.optimizer.SGD(lr, params))
+
+    assert issubclass(Descent, torch.optim.Optimizer)
+    assert list(inspect.signature(Descent).parameters) == ["params", "lr"]
+    twin = copy.deepcopy(Descent(mlp().parameters(), 0.5))
+    assert (type(twin), twin.param_groups[0]["lr"]) == (Descent, 0.5)

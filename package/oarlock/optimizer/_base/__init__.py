@@ -241,6 +241,7 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         old.synchronize()
         stepper = Stepper([], old.skipped)
         stepper.common = old.common
+        stepper.lock = old.lock
         if records:
             self._add(stepper, records)
         self._stepper = stepper
