@@ -136,14 +136,14 @@ def move_data(model, optimizer):
 
 def edit_state_and_an_option(model, optimizer):
     optimizer.state[model[0].bias].clear()
-    optimizer.param_groups[0]["weight_decay"] = 0
+    optimizer.param_groups[0]["maximize"] = True
     optimizer.zero_grad()
 
 
 def regroup_and_edit_an_option(model, optimizer):
     regroup(model, optimizer)
     optimizer.zero_grad()
-    optimizer.param_groups[1]["weight_decay"] = 0
+    optimizer.param_groups[1]["maximize"] = True
     optimizer.zero_grad()
 
 
