@@ -1,5 +1,6 @@
 """The executor for parameters on a GPU. A step queues work on the current stream and returns."""
 
+import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Iterator
@@ -16,12 +17,11 @@ from oarlock._engine.descriptor import Job, Variant
 from oarlock._engine.executor import Converter, Executor
 from oarlock._engine.record import Record, picked
 from oarlock._engine.schedule import (
-    COEFFICIENTS,
-    COMMIT,
     EVERY_RULE,
     FOLD,
     NORM_PASS,
     TRANSFORM,
+    USES_COEFFICIENTS,
     Entry,
     Schedule,
 )
@@ -34,7 +34,7 @@ from oarlock._runtime.structs import WORD, word_of
 
 #: The records whose step counts and reports share a block of pinned memory.
 _BLOCK = 1024
-_CANCELLED = WORD * word_of(Job, "cancelled")
+_SKIPPED = WORD * word_of(Job, "skipped")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Skipped:
 
 
 def _writes_constants(entry: Entry) -> bool:
-    return entry.operation in (COEFFICIENTS, COMMIT)
+    return entry.operation in USES_COEFFICIENTS
 
 
 class CudaExecutor(Executor):
@@ -143,7 +143,7 @@ class CudaExecutor(Executor):
             self._execute(schedule, chosen, operands)
             if not asks:
                 return 0
-            flag = self._upload.device[_CANCELLED : _CANCELLED + WORD].copy()
+            flag = self._upload.device[_SKIPPED : _SKIPPED + WORD].copy()
             return Skipped(flag, devices.fence())
         finally:
             self._uploads.finish()
@@ -257,6 +257,23 @@ class CudaExecutor(Executor):
     def _send(self) -> None:
         self._image.write(self._job_address, self._upload)
         self._upload.send(self._image.size)
+
+    def _fetch_image(self) -> Array:
+        """Wait for the GPU, and return a copy of its image. Note if it has skipped the step."""
+        image = devices.move(self._upload.device[: self._image.size], "cpu")
+        self._job.skipped = Job.from_buffer(image.data).skipped
+        return image
+
+    @contextlib.contextmanager
+    def _descriptor_words(
+        self, schedule: Schedule, position: int, bindings: list[Binding]
+    ) -> Iterator[list[Array]]:
+        image = self._fetch_image()
+        words = image.view(np.int64)
+        starts = [self._image.descriptor_offset(at) // WORD for at in range(len(bindings))]
+        pairs = zip(starts, bindings, strict=True)
+        yield [words[start : start + binding.layout.size] for start, binding in pairs]
+        self._upload.device[: len(image)] = devices.move(image, self.place)
 
     def _launch(self, launches: list[Launch]) -> None:
         job = devices.address(self._upload.device)

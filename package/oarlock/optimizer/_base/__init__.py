@@ -18,7 +18,7 @@ from oarlock.optimizer._base.rates import RateMethods
 from oarlock.optimizer._base.state import StateMethods
 from oarlock.optimizer._machinery import docstrings, groups
 from oarlock.optimizer._machinery.checks import Check, non_negative
-from oarlock.optimizer._machinery.declarations import RESERVED, Declarations
+from oarlock.optimizer._machinery.class_reader import RESERVED, Declarations
 from oarlock.optimizer._machinery.stepper import Stepper
 from oarlock.optimizer.lr import LRScheduler
 from oarlock.regularizer import Regularizer
@@ -228,12 +228,18 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
             options.gain = settings[self._gain_setting]
         if record.arguments.get("_maximize"):
             options.gain = -options.gain
+        if self._ignores_zeros(settings) and not options.is_penalized and array.flags.c_contiguous:
+            options.lazy = True  # the result is the same, in the time of the listed rows
         if options.lazy and any(isinstance(stage, Transform) for stage in declared.stages):
             raise ValueError(
                 f"{owner.__name__} updates all of parameter {record.key} at once, so lazy_mode "
                 "cannot apply; turn it off in that parameter's group"
             )
         return options, declared.update(settings, own)
+
+    def _ignores_zeros(self, settings: Arguments) -> bool:
+        """Say whether a gradient of zero leaves an element's weight and state as they are."""
+        return False
 
     def _start_over(self, records: list[Record]) -> None:
         """Have these records in place of all the present ones, or refuse them."""
