@@ -899,3 +899,16 @@ def test_a_subclass_of_the_wrapper_is_one_of_torchs_and_has_its_own_arguments():
     assert list(inspect.signature(Descent).parameters) == ["params", "lr"]
     twin = copy.deepcopy(Descent(mlp().parameters(), 0.5))
     assert (type(twin), twin.param_groups[0]["lr"]) == (Descent, 0.5)
+
+
+@each_front
+def test_a_step_in_backward_obeys_an_edit_of_state_beside_one_of_an_option(make):
+    def program(model, optimizer):
+        edit_state_and_an_option(model, optimizer)
+        if type(optimizer) is torch.optim.AdamW:
+            train(model, optimizer, 1)
+            return
+        with oarlock.torch.step_in_backward(optimizer):
+            loss_of(model).backward()
+
+    assert_same_runs(make, program)
