@@ -146,7 +146,7 @@ class TorchOptimizer(_Joining):
         TypeError
             If ``param_group`` is not a dict with the key ``params``.
         ValueError
-            If a parameter is already in another group, or an option is unknown or out of range.
+            If a parameter is already in another group, or an option is out of range.
 
         Examples
         --------

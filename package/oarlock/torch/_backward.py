@@ -159,10 +159,11 @@ def step_in_backward(optimizer: Front) -> Hooks:
     Raises
     ------
     TypeError
-        If ``optimizer`` is not one of Oarlock's, or is ``LBFGS``.
+        If ``optimizer`` is not one of Oarlock's.
     ValueError
-        If the step needs all gradients at once, as a clip by the global norm does, or the
-        gradients have yet to be averaged over several ranks.
+        If the step needs all gradients at once, as LBFGS and a clip by the global norm do; if the
+        gradients have yet to be averaged over several ranks; or if it would go around an
+        overridden ``step`` or a step's pre-hook.
 
     Examples
     --------

@@ -360,6 +360,13 @@ def test_a_16_bit_run_resumes_exactly(how, options):
     [
         (lambda saved: saved["state"][1].pop("exp_avg_sq"), "lacks"),
         (lambda saved: saved["state"][3].update(exp_avg=torch.ones(7)), r"has shape \[7\]"),
+        (
+            lambda saved: (
+                saved["param_groups"][0].update(nesterov=False),
+                saved["state"][1].popitem(),
+            ),
+            "lacks",
+        ),
         (lambda saved: saved["param_groups"][0].update(lr=-1), "lr must be"),
         (lambda saved: saved["param_groups"][0].update(differentiable=True), "differentiable"),
         (lambda saved: saved["param_groups"][0]["params"].pop(), "sizes"),
@@ -912,3 +919,11 @@ def test_a_step_in_backward_obeys_an_edit_of_state_beside_one_of_an_option(make)
             loss_of(model).backward()
 
     assert_same_runs(make, program)
+
+
+def test_clearing_gradients_may_be_inside_a_compiled_function():
+    model = mlp()
+    optimizer = ol.optimizer.SGD(0.1, model.parameters())
+    loss_of(model).backward()
+    torch.compile(lambda: optimizer.clear_grad(), backend="eager")()
+    assert all(parameter.grad is None for parameter in model.parameters())

@@ -386,7 +386,8 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         >>> print(w.grad)
         None
         """
-        self._stepper.adapter.clear(set_to_zero)
+        adapter = self._stepper.adapter
+        adapter.untraced(adapter.clear)(set_to_zero)
 
     def clear_gradients(self, set_to_zero: bool = False) -> None:
         """Clear the gradient of every parameter: an alias of :meth:`clear_grad`.
