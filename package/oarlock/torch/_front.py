@@ -345,7 +345,7 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
             self._follow()
         except BaseException:
             self.__dict__.update(before)
-            self._groups.seen = None  # the core may have followed the refused groups
+            self._groups.distrust()  # the core may have followed the refused groups
             raise
 
     def _check_complete(self, saved_groups: list[ParamGroup]) -> None:

@@ -171,6 +171,10 @@ class Groups:
         constant = all(map(_is_constant, objects))
         return Seen(list(group["params"]), indices, rate_of(group), objects, values, constant)
 
+    def distrust(self) -> None:
+        """Have the records made anew before they are next used."""
+        self._torn = True
+
     def has_same_parameters(self, groups: list[ParamGroup]) -> bool:
         """Say whether the records are those of these groups."""
         if self._torn or len(groups) != len(self.seen):
