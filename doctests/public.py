@@ -10,9 +10,15 @@ from pathlib import Path
 from types import ModuleType
 
 import oarlock
+from doctests import torch_stand_in
 from oarlock import _docstrings
 
 ROOT = Path(__file__).parents[1]
+#: The module whose names share one page, since PyTorch documents their methods.
+TORCH = "oarlock.torch"
+
+with torch_stand_in.if_absent():
+    importlib.import_module(TORCH)
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,13 @@ class Name:
     @property
     def parent(self) -> str:
         return self.path.rpartition(".")[0]
+
+    @property
+    def page(self) -> str:
+        """The page that shows it, in the folder ``api``."""
+        if self.owner:
+            return self.owner.page
+        return TORCH if self.parent == TORCH else self.path
 
     @property
     def docstring(self) -> str:
@@ -71,7 +84,7 @@ def names() -> list[Name]:
 
 def members(name: Name) -> list[Name]:
     """A class's public methods and properties, its own first, then the inherited ones."""
-    found = _docstrings.members(name.value)
+    found = [] if name.page == TORCH else _docstrings.members(name.value)
     return [Name(f"{name.path}.{each}", getattr(name.value, each), name) for each in found]
 
 
@@ -93,6 +106,11 @@ def _subclasses(path: str) -> list[Name]:
 def optimizers() -> list[Name]:
     """Every public optimizer but the base class."""
     return _subclasses("oarlock.optimizer.Optimizer")
+
+
+def torch_optimizers() -> list[Name]:
+    """Every class of ``oarlock.torch``."""
+    return [name for name in names() if name.page == TORCH and inspect.isclass(name.value)]
 
 
 def schedulers() -> list[Name]:

@@ -68,6 +68,7 @@ def test_a_pages_fences_share_one_namespace_and_report_their_own_lines():
 
 def test_only_an_import_of_a_peer_defers_an_example():
     assert Session("planted", ">>> import torch\n").needs_peer
+    assert Session("planted", ">>> import oarlock.torch as optim\n").needs_peer
     assert not Session("planted", "As in torch:\n\n>>> 1  # import torch\n1\n").needs_peer
 
 

@@ -7,6 +7,7 @@ import pytest
 from bs4 import BeautifulSoup
 from sphinx.util.inventory import InventoryFile
 
+from docs._ext import torch_page
 from docs._ext.usage import Usage
 from docs.build import LANGUAGES
 from doctests import examples, pages, public
@@ -31,7 +32,7 @@ def test_every_python_block_is_an_example_that_passed(articles, language):
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_every_public_name_has_a_page_with_its_members_and_an_example(articles, language):
     for name in public.names():
-        article = articles[language][f"api/{name.path}.html"]
+        article = articles[language][f"api/{name.page}.html"]
         anchors = {signature.get("id") for signature in article.select(".sig")}
         assert anchors >= {each.path for each in (name, *public.members(name))}
         assert ">>>" in article.get_text(), name.path
@@ -40,6 +41,16 @@ def test_every_public_name_has_a_page_with_its_members_and_an_example(articles, 
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_no_markup_shows_raw(articles, language):
     assert not found_by(pages.raw_markup, articles[language])
+
+
+def test_no_page_names_a_private_base_class(articles):
+    classes = [name.value for name in public.names() if inspect.isclass(name.value)]
+    bases = {base for each in classes for base in each.__mro__ if "._" in base.__module__}
+    private = {base.__name__ for base in bases} - {name.short for name in public.names()}
+    assert "StateMethods" in private
+    pattern = re.compile(rf"\b(?:{'|'.join(private)})\b")
+    reference = {page: text for page, text in articles["en"].items() if page.startswith("api/")}
+    assert not found_by(lambda article: pattern.findall(article.get_text(" ")), reference)
 
 
 def test_no_english_label_is_left_in_the_chinese_pages(articles):
@@ -74,14 +85,14 @@ def test_each_language_has_llms_txt_and_an_inventory(site, language):
     inventory = InventoryFile.loads((site / language / "objects.inv").read_bytes(), uri="").data
     known = {path for objects in inventory.values() for path in objects}
     for name in public.names():
-        assert f"(api/{name.path}.html)" in listed
+        assert f"(api/{name.page}.html)" in listed
         assert name.path in known
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_every_parameter_links_to_an_anchor_of_its_own(articles, language):
     for name in public.names():
-        article = articles[language][f"api/{name.path}.html"]
+        article = articles[language][f"api/{name.page}.html"]
         anchors = [tag["id"] for tag in article(id=True)]
         assert len(anchors) == len(set(anchors)), name.path
         links = {
@@ -92,8 +103,9 @@ def test_every_parameter_links_to_an_anchor_of_its_own(articles, language):
         for each in (name, *public.members(name)):
             section = _docstrings.sections(each.docstring).get("Parameters", "")
             for entry in _docstrings.entries("Parameters", section):
+                is_shared = each.page == public.TORCH and torch_page.is_shared(entry)
                 for word in re.findall(r"\w+", entry.name):
-                    assert (f"#{each.path}.{word}", word) in links
+                    assert (f"#{each.page if is_shared else each.path}.{word}", word) in links
 
 
 @pytest.mark.parametrize("language", LANGUAGES)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sphinx.application import Sphinx
 
+from docs._ext import torch_page
 from doctests import inherited, public
 from oarlock import _docstrings
 
@@ -16,6 +17,7 @@ TITLES = {
     "oarlock.optimizer": "Optimizers",
     "oarlock.optimizer.lr": "Learning rate schedulers",
     "oarlock.optimizer.functional": "Functional updates",
+    "oarlock.torch": "PyTorch optimizers",
     "oarlock.regularizer": "Regularizers",
     "oarlock.amp": "Mixed precision",
     "oarlock.io": "Samplers",
@@ -65,14 +67,15 @@ def _name_page(name: public.Name) -> str:
 
 
 def _module_page(module: str, names: list[public.Name], own: list[public.Name]) -> str:
-    return (
+    opening = (
         _heading(TITLES.get(module, module))
         + f".. module:: {module}\n\n.. rst-class:: module\n\n``{module}``\n\n"
         + f"{inspect.getdoc(sys.modules[module]) or ''}\n\n"
-        + OVERVIEWS.get(module, "")
-        + _table(names)
-        + _toctree([name.path for name in own])
     )
+    if module == public.TORCH:
+        sections = torch_page.sections().items()
+        return opening + "".join(_heading(title, "-") + text for title, text in sections)
+    return opening + OVERVIEWS.get(module, "") + _table(names) + _toctree([x.path for x in own])
 
 
 def _pages() -> dict[str, str]:
@@ -81,7 +84,7 @@ def _pages() -> dict[str, str]:
         own[name.parent].append(name)
     modules = [module for module in {**TITLES, **own} if module in own]
     by_value = {id(name.value): name for name in public.names()}
-    pages = {name.path: _name_page(name) for name in public.names()}
+    pages = {name.path: _name_page(name) for name in public.names() if name.page == name.path}
     pages["index"] = (
         _heading("API reference") + "Every public name, by module.\n\n" + _toctree(modules) + "\n"
     )
@@ -122,5 +125,6 @@ def adapt_example(
 def setup(app: Sphinx) -> None:
     app.setup_extension("docs._ext.advice")
     app.setup_extension("docs._ext.porting")
+    app.setup_extension("docs._ext.torch_page")
     app.connect("autodoc-process-docstring", adapt_example, priority=100)
     app.connect("builder-inited", write_pages)

@@ -48,6 +48,8 @@ class LayOutEntries(SphinxPostTransform):
 
     def run(self) -> None:
         self.links = {name.short for name in public.names() if name.short[0].isupper()}
+        if self.env.docname == f"api/{public.TORCH}":
+            self.links -= {"Optimizer", "Tensor"}  # there they are PyTorch's
         self.anchors = set(signatures.names())
         for section in list(self.document.findall(nodes.container)):
             if "entries" in section["classes"]:
@@ -93,9 +95,10 @@ class LayOutEntries(SphinxPostTransform):
 
     def anchor(self, title: str, node: nodes.Element, name: str) -> str:
         """``path.name``, or ``path.name-parameters`` if a member or an earlier entry has that."""
-        while not isinstance(node, addnodes.desc):
+        while node and not isinstance(node, addnodes.desc):
             node = node.parent
-        anchor = f"{node[0]['ids'][0]}.{name}"
+        path = node[0]["ids"][0] if node else self.env.docname.removeprefix("api/")
+        anchor = f"{path}.{name}"
         if anchor in self.anchors:
             anchor += f"-{title.lower()}"
         self.anchors.add(anchor)

@@ -22,7 +22,7 @@ class Page:
     name: str
 
     def url(self, name: public.Name) -> str:
-        return relative_uri(f"{self.name}.html", f"api/{name.path}.html")
+        return relative_uri(f"{self.name}.html", f"api/{name.page}.html")
 
 
 def say(text: str, **html: object) -> str:

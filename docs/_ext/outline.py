@@ -24,10 +24,15 @@ def _depth(node: nodes.Node, kind: type) -> int:
     return isinstance(node, kind) + (_depth(node.parent, kind) if node.parent else 0)
 
 
+def _in_section(node: nodes.Node) -> bool:
+    """Whether it lies under a heading, as a name does that shares its page with others."""
+    return _depth(node, nodes.section) > 1
+
+
 def name_rubrics(app: Sphinx, doctree: nodes.document, docname: str) -> None:
     """Take each anchor from the English text, so that both languages have the same."""
     for index, rubric in enumerate(doctree.findall(nodes.rubric)):
-        if not rubric["ids"] and _depth(rubric, addnodes.desc) == 1:
+        if not rubric["ids"] and _depth(rubric, addnodes.desc) == 1 and not _in_section(rubric):
             rubric["ids"] = [f"part-{nodes.make_id(rubric.rawsource) or index}"]
 
 
@@ -43,7 +48,8 @@ def _headings(doctree: nodes.document) -> Iterator[Heading]:
             is_member = _depth(node, addnodes.desc) > 1
             if is_member and node.parent is node.parent.parent.next_node(addnodes.desc):
                 yield Heading(node["ids"][0], translate(_docstrings.MEMBERS))
-            yield Heading(node["ids"][0], node.next_node(addnodes.desc_name).astext(), is_member)
+            text = node.next_node(addnodes.desc_name).astext()
+            yield Heading(node["ids"][0], text, is_nested=is_member or _in_section(node))
 
 
 def offer_to_theme(

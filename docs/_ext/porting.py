@@ -17,7 +17,8 @@ def link_names(app: Sphinx, doctree: nodes.document) -> None:
     if app.env.docname != GUIDE:
         return
     (base,) = (name for name in public.names() if name.short == "Optimizer")
-    paths = {name.short: name.path for name in (*public.names(), *public.members(base))}
+    ours = [name for name in public.names() if name.page != public.TORCH]
+    paths = {name.short: name.path for name in (*ours, *public.members(base))}
     for row in doctree.findall(nodes.row):
         for code in list(row[0].findall(nodes.literal)):
             name = _NAME.search(code.astext())

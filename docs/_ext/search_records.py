@@ -87,6 +87,11 @@ def _is_parameter(node: nodes.Element) -> bool:
     return section.get("title") in ("Parameters", "Attributes")
 
 
+def _holds_members(node: nodes.Element, record: Record) -> bool:
+    """A class does, and so does a section of a page that several names share."""
+    return isinstance(node, addnodes.desc_content) or record.kind == "section"
+
+
 def _read(node: nodes.Element, record: Record) -> Iterator[Record]:
     """Add what a node holds to its record, and yield the records that start within it."""
     for child in node.children:
@@ -104,7 +109,7 @@ def _read(node: nodes.Element, record: Record) -> Iterator[Record]:
         elif isinstance(child, nodes.section) and not isinstance(node, nodes.document):
             section = Record("section", child["ids"][0], plain(child[0]))
             yield from (section, *_read(child, section))
-        elif isinstance(child, addnodes.desc) and isinstance(node, addnodes.desc_content):
+        elif isinstance(child, addnodes.desc) and _holds_members(node, record):
             member = _member(child)
             yield from (member, *_read(child, member))
         else:

@@ -45,4 +45,4 @@ def label(name: public.Name) -> str:
 
 
 def url(page: Page, name: public.Name) -> str:
-    return f"{page.url(name.owner or name)}#{name.path}"
+    return f"{page.url(name)}#{name.path}"

@@ -5,7 +5,7 @@ class SearchQueryReader {
   static MAX_WORDS = 40;
   static MAX_NAME_WORDS = 9;
   // In torch.optim.lr_scheduler.StepLR, only the end says what is wanted.
-  static FOREIGN_MODULES = /\b(?:torch|paddle|optim|lr_scheduler|optax|keras|F)\.(?:[a-z_]+\.)*(?=\w)/g;
+  static FOREIGN_MODULES = /\b(?<!\b(?:oarlock|ol)\.)(?:torch|paddle|optim|lr_scheduler|optax|keras|F)\.(?:[a-z_]+\.)*(?=\w)/g;
 
   /** `texts` is everything that can be found; it tells a typo from a word. */
   constructor(vocabulary, texts) {

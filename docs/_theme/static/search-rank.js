@@ -4,8 +4,10 @@
 class SearchRanker {
   static KIND_WEIGHTS = { page: 1, section: 0.9, member: 0.65, parameter: 0.5 };
   static FIELD_WEIGHTS = { title: 2.4, summary: 1, keywords: 0.7, text: 1.6, code: 0.4 };
-  // These mention everything and explain little.
-  static PAGE_WEIGHTS = { "api/index": 0.5, changelog: 0.55, contributing: 0.75, performance: 0.85 };
+  // These mention everything, and other pages explain it.
+  static PAGE_WEIGHTS = {
+    "api/index": 0.5, "api/oarlock.torch": 0.7, changelog: 0.55, contributing: 0.75, performance: 0.85,
+  };
   static SYNONYM_WEIGHT = 0.5;
   static HOME_WEIGHT = 4;
   static WHOLE_NAME_SCORE = 60;

@@ -1,0 +1,124 @@
+"""The one page of ``oarlock.torch``: a table of its classes, what they share, then each name."""
+
+import functools
+import inspect
+import re
+import textwrap
+from collections.abc import Iterable
+
+from sphinx.application import Sphinx
+
+from docs._ext.formulas import UPDATE_LEGEND
+from doctests import docstrings, public, torch_classes
+from oarlock import _docstrings
+from oarlock.optimizer import Optimizer
+from oarlock.torch._front import Front
+
+COMPARISON = """\
+Each class is a ``torch.optim.Optimizer``. One that PyTorch also has takes the same arguments, with
+the same defaults. The module also offers PyTorch's own ``Optimizer``, ``lr_scheduler`` and
+``swa_utils``. See :doc:`/guides/torch` for trainers, and for what differs from PyTorch.
+"""
+HEAD = ("Class", "In ``torch.optim``", "Same rule as", "Keys of ``state``", "Added options")
+STATE = """\
+Some keys appear only with the option that needs them. A 16-bit parameter also has ``master`` and
+``step``.
+"""
+SHARED = """\
+These mean the same in every class that takes them. The last five are the options that Oarlock adds.
+"""
+
+
+@functools.cache
+def _shared() -> dict[str, _docstrings.Entry]:
+    common = docstrings.parameters(public.Name("", Front))
+    engine = {entry.name: entry for entry in docstrings.parameters(public.Name("", Optimizer))}
+    return {entry.name: entry for entry in (*common, *map(engine.get, torch_classes.OPTIONS))}
+
+
+def is_shared(entry: _docstrings.Entry) -> bool:
+    """Whether the page's shared list says all that an entry does, given the class's signature."""
+    shared = _shared().get(entry.name)
+    return bool(shared) and (
+        shared.description == entry.description and shared.default in (None, entry.default)
+    )
+
+
+def _entries(entries: Iterable[_docstrings.Entry]) -> str:
+    lines = []
+    for entry in entries:
+        default = f", default {entry.default}" if entry.default else ", optional" * entry.optional
+        lines += [f"{entry.name} : {entry.type}{default}", textwrap.indent(entry.description, "    ")]
+    return "\n".join(lines)
+
+
+def _code(words: Iterable[str]) -> str:
+    return ", ".join(f"``{word}``" for word in words)
+
+
+def _list_table(rows: Iterable[Iterable[str]], option: str) -> str:
+    lines = ("   * - " + "\n     - ".join(row) + "\n" for row in rows)
+    return f".. list-table::\n   {option}\n\n{''.join(lines)}\n"
+
+
+def _options(name: public.Name) -> str:
+    taken = torch_classes.options(name)
+    lacking = [option for option in torch_classes.OPTIONS if option not in taken]
+    if len(lacking) > len(taken):
+        return _code(taken)
+    return f"All but {_code(lacking)}" if lacking else "All five"
+
+
+def _row(name: public.Name) -> list[str]:
+    same = torch_classes.same_rule(name)
+    return [
+        f":class:`{name.short}`",
+        "\N{CHECK MARK}" * torch_classes.is_in_torch(name),
+        f":class:`~{same.path}`" if same else "Its own rule",
+        _code(torch_classes.state_keys(name)),
+        _options(name),
+    ]
+
+
+def _members() -> str:
+    """The members that the classes describe themselves. The rest are as PyTorch describes them."""
+    found = {
+        (f"``{word}``", _docstrings.summary(docstring)): None
+        for name in public.torch_optimizers()
+        for word in _docstrings.members(name.value)
+        if (docstring := getattr(name.value, word).__doc__) and word in vars(Front)
+    }
+    return _list_table(found, ":class: names")
+
+
+def sections() -> dict[str, str]:
+    """The page's reStructuredText, by heading."""
+    classes = public.torch_optimizers()
+    functions = [x for x in public.names() if x.page == public.TORCH and x not in classes]
+    table = _list_table([HEAD, *map(_row, classes)], ":header-rows: 1")
+    shared = textwrap.indent(_entries(_shared().values()), "   ")
+    return {
+        "The classes beside PyTorch's": f"{COMPARISON}\n{table}{STATE}\n",
+        "Shared parameters": f"{SHARED}\n.. entries:: Parameters\n\n{shared}\n\n",
+        "Shared members": f"The other methods are as PyTorch describes them.\n\n{_members()}",
+        "Classes": f"{UPDATE_LEGEND}\n\n"
+        + "".join(f".. autoclass:: {name.short}\n\n" for name in classes),
+        "Functions": "".join(f".. autofunction:: {name.short}\n\n" for name in functions),
+    }
+
+
+def drop_shared(
+    app: Sphinx, what: str, path: str, value: object, _: object, lines: list[str]
+) -> None:
+    """Leave in a class's list only the parameters that the page has not already described."""
+    name = public.Name(path, value)
+    if name.page != public.TORCH or not inspect.isclass(value):
+        return
+    own = _entries(entry for entry in docstrings.parameters(name) if not is_shared(entry))
+    section = re.compile(r"Parameters\n-+\n.*?(?=\n\n|\Z)", re.DOTALL)
+    text = section.sub(lambda _: own and f"Parameters\n----------\n{own}", "\n".join(lines), 1)
+    lines[:] = [*text.splitlines(), ""]
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("autodoc-process-docstring", drop_shared, priority=200)

@@ -1,0 +1,36 @@
+"""What the table of ``oarlock.torch`` says of each class, read from the class without torch."""
+
+import inspect
+import re
+
+from doctests import public
+from doctests.public import Name
+from oarlock.torch._front import _OWN
+
+#: The options that Oarlock adds to PyTorch's.
+OPTIONS = _OWN
+
+_SAME_RULE = re.compile(r"rule\s+is\s+that\s+of\s+:class:`~?([\w.]+)`")
+
+
+def is_in_torch(name: Name) -> bool:
+    """Whether ``torch.optim`` has a class of this name."""
+    return name.docstring.startswith(f"PyTorch's {name.short}")
+
+
+def same_rule(name: Name) -> Name | None:
+    """The class of ``oarlock.optimizer`` whose rule it has, unless it has its own."""
+    found = _SAME_RULE.search(name.docstring)
+    return {each.path: each for each in public.optimizers()}[found[1]] if found else None
+
+
+def options(name: Name) -> list[str]:
+    """Those of Oarlock's options that it takes."""
+    return [option for option in OPTIONS if option in inspect.signature(name.value).parameters]
+
+
+def state_keys(name: Name) -> list[str]:
+    """Every key that the state of a float32 parameter can have."""
+    cls = name.value
+    slots = [cls._state_keys.get(slot.name, slot.name) for slot in cls._core_type.slots]
+    return ["step"] * cls._counts_steps + slots
