@@ -5,11 +5,18 @@ from doctests.examples import Session
 
 pytest_plugins = ["pytester"]
 
+# Lightning warns of its own use of torch, and gives advice. Oarlock's warnings are RuntimeWarnings.
+PEER = [
+    pytest.mark.peer,
+    pytest.mark.filterwarnings("ignore::FutureWarning:lightning.*"),
+    pytest.mark.filterwarnings("ignore::UserWarning:lightning.*"),
+]
+
 
 @pytest.mark.parametrize(
     "session",
     [
-        pytest.param(each, id=each.name, marks=[pytest.mark.peer] if each.needs_peer else [])
+        pytest.param(each, id=each.name, marks=PEER if each.needs_peer else [])
         for each in examples.sessions()
     ],
 )
