@@ -48,11 +48,14 @@ def reads_past_gradients(formula: str) -> bool:
 
 def symbols(name: Name) -> dict[str, list[str]]:
     """Each parameter's symbol: the first math in its description, or two for a pair."""
-    return {
-        entry.name: [latex.symbol(part) for part in role[1].strip("()[]").split(",")]
-        for entry in docstrings.parameters(name)
-        if (role := _ROLE.search(entry.description))
-    }
+    found = {}
+    for entry in docstrings.parameters(name):
+        if roles := _ROLE.findall(entry.description):
+            parts = roles[0].strip("()[]").split(",")
+            if entry.type.startswith("tuple") and len(parts) == 1:
+                parts = roles[:2]
+            found[entry.name] = [latex.symbol(part) for part in parts]
+    return found
 
 
 def arguments(name: Name, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -104,18 +107,24 @@ def settings(name: Name) -> Iterator[dict[str, Any]]:
     for numbers in ({}, unusual):
         for choice in itertools.product((False, True), repeat=len(flags)):
             yield {
-                "learning_rate": 0.01,
+                "lr" if "lr" in defaults else "learning_rate": 0.01,
                 **numbers,
                 **dict(zip(sorted(flags), choice, strict=True)),
             }
 
 
-@functools.cache
-def _trajectory(name: Name, setting: int, scale: float) -> tuple[np.ndarray, np.ndarray]:
-    """Gradients of wavering size and sign, and the weights before and after each real step."""
+def inputs(scale: float) -> tuple[np.ndarray, np.ndarray]:
+    """A first weight, and a gradient of wavering size and sign for each step."""
     random = np.random.default_rng(0)
     weight = random.normal(size=(4, 6))
     gradients = scale * random.normal(size=(STEPS, 4, 6)) * random.choice([0.01, 1], (STEPS, 1, 6))
+    return weight, gradients
+
+
+@functools.cache
+def _trajectory(name: Name, setting: int, scale: float) -> tuple[np.ndarray, np.ndarray]:
+    """The gradients, and the weights before and after each real step."""
+    weight, gradients = inputs(scale)
     optimizer = name.value(parameters=[weight], **list(settings(name))[setting])
     weights = [weight.copy()]
     for gradient in gradients:
@@ -133,22 +142,30 @@ def first_state(name: Name, scope: dict[str, Any]) -> trees.Program:
     return program
 
 
+def first_miss(
+    name: Name, formula: str, scope: dict[str, Any], gradients: np.ndarray, weights: np.ndarray
+) -> str | None:
+    """Run a formula in ``scope`` from the first weights, and say where it leaves the others."""
+    scope["p"] = weights[0]
+    trees.run(first_state(name, scope), scope)
+    for step, gradient in enumerate(gradients, 1):
+        scope["g"] = [None, *gradients] if reads_past_gradients(formula) else gradient
+        scope["t"] = step
+        latex.run(formula, scope)
+        # The distance moved is compared, since a wrong step is small beside the weight.
+        moved, rounding = weights[step] - weights[0], STEPS * np.spacing(weights[step])
+        error = np.abs(scope["p"] - weights[step])
+        if not (error <= TOLERANCE * np.abs(moved).max() + np.abs(rounding)).all():
+            return f"step {step} is off by {error.max()}"
+    return None
+
+
 def update_problems(name: Name, formula: str) -> Iterator[str]:
     """Yield the settings and steps at which the formula misses the optimizer's weights."""
     for (index, keywords), scale in itertools.product(enumerate(settings(name)), SCALES):
         gradients, weights = _trajectory(name, index, scale)
-        scope = scope_of(name, keywords) | {"p": weights[0]}
-        trees.run(first_state(name, scope), scope)
-        for step, gradient in enumerate(gradients, 1):
-            scope["g"] = [None, *gradients] if reads_past_gradients(formula) else gradient
-            scope["t"] = step
-            latex.run(formula, scope)
-            # The distance moved is compared, since a wrong step is small beside the weight.
-            moved, rounding = weights[step] - weights[0], STEPS * np.spacing(weights[step])
-            error = np.abs(scope["p"] - weights[step])
-            if not (error <= TOLERANCE * np.abs(moved).max() + np.abs(rounding)).all():
-                yield f"{keywords}, gradients near {scale}: step {step} is off by {error.max()}"
-                break
+        if miss := first_miss(name, formula, scope_of(name, keywords), gradients, weights):
+            yield f"{keywords}, gradients near {scale}: {miss}"
 
 
 def problems(name: Name, formula: str) -> Iterator[str]:

@@ -15,7 +15,7 @@ _SAME_RULE = re.compile(r"rule\s+is\s+that\s+of\s+:class:`~?([\w.]+)`")
 
 def is_in_torch(name: Name) -> bool:
     """Whether ``torch.optim`` has a class of this name."""
-    return name.docstring.startswith(f"PyTorch's {name.short}")
+    return name.docstring.startswith("PyTorch's ")
 
 
 def same_rule(name: Name) -> Name | None:
@@ -32,5 +32,9 @@ def options(name: Name) -> list[str]:
 def state_keys(name: Name) -> list[str]:
     """Every key that the state of a float32 parameter can have."""
     cls = name.value
-    slots = [cls._state_keys.get(slot.name, slot.name) for slot in cls._core_type.slots]
-    return ["step"] * cls._counts_steps + slots
+    # A core may leave some parameters to another rule, which its own file then holds.
+    others = inspect.getmembers(inspect.getmodule(cls._core_type), inspect.isclass)
+    rules = [each for _, each in others if each.__module__ == cls._core_type.__module__]
+    slots = [slot.name for rule in (cls._core_type, *rules) for slot in getattr(rule, "slots", ())]
+    keys = (cls._state_keys.get(slot, slot) for slot in slots)
+    return ["step"] * cls._counts_steps + list(dict.fromkeys(keys))

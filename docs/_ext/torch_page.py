@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-import re
 import textwrap
+from collections import Counter
 from collections.abc import Iterable
 
 from sphinx.application import Sphinx
@@ -44,11 +44,23 @@ def is_shared(entry: _docstrings.Entry) -> bool:
     )
 
 
+def _errors(name: public.Name) -> list[_docstrings.Entry]:
+    return _docstrings.entries("Raises", _docstrings.sections(name.docstring).get("Raises", ""))
+
+
+@functools.cache
+def _shared_errors() -> list[_docstrings.Entry]:
+    classes = public.torch_optimizers()
+    counts = Counter(entry for name in classes for entry in _errors(name))
+    return [entry for entry, count in counts.items() if count > len(classes) / 2]
+
+
 def _entries(entries: Iterable[_docstrings.Entry]) -> str:
     lines = []
     for entry in entries:
         default = f", default {entry.default}" if entry.default else ", optional" * entry.optional
-        lines += [f"{entry.name} : {entry.type}{default}", textwrap.indent(entry.description, "    ")]
+        lines.append(f"{entry.name} : {entry.type}{default}" if entry.name else entry.type)
+        lines.append(textwrap.indent(entry.description, "    "))
     return "\n".join(lines)
 
 
@@ -96,10 +108,13 @@ def sections() -> dict[str, str]:
     classes = public.torch_optimizers()
     functions = [x for x in public.names() if x.page == public.TORCH and x not in classes]
     table = _list_table([HEAD, *map(_row, classes)], ":header-rows: 1")
-    shared = textwrap.indent(_entries(_shared().values()), "   ")
+    shared = "".join(
+        f".. entries:: {title}\n\n{textwrap.indent(_entries(entries), '   ')}\n\n"
+        for title, entries in (("Parameters", _shared().values()), ("Raises", _shared_errors()))
+    )
     return {
         "The classes beside PyTorch's": f"{COMPARISON}\n{table}{STATE}\n",
-        "Shared parameters": f"{SHARED}\n.. entries:: Parameters\n\n{shared}\n\n",
+        "Shared parameters": f"{SHARED}\n{shared}",
         "Shared members": f"The other methods are as PyTorch describes them.\n\n{_members()}",
         "Classes": f"{UPDATE_LEGEND}\n\n"
         + "".join(f".. autoclass:: {name.short}\n\n" for name in classes),
@@ -110,14 +125,16 @@ def sections() -> dict[str, str]:
 def drop_shared(
     app: Sphinx, what: str, path: str, value: object, _: object, lines: list[str]
 ) -> None:
-    """Leave in a class's list only the parameters that the page has not already described."""
+    """Leave in a class's lists only the parameters and errors that the page has not already described."""
     name = public.Name(path, value)
     if name.page != public.TORCH or not inspect.isclass(value):
         return
-    own = _entries(entry for entry in docstrings.parameters(name) if not is_shared(entry))
-    section = re.compile(r"Parameters\n-+\n.*?(?=\n\n|\Z)", re.DOTALL)
-    text = section.sub(lambda _: own and f"Parameters\n----------\n{own}", "\n".join(lines), 1)
-    lines[:] = [*text.splitlines(), ""]
+    parts = _docstrings.sections("\n".join(lines))
+    parts["Parameters"] = _entries(x for x in docstrings.parameters(name) if not is_shared(x))
+    parts["Raises"] = _entries(x for x in _errors(name) if x not in _shared_errors())
+    opening = parts.pop("")
+    rest = (f"{title}\n{'-' * len(title)}\n{text}" for title, text in parts.items() if text)
+    lines[:] = [*"\n\n".join([opening, *rest]).splitlines(), ""]
 
 
 def setup(app: Sphinx) -> None:
