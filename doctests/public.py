@@ -84,7 +84,10 @@ def names() -> list[Name]:
 
 def members(name: Name) -> list[Name]:
     """A class's public methods and properties, its own first, then the inherited ones."""
-    found = [] if name.page == TORCH else _docstrings.members(name.value)
+    found = _docstrings.members(name.value)
+    if name.page == TORCH:  # only those that it describes itself
+        own = vars(name.value)
+        found = [each for each in found if each in own and own[each].__doc__]
     return [Name(f"{name.path}.{each}", getattr(name.value, each), name) for each in found]
 
 

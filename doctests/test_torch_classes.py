@@ -91,7 +91,7 @@ def problems(name, formula):
             yield f"{keywords}, gradients near {scale}: {miss}"
 
 
-@each_of(CLASSES)
+@each_of(EXECUTED)
 def test_a_class_prints_its_formula_or_names_the_class_that_does(name):
     assert bool(formulas.printed(name)) != bool(torch_classes.same_rule(name))
 

@@ -6,6 +6,7 @@ import re
 from doctests import public
 from doctests.public import Name
 from oarlock.torch._front import _OWN
+from oarlock.torch._lbfgs import state as lbfgs_state
 
 #: The options that Oarlock adds to PyTorch's.
 OPTIONS = _OWN
@@ -32,6 +33,8 @@ def options(name: Name) -> list[str]:
 def state_keys(name: Name) -> list[str]:
     """Every key that the state of a float32 parameter can have."""
     cls = name.value
+    if name.short == "LBFGS":  # its state is not in slots
+        return [*lbfgs_state.COUNTS, *lbfgs_state._PROGRESS]
     # A core may leave some parameters to another rule, which its own file then holds.
     others = inspect.getmembers(inspect.getmodule(cls._core_type), inspect.isclass)
     rules = [each for _, each in others if each.__module__ == cls._core_type.__module__]

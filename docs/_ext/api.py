@@ -55,15 +55,19 @@ def _table(names: list[public.Name]) -> str:
     return ".. list-table::\n   :class: names\n\n" + "".join(rows) + "\n"
 
 
-def _name_page(name: public.Name) -> str:
-    page = _heading(name.short.replace("_", r"\_")) + f".. currentmodule:: {name.parent}\n\n"
+def _describe(name: public.Name) -> str:
     if not inspect.isclass(name.value):
-        return page + f".. autofunction:: {name.short}\n"
-    page += f".. autoclass:: {name.short}\n\n"
+        return f".. autofunction:: {name.short}\n\n"
+    text = f".. autoclass:: {name.short}\n\n"
     for member in public.members(name):
         kind = "property" if isinstance(member.value, property) else "method"
-        page += f"   .. auto{kind}:: {member.short}\n"
-    return page
+        text += f"   .. auto{kind}:: {member.short}\n"
+    return text + "\n"
+
+
+def _name_page(name: public.Name) -> str:
+    title = _heading(name.short.replace("_", r"\_"))
+    return f"{title}.. currentmodule:: {name.parent}\n\n{_describe(name)}"
 
 
 def _module_page(module: str, names: list[public.Name], own: list[public.Name]) -> str:
@@ -73,7 +77,7 @@ def _module_page(module: str, names: list[public.Name], own: list[public.Name]) 
         + f"{inspect.getdoc(sys.modules[module]) or ''}\n\n"
     )
     if module == public.TORCH:
-        sections = torch_page.sections().items()
+        sections = torch_page.sections(_describe).items()
         return opening + "".join(_heading(title, "-") + text for title, text in sections)
     return opening + OVERVIEWS.get(module, "") + _table(names) + _toctree([x.path for x in own])
 

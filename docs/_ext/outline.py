@@ -46,6 +46,8 @@ def _headings(doctree: nodes.document) -> Iterator[Heading]:
             yield Heading(node["ids"][0], node.astext())
         elif isinstance(node, addnodes.desc_signature):
             is_member = _depth(node, addnodes.desc) > 1
+            if is_member and _in_section(node):
+                continue
             if is_member and node.parent is node.parent.parent.next_node(addnodes.desc):
                 yield Heading(node["ids"][0], translate(_docstrings.MEMBERS))
             text = node.next_node(addnodes.desc_name).astext()

@@ -4,7 +4,7 @@ import functools
 import inspect
 import textwrap
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from sphinx.application import Sphinx
 
@@ -93,18 +93,17 @@ def _row(name: public.Name) -> list[str]:
 
 
 def _members() -> str:
-    """The members that the classes describe themselves. The rest are as PyTorch describes them."""
-    found = {
-        (f"``{word}``", _docstrings.summary(docstring)): None
-        for name in public.torch_optimizers()
-        for word in _docstrings.members(name.value)
-        if (docstring := getattr(name.value, word).__doc__) and word in vars(Front)
-    }
-    return _list_table(found, ":class: names")
+    """The members that their base class describes. The rest are as PyTorch describes them."""
+    rows = (
+        (f"``{word}``", _docstrings.summary(docstring))
+        for word in _docstrings.members(Front)
+        if word in vars(Front) and (docstring := vars(Front)[word].__doc__)
+    )
+    return _list_table(rows, ":class: names")
 
 
-def sections() -> dict[str, str]:
-    """The page's reStructuredText, by heading."""
+def sections(describe: Callable[[public.Name], str]) -> dict[str, str]:
+    """The page's reStructuredText, by heading. ``describe`` gives that of one name."""
     classes = public.torch_optimizers()
     functions = [x for x in public.names() if x.page == public.TORCH and x not in classes]
     table = _list_table([HEAD, *map(_row, classes)], ":header-rows: 1")
@@ -116,16 +115,15 @@ def sections() -> dict[str, str]:
         "The classes beside PyTorch's": f"{COMPARISON}\n{table}{STATE}\n",
         "Shared parameters": f"{SHARED}\n{shared}",
         "Shared members": f"The other methods are as PyTorch describes them.\n\n{_members()}",
-        "Classes": f"{UPDATE_LEGEND}\n\n"
-        + "".join(f".. autoclass:: {name.short}\n\n" for name in classes),
-        "Functions": "".join(f".. autofunction:: {name.short}\n\n" for name in functions),
+        "Classes": f"{UPDATE_LEGEND}\n\n" + "".join(map(describe, classes)),
+        "Functions": "".join(map(describe, functions)),
     }
 
 
 def drop_shared(
     app: Sphinx, what: str, path: str, value: object, _: object, lines: list[str]
 ) -> None:
-    """Leave in a class's lists only the parameters and errors that the page has not already described."""
+    """Leave in a class's lists only what the page has not said of all classes."""
     name = public.Name(path, value)
     if name.page != public.TORCH or not inspect.isclass(value):
         return

@@ -89,7 +89,8 @@ def test_every_name_and_member_comes_first_for_its_full_name(page, address):
     answers |= {x.path: f"api/{x.page}.html#{x.path}" for x in public.torch_optimizers()}
     for name in public.names():
         for member in public.members(name):
-            answers[f"{name.short}.{member.short}"] = f"api/{name.path}.html#{member.path}"
+            query = member.path if name.page == public.TORCH else f"{name.short}.{member.short}"
+            answers[query] = f"api/{name.page}.html#{member.path}"
     assert not misses(first_three(page, address, answers), answers, places=1)
 
 
