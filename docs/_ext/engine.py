@@ -39,7 +39,7 @@ def step_schedules(page: Page) -> str:
         python=_box(say("transforms"), "python"),
         commit="<code>COMMIT</code>",
     )
-    drawing = f'<div class="entries">{"".join(rows)}</div>'
+    drawing = f'<div class="phases">{"".join(rows)}</div>'
     return f'<div class="schedules">{figure(drawing, caption)}</div>'
 
 

@@ -21,12 +21,10 @@ the same defaults. The module also offers PyTorch's own ``Optimizer``, ``lr_sche
 """
 HEAD = ("Class", "In ``torch.optim``", "Same rule as", "Keys of ``state``", "Added options")
 STATE = """\
-Some keys appear only with the option that needs them. A 16-bit parameter also has ``master`` and
-``step``.
+Some keys appear only with the option or the shape that needs them, and master weights are kept as
+``master``. The five added options end the list of shared parameters.
 """
-SHARED = """\
-These mean the same in every class that takes them. The last five are the options that Oarlock adds.
-"""
+SHARED = "These mean the same in every class that takes them.\n"
 
 
 @functools.cache
@@ -77,7 +75,7 @@ def _options(name: public.Name) -> str:
     taken = torch_classes.options(name)
     lacking = [option for option in torch_classes.OPTIONS if option not in taken]
     if len(lacking) > len(taken):
-        return _code(taken)
+        return _code(taken) or "No options"
     return f"All but {_code(lacking)}" if lacking else "All five"
 
 
