@@ -106,7 +106,24 @@ class LBFGS(Front):
 
     @property
     def skipped_steps(self) -> int:
-        """The number of steps that ended early for a NaN or Inf loss or gradient."""
+        """The number of steps that ended early for a NaN or Inf loss or gradient.
+
+        Examples
+        --------
+        >>> import warnings
+        >>> import torch
+        >>> import oarlock.torch
+        >>> w = torch.ones(1, requires_grad=True)
+        >>> opt = oarlock.torch.LBFGS([w])
+        >>> def closure():
+        ...     loss = torch.inf * w.sum()
+        ...     loss.backward()
+        ...     return loss
+        >>> with warnings.catch_warnings(action="ignore"):
+        ...     loss = opt.step(closure)
+        >>> opt.skipped_steps, w.item()
+        (1, 1.0)
+        """
         return self._core.skipped_steps
 
     @property
