@@ -116,7 +116,5 @@ def step_in_backward(optimizer: Front) -> Hooks:
     (tensor([0.7500, 0.7500]), None)
     """
     if not isinstance(optimizer, Front):
-        raise TypeError(
-            f"optimizer must be one of oarlock.torch's that needs no closure, not {type(optimizer).__name__}"
-        )
+        raise TypeError(f"optimizer must be one of oarlock.torch's, not {type(optimizer).__name__}")
     return Hooks(optimizer)
