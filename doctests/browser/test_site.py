@@ -11,8 +11,9 @@ KINDS = [
     ADAMW,
     "api/oarlock.optimizer.lr.OneCycleLR.html",
     "api/oarlock.matmul_with_flatten.html",
+    "api/oarlock.torch.html",
     "guides/choosing.html",
-    "_modules/oarlock/optimizer/_base.html",
+    "_modules/oarlock/optimizer/_base/state.html",
     "search.html?q=Adam",
 ]
 
