@@ -5,11 +5,18 @@ from doctests.examples import Session
 
 pytest_plugins = ["pytester"]
 
+# Lightning warns of its own use of torch, and gives advice. Oarlock's warnings are RuntimeWarnings.
+PEER = [
+    pytest.mark.peer,
+    pytest.mark.filterwarnings("ignore::FutureWarning:lightning.*"),
+    pytest.mark.filterwarnings("ignore::UserWarning:lightning.*"),
+]
+
 
 @pytest.mark.parametrize(
     "session",
     [
-        pytest.param(each, id=each.name, marks=[pytest.mark.peer] if each.needs_peer else [])
+        pytest.param(each, id=each.name, marks=PEER if each.needs_peer else [])
         for each in examples.sessions()
     ],
 )
@@ -68,6 +75,7 @@ def test_a_pages_fences_share_one_namespace_and_report_their_own_lines():
 
 def test_only_an_import_of_a_peer_defers_an_example():
     assert Session("planted", ">>> import torch\n").needs_peer
+    assert Session("planted", ">>> import oarlock.torch as optim\n").needs_peer
     assert not Session("planted", "As in torch:\n\n>>> 1  # import torch\n1\n").needs_peer
 
 
