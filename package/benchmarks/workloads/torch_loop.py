@@ -79,7 +79,7 @@ WORKLOADS = [
     ),
     *(
         Workload(
-            f"oarlock.torch.AdamW, {model}",
+            f"AdamW, in place of PyTorch's, {model}",
             setups(front, deepspeed=True, **_FUSED),
             ("AdamW", *sizes),
             target=5 if model == "300 small tensors" else 1,
@@ -88,7 +88,7 @@ WORKLOADS = [
     ),
     *(
         Workload(
-            f"oarlock.torch.{name}, {model}",
+            f"{name}, in place of PyTorch's, {model}",
             setups(front, **peers),
             (name, *MODELS[model]),
         )
