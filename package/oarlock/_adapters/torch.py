@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
@@ -80,6 +81,8 @@ class TorchAdapter(FrameworkAdapter):
         self._call_untraced = self._library._disable_dynamo(_call)
         self._sizes: dict[int, int] = {}
         self._elements = 0
+        self._team_address = 0
+        self._team_situation: tuple[int, int | None, int] | None = None
         #: The indices of the parameters that are complex or distributed.
         self._special: set[int] = set()
 
@@ -136,9 +139,13 @@ class TorchAdapter(FrameworkAdapter):
     def _team(self) -> int:
         if self._elements < _LARGE:
             return 0
-        if not 1 < self._library.get_num_threads() <= pool.get_num_threads():
-            return 0
-        return int(self._openmp.team_of(self._library._C.__file__))
+        threads = self._library.get_num_threads()
+        situation = threads, pool.chosen_threads(), os.getpid()
+        if situation != self._team_situation:  # counting the usable cores takes system calls
+            fits = 1 < threads <= pool.get_num_threads()
+            self._team_address = self._openmp.team_of(self._library._C.__file__) if fits else 0
+            self._team_situation = situation
+        return self._team_address
 
     @staticmethod
     @contextlib.contextmanager
@@ -169,7 +176,7 @@ class TorchAdapter(FrameworkAdapter):
     def gradients(self) -> list[object]:
         gradients: list[object] = [
             (main_grad(p) if (g := p.grad) is None else g.resolve_neg() if g.is_neg() else g)
-            if p.requires_grad or bare
+            if bare or p.requires_grad
             else None
             for p, bare in self._members
         ]

@@ -3,7 +3,6 @@
 import ctypes
 import math
 import zlib
-from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -96,7 +95,6 @@ class Binding:
             descriptor.first_element = record.shard.first_element
         descriptor.height, descriptor.width = (1, 1, *record.array.shape)[-2:]
         descriptor.slice_length = math.prod(record.array.shape[1:])
-        self.write_numbers()
         self._attach_state()
         self._attach_results()
 
@@ -108,12 +106,8 @@ class Binding:
         descriptor.l1 = options.l1
         descriptor.l2 = options.l2
         descriptor.low, descriptor.high, descriptor.clip_norm, descriptor.joint = options.limits
-        self.write_settings({name: self.update.settings[name] for name in self.layout.settings})
-
-    def write_settings(self, settings: Mapping[str, object]) -> None:
-        """Copy some of the numbers that `coefficients` takes."""
-        for name, value in settings.items():
-            self._reals[self.layout.settings[name]] = value  # type: ignore[call-overload]
+        for name, word in self.layout.settings.items():
+            self._reals[word] = self.update.settings[name]  # type: ignore[call-overload]
 
     def _attach_state(self) -> None:
         record, descriptor = self.record, self.descriptor

@@ -209,3 +209,13 @@ def step(job_address: int, first: int, end: int, chosen: int, arrays: int, gradi
 def accept_one(job_address: int, position: int, address: int, gradient: int) -> bool:
     """Call `accept` from Python."""
     return accept(job_at(job_address, 0), position, address, gradient)
+
+
+@kernel(_nrt=False)
+def write_to_each(job_address: int, indices: int, count: int, word: int, value: float) -> None:
+    """Write a word of each bound descriptor, given the id of a list of their indices."""
+    descriptors = job_at(job_address, 0).descriptors
+    for position in range(count):
+        address = load(descriptors, index_at(indices, position), np.int64)
+        if address:
+            store(address, word, value)

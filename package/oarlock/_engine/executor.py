@@ -12,7 +12,7 @@ import numpy as np
 from oarlock._dtypes import Array
 from oarlock._engine import all_reduce, cpu_driver
 from oarlock._engine.binding import Binding, Operands, Sparse
-from oarlock._engine.descriptor import Job
+from oarlock._engine.descriptor import Job, layout_of
 from oarlock._engine.record import Outdated, Record, picked
 from oarlock._engine.rule import Rule
 from oarlock._engine.schedule import CALLS_PYTHON, TRANSFORM, Schedule
@@ -100,12 +100,21 @@ class Executor(abc.ABC):
             self._penalized = True  # for all, so that one kernel serves them
             self._distrust_all()
 
-    def retune(self, indices: list[int], settings: Mapping[str, float]) -> None:
-        """Let the next step see some records' new rate factors, and these new settings."""
+    def change_rates(self, indices: list[int]) -> None:
+        """Let the next step see some records' new rate factors."""
         for index in indices:
             if binding := self._bindings[index]:
                 binding.descriptor.rate_factor = binding.record.options.rate_factor
-                binding.write_settings(settings)
+
+    def change_numbers(self, indices: list[int], settings: Mapping[str, float]) -> None:
+        """Let the next step see new settings that some records of one rule have been given."""
+        update = self._records[indices[0]].update
+        assert update is not None
+        words = layout_of(update.rule).settings
+        for name, value in settings.items():
+            cpu_driver.write_to_each(
+                self._job_address, id(indices), len(indices), words[name], float(value)
+            )
 
     def bind_alone(self, gradient: Array) -> Binding:
         """Compile a step on the only record, and return its binding."""
@@ -220,6 +229,8 @@ class Executor(abc.ABC):
     def _bind(self, position: int, index: int, given: object) -> Operands:
         gradient = self._convert(self._records[index], given)
         binding = self._bindings[index] or self._new_binding(index)
+        if not self._descriptors[index]:  # `change_numbers` has passed it by
+            binding.write_numbers()
         self._descriptors[index] = 0  # until it is whole again
         operands = binding.operands(gradient, gathers=self.gathers, lists_param=self.lists_param)
         if not self._accept(position, binding, operands):

@@ -73,4 +73,5 @@ class State:
                 new[slot.name] = slot.filled(slot.initial, place)
             else:
                 new[slot.name] = slot.filled(value, place)
-        self.arrays = new
+        if new.keys() != old.keys() or any(new[name] is not old[name] for name in new):
+            self.arrays = new

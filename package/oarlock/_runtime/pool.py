@@ -47,6 +47,11 @@ def get_num_threads() -> int:
     return cores.usable() if _threads is None else _threads
 
 
+def chosen_threads() -> int | None:
+    """Return what `set_num_threads` was last given."""
+    return _threads
+
+
 def set_num_threads(count: int) -> None:
     """Set the number of threads that CPU kernels may use.
 

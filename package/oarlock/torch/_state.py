@@ -7,7 +7,7 @@ them. Each step looks for the last two kinds of edit, and has the records follow
 import itertools
 import weakref
 from collections.abc import Iterable, Mapping, MutableMapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,11 +18,14 @@ from oarlock._dtypes import Array, bfloat16, float64
 from oarlock._engine.declarations import REDUCED_AXES, SINGLE
 from oarlock._engine.record import ActiveSlot, Record, shape_per
 from oarlock._engine.state import SlotArray, State
-from oarlock._runtime import devices, signals
+from oarlock._runtime import devices, lazy, signals
 from oarlock.optimizer import Optimizer
 from oarlock.optimizer._machinery.checks import step_count
 from oarlock.tensor._convert import as_array
 from oarlock.torch._groups import same_objects
+
+if TYPE_CHECKING:
+    from oarlock._runtime.dicts import Snapshot
 
 #: The state of one parameter, and that of all of them.
 Entry = dict[str, Any]
@@ -108,10 +111,8 @@ class Mirror:
         #: Whether an entry has a "step" where that changes no result.
         self._counts = counts
         self._shown: dict[int, _Shown] = {}
-        #: All that was in the mapping when it was last found to agree, in flat lists.
-        self._entries: Entries | None = None
-        self._outer: list[object] = []
-        self._inner: list[object] = []
+        #: All that was in the mapping when it was last found to agree.
+        self._snapshot: Snapshot | None = None
         self._holders: list[torch.Tensor] = []
         self._addresses: list[int] = []
         #: The watchers that have reported since then.
@@ -133,30 +134,29 @@ class Mirror:
     def forget(self) -> None:
         """Note that the core has new records, with no state."""
         self._shown.clear()
-        self._entries = None
+        self._snapshot = None
 
     def is_current(self, entries: Entries) -> bool:
         """Say, quickly, whether nothing has been replaced since `snapshot`."""
+        snapshot = self._snapshot
         return (
-            entries is self._entries
+            snapshot is not None
+            and entries is snapshot.outer
             and not self._reports
-            and same_objects([*entries, *entries.values()], self._outer)
-            and same_objects(list(_flatten(map(dict.values, entries.values()))), self._inner)
+            and snapshot.is_current()
             and list(map(torch.Tensor.data_ptr, self._holders)) == self._addresses
         )
 
     def snapshot(self, entries: Entries) -> None:
         """Remember a mapping that agrees with the records, unless it is too unusual to compare."""
-        self._entries = None
+        self._snapshot = None
         self._reports.clear()
-        if not all(isinstance(entry, dict) for entry in entries.values()):
+        if not all(isinstance(each, dict) for each in (entries, *entries.values())):
             return
-        self._outer = [*entries, *entries.values()]
-        self._inner = list(_flatten(map(dict.values, entries.values())))
         tensors = _flatten(shown.tensors.items() for shown in self._shown.values())
         self._holders = [tensor for name, tensor in tensors if name != "step"]
         self._addresses = _addresses(self._holders)
-        self._entries = entries
+        self._snapshot = lazy.module("_runtime.dicts").Snapshot(entries)
 
     def _is_unchanged(self, index: int, entry: Entry | None) -> bool:
         values = self.values_in(self._core._stepper.records[index], entry)
@@ -190,7 +190,7 @@ class Mirror:
                 if self.values_in(records[index], entry):
                     self._shown[index] = self._show(index, entries)
             stepper.touched.difference_update(found)
-            self._entries = None
+            self._snapshot = None
 
     def _array(self, record: Record, slot: SlotArray, value: object) -> Array:
         key = self._keys.get(slot.name, slot.name)
@@ -236,7 +236,7 @@ class Mirror:
     def publish(self, entries: Entries, indices: Iterable[int]) -> None:
         """Show the state of some records where it is new. An edit to any other entry stands."""
         stepper = self._core._stepper
-        self._entries = None
+        self._snapshot = None
         for index in indices:
             record = stepper.records[index]
             shown = self._shown.get(index)

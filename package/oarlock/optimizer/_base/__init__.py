@@ -266,7 +266,10 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         with stepper.lock:
             group.update(changes, rate_factors=(old if multiplier is None else multiplier,))
             if only_numbers:  # schedulers change some at every step, so this must be quick
-                stepper.retune(indices, changes)
+                if changes:
+                    stepper.change_numbers(indices, changes)
+                if multiplier not in (None, old):
+                    stepper.change_multiplier(indices)
                 return
             for index in indices:
                 record = stepper.records[index]

@@ -59,7 +59,14 @@ def settings_of(records: Iterable[Record]) -> list[Arguments]:
     """Return each distinct set of settings, with the keys of its parameters under ``params``."""
     groups: list[tuple[Arguments, Arguments]] = []
     for record in records:
-        group = next((group for options, group in groups if options == record.arguments), None)
+        group = next(
+            (
+                group
+                for options, group in groups
+                if options is record.arguments or options == record.arguments
+            ),
+            None,
+        )
         if group is None:
             groups.append((record.arguments, group := _settings(record) | {"params": []}))
         group["params"].append(record.key)

@@ -82,6 +82,8 @@ class ParameterList:
         #: The own settings of each parameter when its record was described; None until it is.
         self.described_with: list[Settings | None] = []
         self.keys: dict[str, int] = {}
+        #: The arrays of each state that are among the extents.
+        self._opened: dict[int, dict[str, Array]] = {}
         self._indices: list[int] = []
         self._by_id: dict[int, int] = {}
         self._by_identity: dict[Hashable, int] = {}
@@ -274,10 +276,12 @@ class ParameterList:
         """Note that a user has a record's arrays of state, so that a gradient may lie in one."""
         state = self.records[index].state
         state.opened = True
-        for name, array in state.arrays.items():
-            self.extents.set((index, name), array)
+        if self._opened.get(index) is not state.arrays:
+            self._opened[index] = state.arrays
+            for name, array in state.arrays.items():
+                self.extents.set((index, name), array)
 
     def close_state(self, index: int) -> None:
         """Note that a record's arrays of state are about to be dropped."""
-        for name in self.records[index].state.arrays:
+        for name in self._opened.pop(index, ()):
             self.extents.set((index, name), None)

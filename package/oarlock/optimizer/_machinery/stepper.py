@@ -14,7 +14,7 @@ from oarlock._adapters.base import Chosen
 from oarlock._adapters.gradients import converted_for
 from oarlock._dtypes import Array
 from oarlock._engine.places import executor_for
-from oarlock._engine.record import Outdated, Record, picked
+from oarlock._engine.record import Arguments, Outdated, Record, picked
 from oarlock._engine.state import State
 from oarlock.optimizer._machinery.parameters import Describer, ParameterList, check_one_place
 from oarlock.tensor import SparseRows
@@ -71,6 +71,8 @@ class Stepper(ParameterList):
         #: The indices of the records whose parameter or arrays of state may be other objects,
         #: until whoever shows those objects clears it.
         self.touched: set[int] = set()
+        #: By the first index of a group, each dict that holds a copy of its settings.
+        self._copies: dict[int, list[Arguments]] = {}
         self._executor: Executor | None = None
         #: What the claim had as shared when the records were last told.
         self._shared: frozenset[Hashable] = frozenset()
@@ -81,6 +83,7 @@ class Stepper(ParameterList):
         return Stepper, (self.records, self.skipped)
 
     def _changed(self, indices: Iterable[int]) -> None:
+        self._copies.clear()
         for index in indices:
             self.touched.add(index)
             if self._executor and self._executor.place != self.records[index].signature.place:
@@ -88,6 +91,10 @@ class Stepper(ParameterList):
                 self._executor = None
             if self._executor:
                 self._executor.forget(index)
+
+    def invalidate(self, index: int) -> None:
+        super().invalidate(index)
+        self._copies.clear()
 
     def set_states(self, states: Mapping[int, State]) -> None:
         """Give some records other states."""
@@ -97,22 +104,31 @@ class Stepper(ParameterList):
             self.records[index].state = state
         self._changed(states)
 
-    def retune(self, indices: list[int], settings: Mapping[str, float]) -> None:
-        """Let the next step see a group's new rate multiplier, and new numbers for coefficients."""
+    def change_multiplier(self, indices: list[int]) -> None:
+        """Let the next step see the new rate multiplier of these records' group."""
         for index in indices:
             record, own = self.records[index], self.described_with[index]
             factors = record.group["rate_factors"]
             if record.arguments is not record.group:
                 factors += record.arguments["rate_factors"][1:]  # those of a callback
-                record.arguments.update(settings, rate_factors=factors)
-            if own is None or record.update is None:
-                self.invalidate(index)
-                continue
-            _, _, own_factor = own
-            record.options.rate_factor = math.prod(factors) * own_factor
-            record.update.settings.update(settings)
+                record.arguments["rate_factors"] = factors
+            if own is not None:
+                _, _, own_factor = own
+                record.options.rate_factor = math.prod(factors) * own_factor
         if self._executor:
-            self._executor.retune(indices, settings)
+            self._executor.change_rates(indices)
+
+    def change_numbers(self, indices: list[int], settings: Mapping[str, float]) -> None:
+        """Let the next step see a group's new values of settings that only `coefficients` reads."""
+        if (copies := self._copies.get(indices[0])) is None:
+            records = picked(self.records, indices)
+            copies = [each.arguments for each in records if each.arguments is not each.group]
+            copies += [each.update.settings for each in records if each.update]
+            self._copies[indices[0]] = copies
+        for copy in copies:
+            copy.update(settings)
+        if self._executor:
+            self._executor.change_numbers(indices, settings)
 
     def count_skip(self) -> None:
         """Count a step that the caller has skipped for a gradient that was not finite."""

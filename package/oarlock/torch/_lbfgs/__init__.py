@@ -81,6 +81,7 @@ class LBFGS(Front):
     (24.2, array([1., 1.]))
     """
 
+    _chosen_scaling = False  # its step cannot unscale
     _core_type = Core
     _core: Core
 
@@ -125,10 +126,6 @@ class LBFGS(Front):
         (1, 1.0)
         """
         return self._core.skipped_steps
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        return False
 
     def _check_group(self, group: ParamGroup) -> None:
         if len(self.param_groups) != 1:
