@@ -72,6 +72,7 @@ class Binding:
         self.address = ctypes.addressof(descriptor)
         #: That of the last gradient.
         self.variant: Variant
+        self._variant_kind: tuple[DType, bool, bool, bool] | None = None
         #: Whatever else an executor points the descriptor at.
         self.kept: dict[str, object] = {}
         self.axis_stages = [
@@ -187,9 +188,14 @@ class Binding:
         descriptor.length = grad.size if is_lazy else record.array.size
         descriptor.listed = devices.address(rows) if rows is not None and is_lazy else 0
         low, high = layout.extent(grad)
-        descriptor.grad_low = low - devices.address(grad)
-        descriptor.grad_high = high - devices.address(grad)
+        first = devices.address(grad)
+        descriptor.grad_low = low - first
+        descriptor.grad_high = high - first
         descriptor.grad_misalignment = 0 if record.signature.place == "cpu" else grad.itemsize - 1
+        kind = grad.dtype, penalized, is_lazy, param is record.array
+        if kind == self._variant_kind:  # a sparse gradient is bound anew in every step
+            return
+        self._variant_kind = kind
         types = {slot.name: record.slot_type(slot) for slot in record.slots}
         self.variant = Variant(
             rule=self.update.rule,

@@ -205,10 +205,16 @@ def step(job_address: int, first: int, end: int, chosen: int, arrays: int, gradi
     return DONE
 
 
+@scalar
+def _accept(job_address: int, position: int, address: int, gradient: int) -> bool:
+    # Called from here, as from `_accept_all`, it has the same options and is compiled only once.
+    return accept(job_at(job_address, 0), position, address, gradient)
+
+
 @kernel(_nrt=False)
 def accept_one(job_address: int, position: int, address: int, gradient: int) -> bool:
     """Call `accept` from Python."""
-    return accept(job_at(job_address, 0), position, address, gradient)
+    return _accept(job_address, position, address, gradient)
 
 
 @kernel(_nrt=False)

@@ -210,7 +210,7 @@ class Executor(abc.ABC):
         self, chosen: list[int] | None, arrays: list[Array], gradients: list[object]
     ) -> dict[int, Operands]:
         """Bind, in Python, each gradient that has no task yet. Return their operands by index."""
-        positions = np.flatnonzero(self._tasks[: len(arrays)] == 0).tolist()
+        positions = [at for at, task in enumerate(self._tasks[: len(arrays)].tolist()) if not task]
         indices = positions if chosen is None else [chosen[position] for position in positions]
         pairs = list(zip(positions, indices, strict=True))
         outdated = [

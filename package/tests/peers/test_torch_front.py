@@ -814,7 +814,7 @@ def test_a_change_of_options_that_is_interrupted_may_be_taken_back(make):
             return
         optimizer.param_groups[0].update(lr=0.5, betas=(0.1, 0.2))
         interrupt = mock.patch.object(
-            optimizer._core._stepper, "retune", side_effect=KeyboardInterrupt
+            optimizer._core._stepper, "change_numbers", side_effect=KeyboardInterrupt
         )
         with interrupt, pytest.raises(KeyboardInterrupt):
             optimizer.step()

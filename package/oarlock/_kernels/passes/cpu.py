@@ -81,9 +81,10 @@ def _mapping(work: Map[Constants]) -> Chunk:
             end = min(end, stop) if tiled else stop
             if look_ahead is not None:
                 look_ahead(task, where, start)
-            for offset in range(end - start):
-                at = advanced(origin, offset)
-                rejected, values = element(read(where, at), constants, at[ELEMENT])
+            # Counting by the index itself lets LLVM keep it in 32 bits where noise needs no more.
+            for index in range(origin[ELEMENT], origin[ELEMENT] + end - start):
+                at = advanced(origin, index - origin[ELEMENT])
+                rejected, values = element(read(where, at), constants, index)
                 write(where, at, values)
                 any_rejected |= rejected
             start = end

@@ -59,14 +59,8 @@ def settings_of(records: Iterable[Record]) -> list[Arguments]:
     """Return each distinct set of settings, with the keys of its parameters under ``params``."""
     groups: list[tuple[Arguments, Arguments]] = []
     for record in records:
-        group = next(
-            (
-                group
-                for options, group in groups
-                if options is record.arguments or options == record.arguments
-            ),
-            None,
-        )
+        own = record.arguments
+        group = next((group for seen, group in groups if seen is own or seen == own), None)
         if group is None:
             groups.append((record.arguments, group := _settings(record) | {"params": []}))
         group["params"].append(record.key)
