@@ -30,7 +30,7 @@ class Slot:
     fallback : str, optional
         The slot to copy when a checkpoint lacks this one.
     low_precision : bool, default True
-        Whether ``use_lowprecision_moment`` may store a slot per element as bfloat16.
+        Whether ``moment_bits`` may store a slot per element in 16 or 8 bits.
     history : int or str, optional
         Keep this many arrays and use them in turn, one per step. Only the first slot can.
 

@@ -45,8 +45,10 @@ class Options:
     l1: float = 0.0
     l2: float = 0.0
     limits: Limits = dataclasses.field(default_factory=Limits)
-    multi_precision: bool = True
-    low_precision: bool = False
+    #: The bits of a 16-bit weight together with those that are stored beside it.
+    master_bits: int = 32
+    moment_bits: int = 32
+    ema_decay: float | None = None
     lazy: bool = False
     offload: bool = False
 
@@ -124,7 +126,9 @@ class Record:
     @property
     def has_master(self) -> bool:
         """Whether a float32 copy of the weights is kept."""
-        return self.update is not None and self.options.multi_precision and self.array.itemsize == 2
+        return (
+            self.update is not None and self.options.master_bits > 16 and self.array.itemsize == 2
+        )
 
     @property
     def slots(self) -> tuple[ActiveSlot, ...]:
@@ -153,7 +157,7 @@ class Record:
         """Return the type in which a slot is stored."""
         if slot.per in SINGLE:
             return float64
-        narrow = self.options.low_precision and slot.low_precision and slot.per == "element"
+        narrow = self.options.moment_bits < 32 and slot.low_precision and slot.per == "element"
         return bfloat16 if narrow and self.real == float32 else self.real
 
     def result_type(self, stage: Transform) -> DType:

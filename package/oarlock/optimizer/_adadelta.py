@@ -75,7 +75,10 @@ class Adadelta(Optimizer):
         grad_clip: Clip | None = None,
         lazy_mode: bool = False,
         multi_precision: bool = True,
+        master_bits: int = 32,
+        moment_bits: int = 32,
         use_lowprecision_moment: bool = False,
+        ema_decay: float | None = None,
         offload: bool = False,
         name: str | None = None,
     ) -> None:

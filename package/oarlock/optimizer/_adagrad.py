@@ -70,7 +70,10 @@ class Adagrad(Optimizer):
         initial_accumulator_value: float = 0.0,
         lazy_mode: bool = False,
         multi_precision: bool = True,
+        master_bits: int = 32,
+        moment_bits: int = 32,
         use_lowprecision_moment: bool = False,
+        ema_decay: float | None = None,
         offload: bool = False,
         name: str | None = None,
     ) -> None:

@@ -114,7 +114,10 @@ class Adam(Optimizer):
         use_multi_tensor: bool = False,
         lazy_mode: bool = False,
         multi_precision: bool = True,
+        master_bits: int = 32,
+        moment_bits: int = 32,
         use_lowprecision_moment: bool = False,
+        ema_decay: float | None = None,
         offload: bool = False,
         name: str | None = None,
     ) -> None:

@@ -35,6 +35,8 @@ class ASGD(Optimizer):
     batch_num : int, default 1
         The number :math:`n` of gradients to average, at least 1: usually the batches in an epoch.
         Each is stored. With 1 this is plain SGD.
+    moment_bits : int, default 32
+        Has no effect: a gradient must leave the sum exactly as it entered.
     use_lowprecision_moment : bool, default False
         Has no effect: a gradient must leave the sum exactly as it entered.
 
@@ -81,7 +83,10 @@ class ASGD(Optimizer):
         grad_clip: Clip | None = None,
         lazy_mode: bool = False,
         multi_precision: bool = True,
+        master_bits: int = 32,
+        moment_bits: int = 32,
         use_lowprecision_moment: bool = False,
+        ema_decay: float | None = None,
         offload: bool = False,
         name: str | None = None,
     ) -> None:

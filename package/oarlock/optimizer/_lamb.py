@@ -128,7 +128,10 @@ class Lamb(Optimizer):
         exclude_from_weight_decay_fn: Callable[[Any], bool] | None = None,
         always_adapt: bool = False,
         multi_precision: bool = True,
+        master_bits: int = 32,
+        moment_bits: int = 32,
         use_lowprecision_moment: bool = False,
+        ema_decay: float | None = None,
         offload: bool = False,
         name: str | None = None,
     ) -> None:

@@ -179,7 +179,10 @@ class Muon(Optimizer):
         epsilon: float = 1e-8,
         grad_clip: Clip | None = None,
         multi_precision: bool = True,
+        master_bits: int = 32,
+        moment_bits: int = 32,
         use_lowprecision_moment: bool = False,
+        ema_decay: float | None = None,
         offload: bool = False,
         name: str | None = None,
     ) -> None:

@@ -93,7 +93,9 @@ class Adagrad(Front):
         grad_clip: Clip | None = None,
         lazy_mode: bool = False,
         multi_precision: bool = True,
-        use_lowprecision_moment: bool = False,
+        master_bits: int = 32,
+        moment_bits: int = 32,
+        ema_decay: float | None = None,
         offload: bool = False,
     ) -> None:
         super().__init__(locals())
@@ -106,7 +108,7 @@ class Adagrad(Front):
         """Return a sum in the type and place that a step needs, so that it is not copied."""
         dtype = parameter.dtype
         if dtype in (torch.float16, torch.bfloat16, torch.float32):
-            dtype = torch.bfloat16 if self._own["use_lowprecision_moment"] else torch.float32
+            dtype = torch.bfloat16 if self._own["moment_bits"] == 16 else torch.float32
         on_host = self._own["offload"] and not dtensors.is_distributed(parameter)
         fill = complex(value, value) if parameter.is_complex() else value
         return torch.full_like(parameter, fill, dtype=dtype, device="cpu" if on_host else None)

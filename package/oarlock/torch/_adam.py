@@ -119,7 +119,9 @@ class Adam(Front):
         grad_clip: Clip | None = None,
         lazy_mode: bool = False,
         multi_precision: bool = True,
-        use_lowprecision_moment: bool = False,
+        master_bits: int = 32,
+        moment_bits: int = 32,
+        ema_decay: float | None = None,
         offload: bool = False,
     ) -> None:
         super().__init__(locals())
@@ -170,7 +172,9 @@ class AdamW(Adam):
         grad_clip: Clip | None = None,
         lazy_mode: bool = False,
         multi_precision: bool = True,
-        use_lowprecision_moment: bool = False,
+        master_bits: int = 32,
+        moment_bits: int = 32,
+        ema_decay: float | None = None,
         offload: bool = False,
     ) -> None:
         Front.__init__(self, locals() | {"decoupled_weight_decay": True})

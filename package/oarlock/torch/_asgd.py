@@ -116,7 +116,9 @@ class ASGD(Front):
         grad_clip: Clip | None = None,
         lazy_mode: bool = False,
         multi_precision: bool = True,
-        use_lowprecision_moment: bool = False,
+        master_bits: int = 32,
+        moment_bits: int = 32,
+        ema_decay: float | None = None,
         offload: bool = False,
     ) -> None:
         super().__init__(locals())

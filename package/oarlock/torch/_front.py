@@ -22,7 +22,15 @@ Closure = Callable[[], Any]
 StateDict = dict[str, Any]
 
 #: The arguments of a constructor that are Oarlock's own, and are not shown in ``param_groups``.
-_OWN = ("grad_clip", "lazy_mode", "multi_precision", "use_lowprecision_moment", "offload")
+_OWN = (
+    "grad_clip",
+    "lazy_mode",
+    "multi_precision",
+    "master_bits",
+    "moment_bits",
+    "ema_decay",
+    "offload",
+)
 #: The largest count that torch's float32 "step" holds exactly.
 _FLOAT32_STEPS = 2**24
 #: The flags that torch takes to be off in a checkpoint from before it had them.

@@ -31,6 +31,7 @@ _REFUSED = {
     "dampening": "this optimizer has no dampening; use oarlock.torch.SGD",
     "nesterov": "this optimizer has no Nesterov momentum",
     "amsgrad": "this optimizer has no AMSGrad",
+    "use_lowprecision_moment": "set moment_bits=16",
     "offload": "it cannot differ between groups; give it to the constructor",
 }
 _STEPPED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

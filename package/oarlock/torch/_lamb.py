@@ -58,7 +58,9 @@ class Lamb(Front):
         maximize: bool = False,
         grad_clip: Clip | None = None,
         multi_precision: bool = True,
-        use_lowprecision_moment: bool = False,
+        master_bits: int = 32,
+        moment_bits: int = 32,
+        ema_decay: float | None = None,
         offload: bool = False,
     ) -> None:
         super().__init__(locals())

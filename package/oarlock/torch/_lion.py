@@ -53,7 +53,9 @@ class Lion(Front):
         grad_clip: Clip | None = None,
         lazy_mode: bool = False,
         multi_precision: bool = True,
-        use_lowprecision_moment: bool = False,
+        master_bits: int = 32,
+        moment_bits: int = 32,
+        ema_decay: float | None = None,
         offload: bool = False,
     ) -> None:
         super().__init__(locals())

@@ -335,9 +335,7 @@ def test_a_load_takes_no_copy():
     assert ours.state[model[0].weight]["exp_avg"] is saved["state"][0]["exp_avg"]
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"multi_precision": False, "use_lowprecision_moment": True}]
-)
+@pytest.mark.parametrize("options", [{}, {"multi_precision": False, "moment_bits": 16}])
 @pytest.mark.parametrize("how", ["file", "pickle", "deepcopy"])
 def test_a_16_bit_run_resumes_exactly(how, options):
     model = mlp(torch.bfloat16)

@@ -478,7 +478,7 @@ def test_a_subclass_passes_its_own_arguments_on(name):
     torch.testing.assert_close(ours.train().tensors(), expected.tensors(), rtol=0, atol=0)
 
 
-LEAN = {"multi_precision": False, "use_lowprecision_moment": True}
+LEAN = {"multi_precision": False, "moment_bits": 16}
 each_precision = pytest.mark.parametrize("precision", [{}, LEAN], ids=["master", "lean"])
 
 

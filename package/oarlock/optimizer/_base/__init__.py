@@ -17,7 +17,7 @@ from oarlock.optimizer._base.rates import Rate as Rate
 from oarlock.optimizer._base.rates import RateMethods
 from oarlock.optimizer._base.state import StateMethods
 from oarlock.optimizer._machinery import docstrings, groups
-from oarlock.optimizer._machinery.checks import Check, non_negative
+from oarlock.optimizer._machinery.checks import Check, non_negative, paddles_moment_bits
 from oarlock.optimizer._machinery.class_reader import RESERVED, Declarations
 from oarlock.optimizer._machinery.stepper import Stepper
 from oarlock.optimizer.lr import LRScheduler
@@ -86,12 +86,22 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         their state. If False, it acts as a dense gradient with zeros in the other rows.
     multi_precision : bool, default True
         Master weights for mixed precision. If True, each float16 or bfloat16 parameter is updated
-        in a float32 copy, which takes 4 more bytes per weight. If False, it is updated directly,
-        with stochastic rounding.
+        with the precision of ``master_bits``. If False, it is updated directly, with stochastic
+        rounding.
+    master_bits : int, default 32
+        The bits of a master weight, of which 16 are the weight itself and only the rest are stored.
+        32 gives float32's accuracy for 2 more bytes per weight. 24 takes 1 byte, with stochastic
+        rounding.
+    moment_bits : int, default 32
+        The bits in which each moment of the optimizer's state is stored. 32 is the type of the
+        arithmetic. 16 is bfloat16, but leaves the moments of float64 parameters as they are. 8 is
+        a code with one scale for each block of 256. Both are rounded stochastically.
     use_lowprecision_moment : bool, default False
-        16-bit optimizer state. If True, moments are stored as bfloat16 with stochastic rounding,
-        which halves their memory. If False, they are float32. Those of float64 parameters are
-        always float64.
+        Paddle's name for 16-bit optimizer state. True means ``moment_bits=16``; False leaves the
+        choice to ``moment_bits``.
+    ema_decay : float, optional
+        The decay, in [0, 1), of an exponential moving average (EMA) of the weights, which starts
+        from them and which ``averaged()`` puts in their place. By default none is kept.
     offload : bool, default False
         CPU offload. If True, the state of GPU parameters is kept in host memory and updated by the
         CPU, which saves GPU memory. If False, it is kept on the parameter's device.
@@ -151,7 +161,10 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         grad_clip: Clip | None = None,
         lazy_mode: bool = False,
         multi_precision: bool = True,
+        master_bits: int = 32,
+        moment_bits: int = 32,
         use_lowprecision_moment: bool = False,
+        ema_decay: float | None = None,
         offload: bool = False,
         name: str | None = None,
         **settings: object,
@@ -165,8 +178,11 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         given = {"weight_decay": None} | declared.defaults() | settings
         given |= {"weight_decay": weight_decay} if weight_decay is not None else {}
         given |= {"grad_clip": grad_clip, "lazy_mode": lazy_mode}
-        given |= {"multi_precision": multi_precision}
-        given |= {"use_lowprecision_moment": use_lowprecision_moment}
+        given |= {"multi_precision": multi_precision, "master_bits": master_bits}
+        given |= {"moment_bits": moment_bits, "ema_decay": ema_decay}
+        if _checks.flag("use_lowprecision_moment", use_lowprecision_moment):
+            chosen = None if moment_bits == 32 else moment_bits
+            given["moment_bits"] = paddles_moment_bits(True, chosen)
         for key in given.keys() ^ checks.keys():
             fault = "got the unexpected" if key in given else "needs the"
             raise TypeError(f"{type(self).__name__} {fault} argument {key!r}")

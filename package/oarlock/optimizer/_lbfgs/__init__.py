@@ -116,8 +116,11 @@ class LBFGS(Optimizer):
         options = self._declared.options(record.arguments, own)
         if options.limits != ClipLimits():
             raise ValueError("LBFGS takes no grad_clip; use line_search_fn='strong_wolfe' instead")
-        if options.lazy or options.low_precision or not options.multi_precision:
-            raise ValueError("LBFGS has no lazy_mode, multi_precision or use_lowprecision_moment")
+        if options != Options(options.rate_factor, l1=options.l1, l2=options.l2):
+            raise ValueError(
+                "LBFGS has no lazy_mode, multi_precision, master_bits, moment_bits, "
+                "use_lowprecision_moment or ema_decay"
+            )
         if options.rate_factor != 1:
             raise ValueError(
                 f"LBFGS moves all parameters at one rate, but {record.key} has the learning_rate "

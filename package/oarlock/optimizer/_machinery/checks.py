@@ -28,6 +28,30 @@ def share(name: str, value: object) -> float:
     return _checks.real(name, value, at_least=0, at_most=1)
 
 
+def optional_decay_rate(name: str, value: object) -> float | None:
+    """Check the decay of a moving average that need not be kept."""
+    return None if value is None else decay_rate(name, value)
+
+
+def bits(name: str, value: object, choices: tuple[int, ...]) -> int:
+    """Check the width in which something is stored."""
+    count = _checks.integer(name, value)
+    if count not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(str, choices))}, not {count}")
+    return count
+
+
+def paddles_moment_bits(use_lowprecision_moment: object, moment_bits: object) -> int:
+    """Return the bits that Paddle's flag asks for, unless ``moment_bits`` says otherwise."""
+    meant = 16 if _checks.flag("use_lowprecision_moment", use_lowprecision_moment) else 32
+    if moment_bits not in (None, meant):
+        raise ValueError(
+            f"use_lowprecision_moment={use_lowprecision_moment} means moment_bits={meant}, not "
+            f"{moment_bits!r}; give only one of them"
+        )
+    return meant
+
+
 def numbers(name: str, value: object, count: int) -> tuple[float, ...]:
     """Check a pair or a longer tuple."""
     if isinstance(value, str) or not isinstance(value, Sized) or len(value) != count:

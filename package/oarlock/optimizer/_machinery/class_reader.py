@@ -1,6 +1,7 @@
 """Reading and checking what an optimizer's class declares, and describing a parameter by it."""
 
 import dataclasses
+import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -32,6 +33,7 @@ _KINDS = ("element", *BROADCAST, *SINGLE)
 #: The arguments that the engine or the base class reads, which a setting may not be named.
 RESERVED = frozenset(
     {"grad_clip", "lazy_mode", "multi_precision", "use_lowprecision_moment", "offload"}
+    | {"master_bits", "moment_bits", "ema_decay"}
     | {"learning_rate", "name", "parameters", "params", "rate_factors", "regularizer"}
 )
 
@@ -164,7 +166,9 @@ class Declarations:
             "grad_clip": checks.clip,
             "lazy_mode": _checks.flag,
             "multi_precision": _checks.flag,
-            "use_lowprecision_moment": _checks.flag,
+            "master_bits": functools.partial(checks.bits, choices=(32, 24)),
+            "moment_bits": functools.partial(checks.bits, choices=(32, 16, 8)),
+            "ema_decay": checks.optional_decay_rate,
         }
 
     def defaults(self) -> Arguments:
@@ -177,13 +181,16 @@ class Declarations:
         if "weight_decay" not in self.numbers:
             penalty = penalty or checks.penalty("weight_decay", arguments["weight_decay"])
         strength = penalty._coeff if penalty else 0.0
+        if arguments["master_bits"] != 32 and not arguments["multi_precision"]:
+            raise ValueError("master_bits needs the master weights of multi_precision=True")
         return Options(
             rate_factor=math.prod(arguments["rate_factors"]) * rate_factor,
             l1=strength if isinstance(penalty, L1Decay) else 0.0,
             l2=0.0 if isinstance(penalty, L1Decay) else strength,
             limits=arguments["grad_clip"] if need_clip else Limits(),
-            multi_precision=arguments["multi_precision"],
-            low_precision=arguments["use_lowprecision_moment"],
+            master_bits=arguments["master_bits"] if arguments["multi_precision"] else 16,
+            moment_bits=arguments["moment_bits"],
+            ema_decay=arguments["ema_decay"],
             lazy=arguments["lazy_mode"],
             offload=arguments["offload"],
         )

@@ -11,7 +11,7 @@ import numpy as np
 from oarlock._adapters import identity_of, own_name
 from oarlock._engine.record import Arguments, Record
 from oarlock._runtime import devices
-from oarlock.optimizer._machinery.checks import Check, non_negative
+from oarlock.optimizer._machinery.checks import Check, non_negative, paddles_moment_bits
 from oarlock.optimizer._machinery.parameters import ParameterList
 
 
@@ -52,6 +52,11 @@ def _group_arguments(
     checks = {**checks, "learning_rate": non_negative, "name": lambda _, name: name}
     if "params" not in group:
         raise ValueError(f"a parameter group needs the key 'params', but has {list(group)}")
+    if "use_lowprecision_moment" in group:
+        group = dict(group)
+        flag = group.pop("use_lowprecision_moment")
+        if flag or "moment_bits" not in group:
+            group["moment_bits"] = paddles_moment_bits(flag, group.get("moment_bits"))
     for key in group.keys() - checks.keys() - {"params"}:
         close = "learning_rate" if key == "lr" else None
         close = close or next(iter(difflib.get_close_matches(str(key), checks)), None)

@@ -9,7 +9,7 @@ from oarlock._engine.record import Arguments, Record
 from oarlock.regularizer import L2Decay, Regularizer
 
 #: These say where and how precisely state is kept, which a run may change as it resumes.
-_STORAGE = ("multi_precision", "use_lowprecision_moment", "offload", "name")
+_STORAGE = ("multi_precision", "master_bits", "moment_bits", "offload", "name")
 _DECLARATIONS = {"slots", "stages", "coefficients", "rule", "_state_kind"}
 
 

@@ -74,7 +74,7 @@ def _compiled(
         parameters=[devices.zeros((1,), param, place)],
         amsgrad=types["moment2_max"] is not None,
         multi_precision=master is not None,
-        use_lowprecision_moment=True,
+        moment_bits=16,
     )
     (record,) = model._stepper.records
     assert record.update is not None
