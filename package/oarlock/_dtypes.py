@@ -16,6 +16,13 @@ float16: DType = np.dtype(np.float16)
 bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 int64: DType = np.dtype(np.int64)
 int32: DType = np.dtype(np.int32)
+int16: DType = np.dtype(np.int16)
+int8: DType = np.dtype(np.int8)
+
+#: The floats that share one scale when they are stored as 8-bit codes.
+BLOCK = 256
+#: The largest magnitude that can be stored so: no rounding makes it infinite.
+LARGEST_CODED = 1.75 * 2.0**127
 
 #: Each float type, and the type in which its arithmetic is done.
 COMPUTE: dict[DType, DType] = {

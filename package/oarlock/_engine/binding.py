@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from oarlock._dtypes import Array, DType, float64
+from oarlock._engine import storage
 from oarlock._engine.declarations import BROADCAST, REDUCED_AXES, Reduction, Transform
 from oarlock._engine.descriptor import ADDRESSES, GRAD, MASTER, PARAM, Descriptor, Job, Variant
 from oarlock._engine.descriptor import layout_of as descriptor_layout
@@ -103,6 +104,7 @@ class Binding:
         """Copy the record's options and settings."""
         descriptor, options = self.descriptor, self.record.options
         descriptor.rate_factor = options.rate_factor
+        descriptor.ema_share = 1 - (options.ema_decay or 0.0)
         descriptor.gain = options.gain
         descriptor.l1 = options.l1
         descriptor.l2 = options.l2
@@ -115,10 +117,17 @@ class Binding:
         record.fit_state()
         arrays = self.kept["state"] = record.common.arrays | record.state.arrays
         descriptor.counter = devices.address(record.state.counter)
-        if record.has_master:
-            self.addresses[MASTER] = devices.address(arrays["master"])
+        if record.master_type is not None:
+            self.addresses[MASTER] = devices.address(arrays[storage.MASTER_LOW])
+        if record.options.ema_decay is not None:
+            self.addresses[self.layout.ema] = devices.address(arrays[storage.EMA])
         for slot in record.slots:
-            array = arrays[slot.name]
+            array = arrays.get(slot.name)
+            if array is None:
+                _, codes_name, scales_name = storage.names_for(slot.name)
+                array, scales = arrays[codes_name], arrays[scales_name]
+                self.addresses[self.layout.scales[slot.name]] = devices.address(scales)
+                descriptor.span = storage.span_of(array, scales)
             self.addresses[self.layout.slots[slot.name]] = devices.address(array)
             if slot.history:
                 descriptor.ring = devices.address(array)
@@ -201,11 +210,11 @@ class Binding:
             rule=self.update.rule,
             grad=grad.dtype,
             param=param.dtype,
-            master=record.has_master,
+            master=record.master_type,
             slots=tuple(types.get(slot.name) for slot in self.update.rule.slots),
             results=tuple(map(self._result_type, self.update.rule.stages)),
             penalized=penalized,
-            shared=record.shared and record.has_master,
+            averaged=record.options.ema_decay is not None,
             listed_grad=is_lazy,
             listed_param=is_lazy and param is not record.array,
             joined=tuple(self.joined_stages),

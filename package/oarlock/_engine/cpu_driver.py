@@ -17,12 +17,14 @@ from oarlock._engine.schedule import (
     EACH,
     FOLD,
     GUARD,
+    MAP,
     REDUCE,
     TOTAL,
     USES_COEFFICIENTS,
     Entry,
     Schedule,
 )
+from oarlock._kernels.passes.blocks import between_blocks
 from oarlock._kernels.passes.cpu import CHUNK
 from oarlock._kernels.passes.description import Team
 from oarlock._kernels.passes.tiles import quotient
@@ -66,6 +68,8 @@ def _run_chunks(job_address: int, number: int) -> None:
         length, size, _ = _chunking(descriptor, entry)
         start = (chunk - descriptor.first_chunk) * size
         stop = min(start + size, length)
+        if descriptor.span and entry.operation == MAP:
+            start, stop = between_blocks(descriptor, start), between_blocks(descriptor, stop)
         function = load(descriptor.kernels, entry.number, np.int64)
         partials = job.partials + chunk * entry.count * WORD
         if descriptor.gather:

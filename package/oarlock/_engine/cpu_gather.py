@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from oarlock._dtypes import Array
+from oarlock._dtypes import BLOCK, Array
 from oarlock._engine.binding import Operands
 from oarlock._engine.descriptor import ADDRESSES, GRAD, PARAM
 from oarlock._engine.scalars import descriptor_at
@@ -18,8 +18,9 @@ from oarlock._runtime.compiler import native, scalar
 from oarlock._runtime.memory import atomic_swap, call, load, store
 
 # A thread's stack may be too small for a chunk, so it borrows a block of this memory: a cache line
-# that says whether it is taken, then room for parameters and for gradients.
-_BUFFER_BYTES, _LINE, _BLOCKS = 8 * CHUNK, 64, 64
+# that says whether it is taken, then room for parameters and for gradients. A chunk of 8-bit
+# state may start early, where its first block does.
+_BUFFER_BYTES, _LINE, _BLOCKS = 8 * (CHUNK + BLOCK), 64, 64
 _BLOCK_BYTES = _LINE + 2 * _BUFFER_BYTES
 _memory = mmap.mmap(-1, _BLOCKS * _BLOCK_BYTES, access=mmap.ACCESS_COPY)  # a child gets its own
 _FIRST_BLOCK = np.frombuffer(_memory, np.uint8).ctypes.data

@@ -45,6 +45,8 @@ class Descriptor(Task):
     high: float
     clip_norm: float
     joint: int
+    #: The share of the new weight in its moving average.
+    ema_share: float
     # The norm of this step's gradient, and the factor that unscales and clips it.
     grad_norm: float
     scale: float
@@ -88,8 +90,9 @@ class Job(TaskList):
 #: The word at which a descriptor's addresses start, and the positions of the first few.
 ADDRESSES = ctypes.sizeof(Descriptor) // WORD
 GRAD, PARAM, MASTER, FIRST_SLOT = range(4)
-#: An element's constants are scale, low, high, l1, l2 and 1, and then the rule's coefficients.
-FRONT = 6
+#: An element's constants are scale, low, high, l1, l2, the average's share and 1, and then
+#: the rule's coefficients.
+FRONT = 7
 
 
 class Layout:
@@ -100,6 +103,8 @@ class Layout:
         array_stages = [stage for stage in rule.stages if not is_single(stage)]
         #: Positions among the addresses, by name.
         self.slots = _numbered((slot.name for slot in rule.slots), positions)
+        self.scales = _numbered((slot.name for slot in rule.slots_per("element")), positions)
+        self.ema = next(positions)
         self.results = _numbered((str(stage.name) for stage in array_stages), positions)
         transforms = (stage.name for stage in array_stages if isinstance(stage, Transform))
         self.inputs = _numbered(transforms, positions)
@@ -135,15 +140,16 @@ class Variant:
     rule: Rule
     grad: DType
     param: DType
-    master: bool
-    #: The type of each slot of the rule, or None where it is not stored.
+    #: The type of the low bits of the master weights, or float32 for whole ones, or None.
+    master: DType | None
+    #: The type of each slot of the rule: int8 for codes, and None where it is not stored.
     slots: tuple[DType | None, ...]
     #: The type of the result of each stage.
     results: tuple[DType, ...] = ()
     #: Whether any parameter of the optimizer is clipped by value or has an L1 or L2 penalty.
     penalized: bool = False
-    #: Whether the master weights must survive another optimizer's writes.
-    shared: bool = False
+    #: Whether a moving average of the weights is kept.
+    averaged: bool = False
     #: Whether the gradient, and the parameter, hold only the rows of a lazy update.
     listed_grad: bool = False
     listed_param: bool = False

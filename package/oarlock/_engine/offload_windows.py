@@ -6,16 +6,18 @@ filled and the last is being copied back.
 
 import ctypes
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from oarlock._dtypes import Array
+from oarlock._dtypes import BLOCK, Array
 from oarlock._engine import cpu
 from oarlock._engine.binding import Binding
 from oarlock._engine.descriptor import GRAD, PARAM
 from oarlock._engine.schedule import EACH, MAP, Entry, reads_operands
+from oarlock._kernels.passes.blocks import between_blocks
 from oarlock._runtime import devices, memory, pool, structs, transfers
 from oarlock._runtime.compiler import native
 from oarlock._runtime.memory import call
@@ -91,10 +93,12 @@ def _loads(entry: Entry, bindings: list[Binding]) -> tuple[list[_Load], int]:
         descriptor.first_chunk = count
         while start < length:
             room = (WINDOW - loads[-1].used - 2 * _ALIGNMENT) // (grad_bytes + param_bytes)
-            if loads[-1].used and room < (length if entry.operation == EACH else 1):
+            least = length if entry.operation == EACH else BLOCK if descriptor.span else 1
+            if loads[-1].used and room < least:
                 loads.append(_Load())
                 continue
-            load, stop = loads[-1], length if entry.operation == EACH else min(length, start + room)
+            load = loads[-1]
+            stop = int(between_blocks(descriptor, min(length, start + max(room, least))))
             grad = param = 0
             if reads_operands(entry):
                 grad = load.take(load.grads, binding.addresses[GRAD], grad_bytes, start, stop)
@@ -103,11 +107,12 @@ def _loads(entry: Entry, bindings: list[Binding]) -> tuple[list[_Load], int]:
             if entry.operation == EACH:
                 end = int(binding.kept["items"][entry.number])  # type: ignore[index]
                 size = max(1, end * PIECE // length)
-            for at in range(first, end, size):
+            cuts = [*range(first, end, size), end]
+            if entry.operation == MAP and descriptor.span:
+                cuts = [int(between_blocks(descriptor, cut)) for cut in cuts]
+            for low, high in itertools.pairwise(cuts):
                 partials = WORD * count * entry.count
-                load.pieces.append(
-                    (function, binding.address, grad, param, at, min(at + size, end), partials)
-                )
+                load.pieces.append((function, binding.address, grad, param, low, high, partials))
                 count += 1
             start = stop
         descriptor.end_chunk = count

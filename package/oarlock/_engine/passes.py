@@ -1,6 +1,7 @@
 """The passes of one variant: a rule's scalar functions, wrapped in all that the engine adds.
 
-Each reads the gradient, the parameter, the master weight, and then the fields of ``state``.
+Each reads the gradient, the parameter, the master weight, the moving average, and then the
+fields of ``state``.
 """
 
 # ruff: noqa: RUF005 (Numba joins tuples with +, and cannot unpack them into a new one)
@@ -10,16 +11,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from oarlock._dtypes import COMPUTE, DType, float32, float64, int64
+from oarlock._dtypes import COMPUTE, DType, float64, int8, int64
 from oarlock._engine import rounding
 from oarlock._engine.declarations import Reduction, Transform, is_single, names_of
 from oarlock._engine.descriptor import ADDRESSES, FRONT, GRAD, MASTER, PARAM, Variant, layout_of
-from oarlock._engine.rounding import Noise, scrambled
+from oarlock._engine.rounding import Noise
 from oarlock._engine.rule import fields_at, named_tuple
 from oarlock._engine.scalars import descriptor_at, hold, report
 from oarlock._engine.schedule import KEEP, RESULTS, UPDATE_PASS, VALUES, pass_number
-from oarlock._kernels import codecs
-from oarlock._kernels.passes import axes
+from oarlock._kernels import masters
+from oarlock._kernels.codecs import scrambled
+from oarlock._kernels.passes import axes, blocks
 from oarlock._kernels.passes.access import accept_if, tuple_reader
 from oarlock._kernels.passes.description import (
     COMBINATIONS,
@@ -41,7 +43,7 @@ from oarlock._runtime.structs import WORD
 Constants = tuple[float, Values, Values, Noise]
 #: What a rule is called with: param, grad, state and coefficients.
 Arguments = tuple[float, float, Values, Values]
-_FIRST_FIELD = 3
+_EMA, _FIRST_FIELD = 3, 4
 
 
 def _addresses(count: int) -> Callable[[int], Addresses]:
@@ -73,12 +75,12 @@ def norm_pass(grad: DType, listed: bool) -> Reduce[int]:
 
 
 def _slot_streams(variant: Variant) -> dict[str, Stream]:
-    positions = layout_of(variant.rule).slots
-    return {
-        slot.name: Stream(positions[slot.name], dtype, INDEXING.index(slot.per))
-        for slot, dtype in zip(variant.rule.slots, variant.slots, strict=True)
-        if slot.per in INDEXING
-    }
+    layout, streams = layout_of(variant.rule), {}
+    for (name, per, _), dtype in zip(variant.rule.slots, variant.slots, strict=True):
+        if per in INDEXING:
+            scales = layout.scales[name] if dtype == int8 else None
+            streams[name] = Stream(layout.slots[name], dtype, INDEXING.index(per), scales)
+    return streams
 
 
 def _result_stream(variant: Variant, position: int) -> Stream:
@@ -97,14 +99,22 @@ def _reads(variant: Variant, done: int) -> tuple[Stream, ...]:
     return (
         Stream(GRAD, variant.grad, LISTED if variant.listed_grad else ELEMENT),
         Stream(PARAM, variant.param, LISTED if variant.listed_param else ELEMENT),
-        Stream(MASTER, float32 if variant.master else None),
+        Stream(MASTER, variant.master),
+        Stream(layout_of(variant.rule).ema, variant.real if variant.averaged else None),
         *fields.values(),
     )
 
 
 def _is_noisy(variant: Variant) -> bool:
-    rounded = (*variant.slots, None if variant.master else variant.param)
-    return any(dtype is not None and dtype.itemsize == 2 for dtype in rounded)
+    rounded = (*variant.slots, variant.param if variant.master is None else None)
+    narrow = any(dtype is not None and dtype.itemsize < 4 for dtype in rounded)
+    return narrow or variant.master == int8
+
+
+@scalar
+def _key(constants: Constants) -> Noise:
+    _, _, _, key = constants
+    return key
 
 
 @functools.cache
@@ -131,7 +141,7 @@ def _arguments(variant: Variant, done: int) -> Callable[[Values, Constants], Arg
     """Return the function from stored values to the arguments of a rule, or of a later stage."""
     rule, penalized = variant.rule, variant.penalized
     real: Callable[[float], float] = variant.real.type
-    refined = rounding.refiner(variant.param, variant.shared) if variant.master else None
+    refined = None if variant.master is None else masters.joiner(variant.param, variant.master)
     fields = fields_at(rule.slots, rule.stages[:done])
     state_type = named_tuple("State", fields) if rule.names_state and fields else None
     names = rule.coefficient_names
@@ -142,9 +152,9 @@ def _arguments(variant: Variant, done: int) -> Callable[[Values, Constants], Arg
         scale, front, own, _ = constants
         param, grad = values[PARAM], real(values[GRAD] * scale)
         if refined is not None:
-            param = refined(param, values[MASTER])
+            param = refined(param, values[MASTER])  # type: ignore[arg-type]
         if penalized:
-            _, low, high, l1, l2, _ = front
+            _, low, high, l1, l2, _, _ = front
             zero = real(0)
             grad = low if grad < low else high if grad > high else grad
             grad += l1 if param > zero else -l1 if param < zero else zero
@@ -165,28 +175,28 @@ def update_pass(variant: Variant) -> Map[Constants]:
     dtypes, end = variant.slots[: len(finite)], _FIRST_FIELD + len(finite)
     round_slots = rounding.slots_rounder(dtypes, finite, variant.real) if finite else None
     stretch, limit = rounding.bounds(variant.param, dtypes, variant.real)
-    stochastic = None if variant.master else codecs.STOCHASTIC.get(variant.param)
-    nearest = codecs.NEAREST[variant.param] if variant.master else None
-    noisy, wide = _is_noisy(variant), variant.param.itemsize > 2
+    round_weight = rounding.weight_rounder(variant.param, variant.master)
+    noisy, wide, averaged = _is_noisy(variant), variant.param.itemsize > 2, variant.averaged
 
     @scalar
     def update(values: Values, constants: Constants, index: int) -> tuple[bool, Values]:
         _, front, _, key = constants
+        _, _, _, _, _, ema_share, one = front
         new, kept = rule(*arguments(values, constants))
         noise = scrambled(index + key) if noisy else key
-        exact = weight = real(new)
-        if stochastic is not None:
-            weight = stochastic(exact, noise)
-        if nearest is not None:
-            weight = nearest(exact)
+        exact = real(new)
+        ema = values[_EMA] + ema_share * (exact - values[_EMA])
+        # Zero times an average that has overflowed is NaN.
+        size = abs(exact + real(0) * ema if averaged else exact) * stretch
+        weights = round_weight(exact, noise) + (ema,)
         # A 1 that LLVM cannot see keeps it from a masked store, which AMD's processors run slowly.
-        old = (values[PARAM] * front[FRONT - 1] if wide else values[PARAM],) + values[MASTER:end]
+        old = (values[PARAM] * one if wide else values[PARAM],) + values[MASTER:end]
         if round_slots is None:
-            return accept_if(abs(exact) * stretch <= limit, (weight, exact), old)  # type: ignore[no-any-return]
-        slots, size = round_slots(kept[:], noise)
-        return accept_if(size + abs(exact) * stretch <= limit, (weight, exact) + slots, old)  # type: ignore[no-any-return]
+            return accept_if(size <= limit, weights, old)  # type: ignore[no-any-return]
+        slots, slots_size = round_slots(kept[:], noise)
+        return accept_if(slots_size + size <= limit, weights + slots, old)  # type: ignore[no-any-return]
 
-    return Map(
+    work = Map(
         reads=reads,
         real=variant.real,
         addresses=_addresses(layout_of(variant.rule).address_count),
@@ -194,7 +204,9 @@ def update_pass(variant: Variant) -> Map[Constants]:
         writes=reads[PARAM:end],
         element=update,
         on_rejected=report,
+        key=_key,
     )
+    return blocks.decoding(work)
 
 
 def _transform_pass(variant: Variant, position: int, stage: Transform) -> Map[Constants]:
@@ -247,9 +259,9 @@ def passes_of(variant: Variant, columns: int) -> dict[int, Pass[Constants]]:
     for position, stage in enumerate(variant.rule.stages):
         values = pass_number(position, VALUES)
         if isinstance(stage, Transform):
-            passes[values] = _transform_pass(variant, position, stage)
+            passes[values] = blocks.decoding(_transform_pass(variant, position, stage))
             continue
-        passes[values] = work = _reduction_pass(variant, position, stage)
+        passes[values] = work = blocks.decoding(_reduction_pass(variant, position, stage))
         if is_single(stage):
             continue
         results = _result_stream(variant, position)

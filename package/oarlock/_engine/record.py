@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from oarlock._dtypes import COMPUTE, Array, DType, bfloat16, float32, float64
+from oarlock._dtypes import COMPUTE, Array, DType, bfloat16, float32, float64, int8, int16
+from oarlock._engine import storage
 from oarlock._engine.declarations import BROADCAST, REDUCED_AXES, SINGLE, Reduction, Transform
-from oarlock._engine.rule import Rule
+from oarlock._engine.rule import HUGE, Rule
 from oarlock._engine.shards import Shard
-from oarlock._engine.state import SlotArray, State
+from oarlock._engine.state import State
+from oarlock._engine.storage import EMA, MASTER_LOW, Codes, Floats, LowBits
 from oarlock._runtime import devices, layout
 
 Item = TypeVar("Item")
@@ -45,8 +47,8 @@ class Options:
     l1: float = 0.0
     l2: float = 0.0
     limits: Limits = dataclasses.field(default_factory=Limits)
-    #: The bits of a 16-bit weight together with those that are stored beside it.
-    master_bits: int = 32
+    #: What is stored beside a 16-bit weight: its low bits, a caller's float32 copy, or nothing.
+    master: DType | None = int16
     moment_bits: int = 32
     ema_decay: float | None = None
     lazy: bool = False
@@ -56,6 +58,11 @@ class Options:
     def is_penalized(self) -> bool:
         """Whether the gradient is clipped by value, or gets an L1 or L2 penalty."""
         return bool(self.l1 or self.l2 or self.limits.high < math.inf)
+
+    @property
+    def needs_every_element(self) -> bool:
+        """Whether an element whose gradient is zero may change, whatever the rule."""
+        return self.is_penalized or self.ema_decay is not None or self.moment_bits == 8
 
 
 class ActiveSlot(NamedTuple):
@@ -103,8 +110,6 @@ class Record:
     options: Options = dataclasses.field(default_factory=Options)
     #: None for an optimizer that takes its steps without the engine.
     update: Update | None = None
-    #: Whether another optimizer updates the same 16-bit weights.
-    shared: bool = False
     #: None unless other ranks hold the rest of the parameter.
     shard: Shard | None = None
 
@@ -124,11 +129,19 @@ class Record:
         return self.shard.shape if self.shard else self.array.shape
 
     @property
-    def has_master(self) -> bool:
-        """Whether a float32 copy of the weights is kept."""
-        return (
-            self.update is not None and self.options.master_bits > 16 and self.array.itemsize == 2
-        )
+    def master_type(self) -> DType | None:
+        """The type of what is stored beside its weights, if anything is."""
+        if self.update is None or self.array.itemsize > 2:
+            return None
+        return self.options.master
+
+    def exact_weights(self) -> Array:
+        """Return a copy of the weights, with any low bits, in the type of the arithmetic."""
+        low, place = self.state.arrays.get(MASTER_LOW), devices.place_of(self.array)
+        if low is None or self.master_type is None or low.shape != self.array.shape:
+            with devices.using(place):
+                return self.array.astype(self.real)
+        return devices.move(storage.masters_of(self.array, low), place)
 
     @property
     def slots(self) -> tuple[ActiveSlot, ...]:
@@ -144,8 +157,8 @@ class Record:
     def order(self) -> layout.Order:
         """The order in which the elements are numbered, and the state is stored."""
         # Memory order is fastest, but noise, axes and sparse rows go by logical position.
-        rounded = self.array.itemsize == 2 and not self.has_master
-        noisy = rounded or any(self.slot_type(slot) == bfloat16 for slot in self.slots)
+        rounded = self.array.itemsize == 2 and self.master_type in (None, int8)
+        noisy = rounded or any(self.slot_type(slot).itemsize < 4 for slot in self.slots)
         stages = self.update.rule.stages if self.update else ()
         along_axes = any(isinstance(s, Reduction) and s.per in BROADCAST for s in stages)
         gathered = self.shard is not None and any(isinstance(s, Transform) for s in stages)
@@ -154,11 +167,13 @@ class Record:
         return layout.memory_order(self.array)
 
     def slot_type(self, slot: ActiveSlot) -> DType:
-        """Return the type in which a slot is stored."""
+        """Return the type in which a slot is stored, where int8 stands for codes."""
         if slot.per in SINGLE:
             return float64
-        narrow = self.options.moment_bits < 32 and slot.low_precision and slot.per == "element"
-        return bfloat16 if narrow and self.real == float32 else self.real
+        bits = self.options.moment_bits if slot.low_precision and slot.per == "element" else 32
+        if bits == 8 and slot.history is None and abs(slot.initial) < HUGE:
+            return int8
+        return bfloat16 if bits < 32 and self.real == float32 else self.real
 
     def result_type(self, stage: Transform) -> DType:
         """Return the type in which the result of a transform is held."""
@@ -167,22 +182,36 @@ class Record:
         narrower = isinstance(chosen, np.dtype) and chosen.itemsize < self.real.itemsize
         return chosen if narrower else self.real  # type: ignore[return-value]
 
-    def slot_arrays(self, *, common: bool = False) -> Iterator[SlotArray]:
-        """Describe the arrays of its `state`, or else of the `common` one."""
+    def forms(self, *, common: bool = False) -> Iterator[Floats]:
+        """Describe how each part of its `state` is stored, or else each of the `common` one."""
         shape, order = self.array.shape, self.order
         for slot in self.slots:
-            if (slot.per == "optimizer") != common:
-                continue
-            own_shape = shape_per(slot.per, shape)
-            own_order = order if slot.per == "element" else tuple(range(len(own_shape)))
-            if slot.history is not None:
-                own_shape = (slot.history, *own_shape)
-                own_order = (0, *(axis + 1 for axis in own_order))
-            initial = self.array if slot.from_weights else slot.initial
-            dtype = self.slot_type(slot)
-            yield SlotArray(slot.name, own_shape, dtype, own_order, initial, slot.fallback)
-        if self.has_master and not common:
-            yield SlotArray("master", shape, float32, order, self.array, None)
+            if (slot.per == "optimizer") == common:
+                yield self._form_of(slot, order)
+        if common:
+            return
+        if self.master_type is not None:
+            yield LowBits(MASTER_LOW, shape, self.master_type, order, weight_type=self.array.dtype)
+        if self.options.ema_decay is not None:
+            yield Floats(EMA, shape, self.real, order, self.array)
+
+    def _form_of(self, slot: ActiveSlot, element_order: layout.Order) -> Floats:
+        shape, dtype = shape_per(slot.per, self.array.shape), self.slot_type(slot)
+        order = element_order if slot.per == "element" else tuple(range(len(shape)))
+        if slot.history is not None:
+            shape = (slot.history, *shape)
+            order = (0, *(axis + 1 for axis in order))
+        initial = self.array if slot.from_weights else slot.initial
+        if dtype != int8:
+            return Floats(slot.name, shape, dtype, order, initial, slot.fallback)
+        if self.shard and any(split.axis for split in self.shard.splits):
+            raise ValueError(
+                f"parameter {self.key} is sharded along an axis other than its first, which would "
+                "cut the blocks of 8-bit state; set moment_bits=16 or 32 in its group"
+            )
+        # A lazy step and a new sharding both handle whole slices, so no block may span two.
+        by_slice = self.options.lazy or self.shard is not None
+        return Codes(slot.name, shape, dtype, order, initial, slot.fallback, by_slice)
 
     def fit_state(self) -> None:
         """Make the arrays of state that are missing, and bring all to where a step needs them."""
@@ -192,10 +221,10 @@ class Record:
                 f"of shape {list(self.state.shape or ())} does not fit; call replace_parameter, "
                 "or make a new optimizer"
             )
-        self.state.fit(self.slot_arrays(), self.state_place)
+        self.state.fit(self.forms(), self.state_place)
         self.state.shape = self.array.shape
         if any(slot.per == "optimizer" for slot in self.slots):
-            self.common.fit(self.slot_arrays(common=True), self.state_place, keep_others=True)
+            self.common.fit(self.forms(common=True), self.state_place, keep_others=True)
 
 
 def shape_per(per: str, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from oarlock._dtypes import DType, bfloat16, float16, float32
-from oarlock._kernels import codecs
+from oarlock._dtypes import LARGEST_CODED, DType, bfloat16, float16, float32, float64, int8
+from oarlock._kernels import codecs, masters
 from oarlock._kernels.codecs import mix
 from oarlock._kernels.passes.description import Values
 from oarlock._runtime.compiler import scalar
@@ -19,10 +19,8 @@ _SPREADS = (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F)
 
 
 @scalar
-def scrambled(bits: int | Noise) -> Noise:
-    """Return 32 bits that look unrelated to those of any neighbouring number."""
-    noise: Noise = mix(mix(np.uint32(bits), np.uint32(0x21F0AAAD)), np.uint32(0x735A2D97))
-    return noise
+def _unrounded(value: float, noise: Noise) -> float:
+    return value  # the pass encodes it, with the rest of its block
 
 
 @functools.cache
@@ -63,8 +61,9 @@ def slots_rounder(
     """
     real: Callable[[float], float] = real_type.type
     last, dtype = len(dtypes) - 1, dtypes[-1]
-    narrow = dtype is not None and dtype.itemsize == 2
-    stored = _stochastic_rounder(dtype, last) if narrow else _flusher(real_type)
+    stored = _flusher(real_type)
+    if dtype is not None and dtype.itemsize < 4:
+        stored = _unrounded if dtype == int8 else _stochastic_rounder(dtype, last)
     counts = dtype is not None and finite[last]
     earlier = slots_rounder(dtypes[:last], finite[:last], real_type) if last else None
     nothing = real(-0.0)  # unlike 0.0, adding it is compiled away
@@ -84,27 +83,24 @@ def slots_rounder(
 def bounds(param: DType, slots: tuple[DType | None, ...], real_type: DType) -> tuple[float, float]:
     """Return a factor on a weight's magnitude, and the largest size that rounding leaves finite."""
     real: Callable[[float], float] = real_type.type
+    stored = [dtype for dtype in slots if dtype is not None]
     if param == float16:  # its range is stretched to about that of the state
         return real(2.0**111), real(65504 * 2.0**111)
-    narrow = bfloat16 in (param, *(dtype for dtype in slots if dtype is not None))
+    if int8 in stored:
+        return real(2.0**-896 if param == float64 else 1), real(LARGEST_CODED)
+    narrow = bfloat16 in (param, *stored)
     return real(1), real(255 * 2.0**120 if narrow else float(np.finfo(real_type).max))
 
 
 @functools.cache
-def refiner(dtype: DType, shared: bool) -> Callable[[float, float], float]:
-    """Return ``refined(weight, master)``, the exact value that a 16-bit weight stands for."""
-    nearest, spacing = codecs.NEAREST[dtype], np.float32(np.spacing(dtype.type(1)))
+def weight_rounder(param: DType, master: DType | None) -> Callable[[float, Noise], Values]:
+    """Return ``rounded(exact, noise)``: the weight to store, and what goes beside it."""
+    if master is not None:
+        return masters.splitter(param, master)  # type: ignore[return-value]
+    stochastic = codecs.STOCHASTIC.get(param)
 
     @scalar
-    def follow(weight: float, master: float) -> float:
-        return master if nearest(master) == weight else weight  # someone has overwritten it
+    def alone(exact: float, noise: Noise) -> Values:
+        return exact if stochastic is None else stochastic(exact, noise), exact
 
-    @scalar
-    def carry(weight: float, master: float) -> float:
-        # Another optimizer moves the weight too. Each keeps what its own roundings left out.
-        rounded = nearest(master)
-        rest = master - rounded
-        is_rest = (rounded == weight) | (abs(rest) <= spacing * abs(weight))
-        return weight + rest if is_rest else weight
-
-    return carry if shared else follow
+    return alone

@@ -20,6 +20,10 @@ class Fields(Protocol):
 Updated = tuple[float, tuple[float, ...]]
 
 
+#: A slot that starts beyond this, as a running minimum does, may stay there.
+HUGE = 1e38
+
+
 class SlotForm(NamedTuple):
     """All about a slot that is the same for every parameter."""
 

@@ -245,7 +245,8 @@ def coefficients_of(rule: Rule) -> Callable[[int, Job, Entry, int], None]:
             own = coefficients(*(given + read_arguments(address)))[:]
             write_tuple(address + own_wide, own, np.float64)
         low, high = descriptor.low * descriptor.gain, descriptor.high * descriptor.gain
-        front = descriptor.scale, min(low, high), max(low, high), descriptor.l1, descriptor.l2, 1.0
+        penalties = min(low, high), max(low, high), descriptor.l1, descriptor.l2
+        front = (descriptor.scale,) + penalties + (descriptor.ema_share, 1.0)  # noqa: RUF005
         write_tuple(address + wide, front, np.float64)
         write_tuple(address + narrow, front + read_own(address + own_wide), np.float32)
         if entry.operation == COMMIT:

@@ -101,6 +101,13 @@ def mix(typing: Any, bits: Any, factor: Any) -> Any:
     return types.uint32(types.uint32, types.uint32), emit
 
 
+@scalar
+def scrambled(bits: int | np.integer[Any]) -> np.uint32:
+    """Return 32 bits that look unrelated to those of any neighbouring number."""
+    noise: np.uint32 = mix(mix(np.uint32(bits), np.uint32(0x21F0AAAD)), np.uint32(0x735A2D97))
+    return noise
+
+
 def _converters(dtype: DType) -> tuple[Any, Any]:
     @primitive(lambda bits: np.float32(np.uint16(bits).view(dtype)))
     def widen(typing: Any, bits: Any) -> Any:

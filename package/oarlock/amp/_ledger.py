@@ -8,24 +8,20 @@ from oarlock._adapters import framework_of
 from oarlock.amp import _gradients
 from oarlock.autograd._apply import apply, is_symbolic
 from oarlock.autograd._witness import WITNESS
-from oarlock.optimizer._machinery.sharing import Claim
 from oarlock.optimizer._machinery.stepper import Stepper, alive
 from oarlock.tensor import Tensor
 
 
 class Ledger:
-    """Counts the scaled backward passes, and notes the last that each optimizer has used.
-
-    An optimizer is known by its stepper's claim, which outlives the adding of parameters.
-    """
+    """Counts the scaled backward passes, and notes the last that each optimizer has used."""
 
     def __init__(self) -> None:
         #: The scale of all the gradients that have not been used yet.
         self.scale = 1.0
         self._passes = 0
-        self._used: weakref.WeakKeyDictionary[Claim, int] = weakref.WeakKeyDictionary()
+        self._used: weakref.WeakKeyDictionary[Stepper, int] = weakref.WeakKeyDictionary()
         #: Those not seen yet that held gradients when the scale changed, with the scale before.
-        self._strangers: weakref.WeakKeyDictionary[Claim, float] = weakref.WeakKeyDictionary()
+        self._strangers: weakref.WeakKeyDictionary[Stepper, float] = weakref.WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Ledger, ()  # no copy of a parameter takes its gradient along
@@ -51,27 +47,27 @@ class Ledger:
         self._passes += 1
 
     def _catch_up(self, stepper: Stepper, scale: float) -> None:
-        changed, claim = scale != self.scale, stepper.claim
-        if claim in self._used:
+        changed = scale != self.scale
+        if stepper in self._used:
             if changed:
                 _gradients.multiply(stepper, scale / self.scale)
-        elif changed or claim in self._strangers:  # it may belong to another scaler
+        elif changed or stepper in self._strangers:  # it may belong to another scaler
             if _gradients.any_nonzero(stepper):
-                self._strangers.setdefault(claim, self.scale)
+                self._strangers.setdefault(stepper, self.scale)
             else:
-                self._strangers.pop(claim, None)
+                self._strangers.pop(stepper, None)
 
     def has_scaled(self, stepper: Stepper) -> bool:
         """Say whether there has been a scaled pass since these gradients were last used."""
-        return self._passes > self._used.get(stepper.claim, 0)
+        return self._passes > self._used.get(stepper, 0)
 
     def use(self, stepper: Stepper) -> None:
         """Note that the gradients now held have been unscaled."""
-        self._used[stepper.claim] = self._passes
+        self._used[stepper] = self._passes
 
     def check_unmixed(self, stepper: Stepper) -> None:
         """Refuse, once, gradients that were not brought to a new scale."""
-        if self._strangers and (before := self._strangers.pop(stepper.claim, None)):
+        if self._strangers and (before := self._strangers.pop(stepper, None)):
             self.use(stepper)
             raise RuntimeError(
                 f"this optimizer's gradients were gathered while the scale went from {before:g} "

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 import torch
 
+from oarlock._engine.storage import has_slot
 from oarlock._runtime import signals
 from oarlock.optimizer import Optimizer
 from oarlock.optimizer._machinery import docstrings
@@ -365,7 +366,7 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
             if not entry or (is_our_kind and self._mirror.keys_of(record).isdisjoint(entry)):
                 continue
             needed = [self._state_keys.get(s.name, s.name) for s in record.slots if not s.fallback]
-            if missing := [key for key in needed if key not in entry]:
+            if missing := [key for key in needed if not has_slot(key, None, entry)]:
                 raise ValueError(
                     f"the saved state of parameter {record.key} has {list(entry)} and lacks "
                     f"{missing}, so it is not that of {type(self).__name__} with these options"

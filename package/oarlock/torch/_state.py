@@ -14,14 +14,15 @@ import torch
 
 from oarlock._adapters import dtensors
 from oarlock._adapters.torch import plain
-from oarlock._dtypes import Array, bfloat16, float64
+from oarlock._dtypes import COMPUTE, Array, bfloat16, float64
 from oarlock._engine.declarations import REDUCED_AXES, SINGLE
 from oarlock._engine.record import ActiveSlot, Record, shape_per
-from oarlock._engine.state import SlotArray, State
+from oarlock._engine.state import State
+from oarlock._engine.storage import CODES, EMA, ENGINE_NAMES, MASTER_LOW, SCALES, Floats, names_for
 from oarlock._runtime import devices, lazy, signals
 from oarlock.optimizer import Optimizer
 from oarlock.optimizer._machinery.checks import step_count
-from oarlock.tensor._convert import as_array
+from oarlock.tensor._convert import as_array, convert
 from oarlock.torch._groups import same_objects
 
 if TYPE_CHECKING:
@@ -72,13 +73,14 @@ def tensor_over(array: Array) -> torch.Tensor:
 def _like_parameter(
     local: torch.Tensor, parameter: torch.Tensor, slot: ActiveSlot | None
 ) -> torch.Tensor:
-    """Undo `plain`: return a slot, or the master weights, as complex or distributed."""
+    """Undo `plain`: return a slot, or another array of state, as complex or distributed."""
     per, laps = (slot.per, slot.history) if slot else ("element", None)
     if per in SINGLE:
         return local
     if (
         parameter.is_complex()
         and per == "element"
+        and local.is_floating_point()
         and local.element_size() == parameter.element_size() // 2
     ):
         local = torch.view_as_complex(local)
@@ -94,6 +96,8 @@ def _like_parameter(
             placement = distributed.Shard(placement.dim + 1)
         placements.append(placement)
     shape = shape_per(per, tuple(parameter.shape))
+    if local.dtype == torch.int32:  # the scales of 8-bit codes
+        shape = (*shape[:1], *local.shape[1:]) if shape else tuple(local.shape)
     return dtensors.around(local, parameter, placements, (laps, *shape) if laps else shape)
 
 
@@ -106,8 +110,12 @@ class Mirror:
 
     def __init__(self, core: Optimizer, keys: Mapping[str, str], *, counts: bool) -> None:
         self._core = core
-        #: The key in an entry of each slot whose name differs.
-        self._keys = keys
+        #: The key in an entry of each array whose name differs.
+        self._keys = {
+            name + ending: key + ending
+            for name, key in keys.items()
+            for ending in ("", CODES, SCALES)
+        }
         #: Whether an entry has a "step" where that changes no result.
         self._counts = counts
         self._shown: dict[int, _Shown] = {}
@@ -124,7 +132,9 @@ class Mirror:
     def keys_of(self, record: Record) -> set[str]:
         """Return the keys of an entry that a step may use. Any others are the program's own."""
         names = [slot.name for slot in self._core.slots] + [slot.name for slot in record.slots]
-        return {"step", "master", *(self._keys.get(name, name) for name in names)}
+        keys = {key for name in names for key in names_for(self._keys.get(name, name))}
+        is_averaged = record.options.ema_decay is not None
+        return {"step", *keys, *(ENGINE_NAMES if is_averaged else ENGINE_NAMES - {EMA})}
 
     def values_in(self, record: Record, entry: Entry | None) -> Entry:
         """Return an entry's values, but for the program's own."""
@@ -192,29 +202,34 @@ class Mirror:
             stepper.touched.difference_update(found)
             self._snapshot = None
 
-    def _array(self, record: Record, slot: SlotArray, value: object) -> Array:
-        key = self._keys.get(slot.name, slot.name)
-        label = f"{key} in the state of parameter {record.key}"
-        if isinstance(value, torch.Tensor):
-            value = plain(value.to_dense() if value.is_sparse else value)
-        array = as_array(label, value, float64)
-        if array.size == 1 and not slot.shape:
-            array = array.reshape(())
-        if array.shape != slot.shape:
-            raise ValueError(f"{label} has shape {list(array.shape)}, not {list(slot.shape)}")
-        writable = not isinstance(array, np.ndarray) or array.flags.writeable
-        return array if writable else array.copy()
+    def _arrays(self, record: Record, form: Floats, entry: Entry) -> dict[str, Array]:
+        """Return what an entry has of one part of the state, in whatever form."""
+        keys = {name: self._keys.get(name, name) for name in form.names}
+        labels = {name: f"{keys[name]} in the state of parameter {record.key}" for name in keys}
+        arrays = {}
+        for name, key in keys.items():
+            if (value := entry.get(key)) is None:
+                continue
+            if isinstance(value, torch.Tensor):
+                value = plain(value.to_dense() if value.is_sparse else value)
+            array = as_array(labels[name], value, float64)
+            if name == form.name and form.name != MASTER_LOW and array.dtype not in COMPUTE:
+                array = convert(array, float64)
+            if array.size == 1 and not form.shape and not name.endswith(SCALES):
+                array = array.reshape(())
+            writable = not isinstance(array, np.ndarray) or array.flags.writeable
+            arrays[name] = array if writable else array.copy()
+        form.check(arrays, labels)
+        return arrays
 
     def state_from(self, record: Record, entry: Entry | None) -> State:
         """Return a state that uses an entry's tensors, or copies of any that the kernels cannot."""
         if not entry:
             return State()
-        slots = list(record.slot_arrays())
-        arrays = {}
-        for slot in slots:
-            value = entry.get(self._keys.get(slot.name, slot.name))
-            if value is not None:
-                arrays[slot.name] = self._array(record, slot, value)
+        forms = list(record.forms())
+        arrays: dict[str, Array] = {}
+        for form in forms:
+            arrays |= self._arrays(record, form, entry)
         # Two slots that are given one tensor must not go on sharing it.
         for first, second in itertools.combinations(arrays, 2):
             if devices.address(arrays[first]) == devices.address(arrays[second]):
@@ -224,7 +239,7 @@ class Mirror:
         step = entry.get("step", 1)
         step = step_count("step", step.item() if isinstance(step, torch.Tensor) else step, 0)
         state = State(np.array(float(step)), arrays, record.array.shape, opened=True)
-        state.fit(slots, record.state_place)
+        state.fit(forms, record.state_place)
         return state
 
     def _is_counted(self, record: Record) -> bool:
@@ -271,6 +286,9 @@ class Mirror:
     def _show_arrays(self, record: Record, entry: Entry) -> dict[str, torch.Tensor]:
         slots = {slot.name: slot for slot in record.slots}
         tensors = {}
+        for form in record.forms():  # what has been converted would no longer be read
+            for name in set(form.names) - record.state.arrays.keys():
+                entry.pop(self._keys.get(name, name), None)
         for name, array in record.state.arrays.items():
             key = self._keys.get(name, name)
             tensor = entry.get(key)

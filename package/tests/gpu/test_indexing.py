@@ -21,7 +21,7 @@ from oarlock._runtime.memory import load, store
 from tests.gpu.pairs import Pair, assert_near, assert_same_state, fetch, put
 from tests.optimizer.common import assert_identical, normal, train
 
-THREADS, CHUNK = cuda.CARD
+THREADS, _, CHUNK = cuda.CARD
 
 
 @functools.cache

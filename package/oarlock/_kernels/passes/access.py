@@ -1,6 +1,6 @@
 """Loading and storing one element of several streams at once, whatever their types.
 
-Values are float32 or float64 in between, so no other part of a kernel knows of 16-bit storage.
+Values are float32, float64 or int32 in between, so no other part of a kernel knows of their width.
 """
 
 import functools
@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from oarlock._dtypes import COMPUTE, DType
+from oarlock._dtypes import COMPUTE, DType, int32
 from oarlock._kernels import codecs
 from oarlock._kernels.passes.description import INDEXING, Addresses, Indices, Stream, Values
 from oarlock._runtime import memory
@@ -21,6 +21,11 @@ from oarlock._runtime.compiler import primitive
 
 Streams = tuple[Stream, ...]
 INDICES = types.UniTuple(types.int64, len(INDEXING))
+
+
+def value_type(dtype: DType) -> DType:
+    """Return the type in which a stored number is read and written."""
+    return COMPUTE.get(dtype, int32)
 
 
 def stored_type(context: Any, dtype: DType) -> Any:
@@ -31,8 +36,19 @@ def stored_type(context: Any, dtype: DType) -> Any:
 
 def storable(context: Any, builder: Any, dtype: DType, value: Any, given: Any) -> Any:
     """Emit the form in memory of a value that has been rounded, whose Numba type is ``given``."""
+    if dtype not in COMPUTE:
+        return context.cast(builder, value, given, numba.from_dtype(dtype))
     value = context.cast(builder, value, given, numba.from_dtype(COMPUTE[dtype]))
     return codecs.pack(context, builder, dtype, value) if dtype.itemsize == 2 else value
+
+
+def widened(context: Any, builder: Any, dtype: DType, stored: Any) -> Any:
+    """Emit the value of an element that has been loaded."""
+    if dtype.itemsize > 2:
+        return stored
+    if dtype in COMPUTE:
+        return codecs.decode(context, builder, dtype, stored)
+    return builder.sext(stored, ir.IntType(32))
 
 
 def element_pointer(context: Any, builder: Any, stream: Stream, where: Any, indices: Any) -> Any:
@@ -51,7 +67,7 @@ def window(stream: Stream, where: Addresses, indices: Indices, count: int = 1) -
 
 def value_types(streams: Streams, absent: DType) -> list[DType]:
     """Return the type in which each stream is read."""
-    return [absent if stream.dtype is None else COMPUTE[stream.dtype] for stream in streams]
+    return [absent if stream.dtype is None else value_type(stream.dtype) for stream in streams]
 
 
 def labelled(made: Any, *details: object) -> Any:
@@ -81,8 +97,7 @@ def reader(streams: Streams, absent: DType) -> Callable[[Addresses, Indices], Va
                 continue
             source = element_pointer(context, builder, stream, *args)
             value = builder.load(source, align=memory.alignment(context, dtype.itemsize))
-            narrow = dtype.itemsize == 2
-            values.append(codecs.decode(context, builder, dtype, value) if narrow else value)
+            values.append(widened(context, builder, dtype, value))
         return context.make_tuple(builder, result, values)
 
     @primitive(body)
@@ -100,7 +115,7 @@ def writer(streams: Streams) -> Callable[[Addresses, Indices, Values], None]:
     def body(where: Addresses, indices: Indices, values: Values) -> None:
         for stream, value in zip(streams, values, strict=True):
             if stream.dtype is not None:
-                window(stream, where, indices)[0] = COMPUTE[stream.dtype].type(value)
+                window(stream, where, indices)[0] = value_type(stream.dtype).type(value)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         values = cgutils.unpack_tuple(builder, args[2])

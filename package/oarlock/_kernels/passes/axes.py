@@ -72,7 +72,7 @@ def _counter(count: Callable[[Task, int], int], indexing: int) -> Callable[[Task
 def _along_rows(work: Reduce[Constants], indexing: int, scratch: int) -> Each:
     """An item is a part. The parts of a result are adjacent."""
     addresses, constants_of, totals_of = work.addresses, work.constants, tiles.totaller(work)
-    locate = tiles.locator(work.is_listed, work.is_broadcast)
+    locate = tiles.locator_of(work)
     by = MAX if work.by == MAX else SUM
 
     @scalar
@@ -98,7 +98,7 @@ def _down_columns(work: Reduce[Constants], scratch: int, together: int) -> Each:
     """An item is one part of several neighbouring columns, whose totals are adjacent."""
     addresses, constants_of, element = work.addresses, work.constants, work.element
     read, accumulate = access.reader(work.reads, work.real), combining.accumulator(work.by)
-    locate, start = tiles.locator(work.is_listed, work.is_broadcast), nothing(work.by)
+    locate, empty = tiles.locator_of(work), nothing(work.by)
 
     @scalar
     def total_columns(address: int, first: int, second: int, item: int) -> None:
@@ -113,14 +113,17 @@ def _down_columns(work: Reduce[Constants], scratch: int, together: int) -> Each:
         top = (band - matrix * parts) * PART
         totals, target = where[scratch], band * width + column
         for offset in range(count):
-            store(totals, target + offset, np.float64(start))
+            store(totals, target + offset, np.float64(empty))
         for row in range(top, min(top + PART, task.height)):
-            origin, _ = locate(address, (matrix * task.height + row) * width + column)
-            for offset in range(count):
-                at = advanced(origin, offset)
-                value = element(read(where, at), constants, at[ELEMENT])[0]
-                total = accumulate(load(totals, target + offset, np.float64), value)
-                store(totals, target + offset, np.float64(total))
+            start, done = (matrix * task.height + row) * width + column, 0
+            while done < count:
+                origin, end = locate(address, start + done)
+                for offset in range(done, min(end - start, count)):
+                    at = advanced(origin, offset - done)
+                    value = element(read(where, at), constants, at[ELEMENT])[0]
+                    total = accumulate(load(totals, target + offset, np.float64), value)
+                    store(totals, target + offset, np.float64(total))
+                done = end - start
 
     @scalar
     def items(task: Task) -> int:
@@ -143,7 +146,7 @@ def totals_pass(work: Reduce[Constants], indexing: int, scratch: int, together: 
 @functools.cache
 def _result_locator(is_listed: bool, indexing: int) -> Callable[[int, int], Indices]:
     """Return ``indices_of(task, result)``, those of the first element that goes into it."""
-    locate = tiles.locator(is_listed, True)
+    locate = tiles.locator(is_listed, True, False)
 
     @scalar
     def indices_of(address: int, result: int) -> Indices:

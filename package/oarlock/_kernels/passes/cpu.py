@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from oarlock._kernels.passes import access, combining, tiles
+from oarlock._kernels.passes import access, combining, cpu_blocks, tiles
 from oarlock._kernels.passes.combining import combined, finished, nothing
 from oarlock._kernels.passes.description import (
     ELEMENT,
@@ -67,8 +67,7 @@ def _mapping(work: Map[Constants]) -> Chunk:
     read, write = access.reader(work.reads, work.real), access.writer(work.writes)
     addresses, constants_of = work.addresses, work.constants
     element, on_rejected = work.element, work.on_rejected
-    locate = tiles.locator(work.is_listed, work.is_broadcast)
-    tiled = work.is_listed or work.is_broadcast
+    locate, tiled = tiles.locator_of(work), work.is_tiled
     look_ahead = _prefetcher(work) if work.is_listed else None
 
     def map_chunk(task: int, first: int, second: int, start: int, stop: int, partials: int) -> None:
@@ -97,8 +96,7 @@ def _mapping(work: Map[Constants]) -> Chunk:
 def _reducing(work: Reduce[Constants]) -> Chunk:
     addresses, constants_of, by, count = work.addresses, work.constants, work.by, work.count
     totals_of = combining.finisher(work, tiles.totaller(work))
-    locate = tiles.locator(work.is_listed, work.is_broadcast)
-    tiled = work.is_listed or work.is_broadcast
+    locate, tiled = tiles.locator_of(work), work.is_tiled
 
     def reduce_chunk(
         task: int, first: int, second: int, start: int, stop: int, partials: int
@@ -134,4 +132,6 @@ def kernel_of(work: Pass[Constants]) -> Native:
     """Compile a pass."""
     if isinstance(work, Each):
         return native(_itemwise(work))
-    return native(_mapping(work) if isinstance(work, Map) else _reducing(work))
+    if isinstance(work, Reduce):
+        return native(_reducing(work))
+    return native(cpu_blocks.mapping(work) if work.writes_codes else _mapping(work))

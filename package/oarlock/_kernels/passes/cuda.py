@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._kernels.passes import cuda_threads
+from oarlock._kernels.block_codes import Extremes, joined
+from oarlock._kernels.passes import cuda_blocks, cuda_threads
 from oarlock._kernels.passes.combining import combined, finished
 from oarlock._kernels.passes.cuda_threads import Geometry, chunk_of
 from oarlock._kernels.passes.description import Constants, Each, Map, Pass, Reduce, Task, Team
@@ -20,8 +21,8 @@ from oarlock._runtime.memory import store
 
 cuda: Any = None  # `cuda_launch` fills it in
 
-CARD = Geometry(threads=256, chunk=8192)
-GEOMETRY = Geometry(threads=2, chunk=32) if devices.simulated() else CARD
+CARD = Geometry(threads=256, warp=32, chunk=8192)
+GEOMETRY = Geometry(threads=2, warp=2, chunk=32) if devices.simulated() else CARD
 THREADS = GEOMETRY.threads
 #: The neighbouring columns that one thread reduces together.
 COLUMNS = 1
@@ -57,6 +58,34 @@ def across_block(team: Team, by: int, partial: float) -> float:
 
 
 @scalar
+def _shuffled(value: np.uint32, distance: int) -> np.uint32:
+    return np.uint32(cuda.shfl_xor_sync(0xFFFFFFFF, np.int32(value), distance))
+
+
+def _exchanged(value: np.uint32, distance: int) -> np.uint32:
+    """Do as `_shuffled` on the simulator, which has no warps but a block of one warp's size."""
+    values = cuda.shared.array(THREADS, np.uint32)
+    cuda.syncthreads()
+    values[_thread()] = value
+    cuda.syncthreads()
+    return np.uint32(values[_thread() ^ distance])
+
+
+_from_neighbour = _exchanged if devices.simulated() else _shuffled
+_DISTANCES = tuple(1 << power for power in range(GEOMETRY.warp.bit_length() - 1))
+
+
+@scalar
+def _across_warp(extremes: Extremes) -> Extremes:
+    """Join the extremes that the threads of a warp have found."""
+    for distance in _DISTANCES:
+        least = _from_neighbour(extremes[0], distance)
+        largest = _from_neighbour(extremes[1], distance)
+        extremes = joined(extremes, (least, largest, _from_neighbour(extremes[2], distance)))
+    return extremes
+
+
+@scalar
 def barrier() -> None:
     """Wait for every thread of the block, and then see what each has written."""
     cuda.syncthreads()
@@ -76,7 +105,10 @@ def block_kernel(body: Callable[[int, int, int, int, Team], None]) -> Kernel:
 
 
 def _mapping(work: Map[Constants]) -> Kernel:
-    run = cuda_threads.mapping(work, GEOMETRY)
+    if work.writes_codes:
+        run = cuda_blocks.mapping(work, GEOMETRY, _across_warp)
+    else:
+        run = cuda_threads.mapping(work, GEOMETRY)
 
     def map_chunk(task_list: int, listing: int, count: int) -> None:
         if not task_list_at(task_list, 0).skipped:

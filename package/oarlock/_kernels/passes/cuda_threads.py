@@ -25,15 +25,17 @@ from oarlock._kernels.search import count_up_to
 from oarlock._runtime.compiler import scalar
 from oarlock._runtime.memory import load
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 #: A chunk's start, the end of what goes in whole vectors, and its end.
 Span = tuple[int, int, int]
 
 
 class Geometry(NamedTuple):
-    """The threads in a block, a power of two, and the elements in a chunk, a multiple of 8."""
+    """The threads in a block and in a warp, and the elements in a chunk: all powers of two."""
 
     threads: int
+    warp: int
     chunk: int
 
 
@@ -45,13 +47,23 @@ def chunk_of(task_list: int, listing: int, count: int, block: int) -> tuple[int,
     return task_list + load(listing, 2 * position + 1, np.int64), block - first_block
 
 
+def alignment_test(streams: access.Streams) -> Callable[[Addresses], bool]:
+    """Return a function that says whether some streams all start on a whole vector."""
+    union = _union_of(tuple({each.position: None for each in streams if each.dtype is not None}))
+
+    @scalar
+    def is_aligned(where: Addresses) -> bool:
+        return not union(where) & (VECTOR_BYTES - 1)
+
+    return is_aligned
+
+
 def _spanner(
-    streams: access.Streams, is_listed: bool, is_broadcast: bool, size: int
+    work: Map[Constants] | Reduce[Constants], streams: access.Streams, size: int
 ) -> Callable[[int, Addresses, int], Span]:
     """Return ``span_of(task, addresses, chunk)``."""
-    lane_count = lanes.count_for(streams)
-    used = tuple({stream.position: None for stream in streams if stream.dtype is not None})
-    union = _union_of(used)
+    lane_count, is_aligned = lanes.count_for(streams), alignment_test(streams)
+    is_listed, is_broadcast, is_blocked = work.is_listed, work.is_broadcast, work.is_blocked
 
     @scalar
     def span_of(address: int, where: Addresses, chunk: int) -> Span:
@@ -60,8 +72,8 @@ def _spanner(
         stop = min(start + size, task.length)
         if is_broadcast:
             return start, start, stop
-        ragged = union(where) & (VECTOR_BYTES - 1)
-        if is_listed:
+        ragged = 0 if is_aligned(where) else 1
+        if is_listed or (is_blocked and task.span < task.length):
             ragged |= task.slice_length & (lane_count - 1)
         return start, start if ragged else stop & -lane_count, stop
 
@@ -84,22 +96,22 @@ def _union_of(positions: tuple[int, ...]) -> Callable[[Addresses], int]:
 
 
 @functools.cache
-def _across(
-    element: Callable[[Values, Constants, int], Result], count: int
-) -> Callable[[tuple[Values, ...], Constants, int], tuple[Result, ...]]:
+def across(
+    element: Callable[[Item, Constants, int], Result], count: int
+) -> Callable[[tuple[Item, ...], Constants, int], tuple[Result, ...]]:
     """Return ``element`` for a tuple of neighbours, unrolled so that they stay in registers."""
     if count == 2:
 
         @scalar
-        def pair(values: tuple[Values, ...], constants: Constants, at: int) -> tuple[Result, ...]:
+        def pair(values: tuple[Item, ...], constants: Constants, at: int) -> tuple[Result, ...]:
             return element(values[0], constants, at), element(values[1], constants, at + 1)
 
         return pair
     half = count // 2
-    each = _across(element, half)
+    each = across(element, half)
 
     @scalar
-    def halves(values: tuple[Values, ...], constants: Constants, at: int) -> tuple[Result, ...]:
+    def halves(values: tuple[Item, ...], constants: Constants, at: int) -> tuple[Result, ...]:
         return each(values[:half], constants, at) + each(values[half:], constants, at + half)
 
     return halves
@@ -113,9 +125,9 @@ def mapping(work: Map[Constants], geometry: Geometry) -> Callable[[int, int, int
     read_lanes = lanes.reader(work.reads, work.real, lane_count)
     write_lanes = lanes.writer(work.writes, lane_count)
     addresses, constants_of, on_rejected = work.addresses, work.constants, work.on_rejected
-    element, across = work.element, _across(work.element, lane_count)
-    locate = tiles.locator(work.is_listed, work.is_broadcast)
-    span_of = _spanner(streams, work.is_listed, work.is_broadcast, geometry.chunk)
+    element, compute_lanes = work.element, across(work.element, lane_count)
+    locate = tiles.locator_of(work)
+    span_of = _spanner(work, streams, geometry.chunk)
 
     @scalar
     def singly(task: int, where: Addresses, constants: Constants, positions: range) -> None:
@@ -135,7 +147,7 @@ def mapping(work: Map[Constants], geometry: Geometry) -> Callable[[int, int, int
         if in_vectors:
             for position in range(start + thread * lane_count, middle, threads * lane_count):
                 at, _ = locate(task, position)
-                results = across(read_lanes(where, at), constants, at[ELEMENT])
+                results = compute_lanes(read_lanes(where, at), constants, at[ELEMENT])
                 any_rejected = False
                 for rejected, _values in results:
                     any_rejected |= rejected
@@ -156,10 +168,10 @@ def reducing(
     read = access.reader(work.reads, work.real)
     read_lanes, in_vectors = lanes.reader(work.reads, work.real, lane_count), not work.is_broadcast
     addresses, constants_of = work.addresses, work.constants
-    element, across = work.element, _across(work.element, lane_count)
+    element, compute_lanes = work.element, across(work.element, lane_count)
     accumulate, no_totals = combining.totals_accumulator(work), combining.no_totals(work)
-    locate = tiles.locator(work.is_listed, work.is_broadcast)
-    span_of = _spanner(work.reads, work.is_listed, work.is_broadcast, geometry.chunk)
+    locate = tiles.locator_of(work)
+    span_of = _spanner(work, work.reads, geometry.chunk)
 
     @scalar
     def totals_of(share: tuple[int, int, int], shrink: float) -> Values:
@@ -170,7 +182,7 @@ def reducing(
         if in_vectors:
             for position in range(start + thread * lane_count, middle, threads * lane_count):
                 at, _ = locate(task, position)
-                for values in across(read_lanes(where, at), constants, at[ELEMENT]):
+                for values in compute_lanes(read_lanes(where, at), constants, at[ELEMENT]):
                     totals = accumulate(totals, values, shrink)
         for position in range(middle + thread, stop, threads):
             at, _ = locate(task, position)

@@ -5,20 +5,23 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from oarlock._dtypes import DType
 from oarlock._runtime.structs import struct
 
-#: One number from each stream, as float32 or float64 whatever the type that it is stored in.
+#: One number from each stream: a float32 or float64 whatever its width, or else an int32.
 Values = tuple[float, ...]
 Addresses = tuple[int, ...]
 Constants = TypeVar("Constants")
 
 #: Where one element is, in each of the ways of `INDEXING`.
-Indices = tuple[int, int, int, int, int]
+Indices = tuple[int, int, int, int, int, int]
 #: What an array may have one value for. A row runs along the last axis, a column along the one
-#: before it, and a matrix along both. "listed" is an element of the listed slices alone.
-INDEXING = ("element", "listed", "row", "column", "matrix")
-ELEMENT, LISTED, ROW, COLUMN, MATRIX = range(len(INDEXING))
+#: before it, and a matrix along both. "listed" is an element of the listed slices alone. A
+#: block is a run of elements whose 8-bit codes share a scale.
+INDEXING = ("element", "listed", "row", "column", "matrix", "block")
+ELEMENT, LISTED, ROW, COLUMN, MATRIX, PER_BLOCK = range(len(INDEXING))
 
 #: The ways to combine many numbers into one.
 COMBINATIONS = ("sum", "mean", "norm", "max")
@@ -41,6 +44,8 @@ class Task(ctypes.Structure):
     listed: int
     #: The elements in each such slice.
     slice_length: int
+    #: If it has 8-bit codes, a new block starts after so many elements: a slice, or them all.
+    span: int
     #: While this is set, passes that write leave the task alone.
     held: int
     #: Its chunks, among those of all the tasks that run together. Each has its partial results.
@@ -69,6 +74,8 @@ class Stream(NamedTuple):
     #: How it is stored. With None nothing is: it reads as zero, and a write is dropped.
     dtype: DType | None
     indexing: int = ELEMENT
+    #: If it holds 8-bit codes, which of the task's addresses is that of their scales.
+    scales: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,8 +95,23 @@ class _Elementwise(Generic[Constants]):
 
     @property
     def is_broadcast(self) -> bool:
-        """Whether some stream has one value for many elements."""
-        return any(stream.indexing > LISTED for stream in self.reads)
+        """Whether some stream has one value for each row, column or matrix."""
+        return any(stream.indexing in (ROW, COLUMN, MATRIX) for stream in self.reads)
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether some stream has one value for each block. Such streams come last."""
+        return any(stream.indexing == PER_BLOCK for stream in self.reads)
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether its indices do more than go up by one from element to element."""
+        return any(stream.indexing != ELEMENT for stream in self.reads)
+
+    @property
+    def per_element(self) -> tuple[Stream, ...]:
+        """The streams that it reads, but for those with one value for each block."""
+        return tuple(stream for stream in self.reads if stream.indexing != PER_BLOCK)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +123,13 @@ class Map(_Elementwise[Constants]):
     element: Callable[[Values, Constants, int], tuple[bool, Values]]
     #: Called with the address of a task that has a rejected element.
     on_rejected: Callable[[int], None]
+    #: If it writes 8-bit codes: from its constants, what their rounding noise is drawn from.
+    key: Callable[[Constants], np.uint32] | None = None
+
+    @property
+    def writes_codes(self) -> bool:
+        """Whether it must go a whole block at a time."""
+        return any(stream.scales is not None for stream in self.writes)
 
 
 @dataclasses.dataclass(frozen=True)

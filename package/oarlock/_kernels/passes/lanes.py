@@ -1,4 +1,7 @@
-"""Loading and storing neighbouring elements of several streams, 128 bits at a time, on a GPU."""
+"""Loading and storing neighbouring elements of several streams, 128 bits at a time, on a GPU.
+
+Streams of bytes go 64 bits at a time, since sixteen elements would not fit a thread's registers.
+"""
 
 import functools
 from typing import Any
@@ -8,62 +11,69 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from oarlock._dtypes import COMPUTE, DType
-from oarlock._kernels import codecs
+from oarlock._dtypes import DType
 from oarlock._kernels.passes import access
 from oarlock._kernels.passes.access import INDICES, Streams
-from oarlock._kernels.passes.description import Addresses, Indices, Stream, Values
+from oarlock._kernels.passes.description import PER_BLOCK, Addresses, Indices, Stream, Values
 from oarlock._runtime.compiler import primitive
 
 VECTOR_BYTES = 16
-_I16, _I32 = ir.IntType(16), ir.IntType(32)
+_I32 = ir.IntType(32)
 
 
 def count_for(streams: Streams) -> int:
-    """Return how many elements fill a 128-bit access of the narrowest stream."""
-    return VECTOR_BYTES // min(each.dtype.itemsize for each in streams if each.dtype is not None)
+    """Return how many elements fill an access of the narrowest stream."""
+    narrowest = min(each.dtype.itemsize for each in streams if each.dtype is not None)
+    return VECTOR_BYTES // max(narrowest, 2)
+
+
+def _access_bytes(dtype: DType) -> int:
+    return VECTOR_BYTES // 2 if dtype.itemsize == 1 else VECTOR_BYTES
 
 
 def _vectors(context: Any, builder: Any, stream: Stream, args: Any, lanes: int) -> list[Any]:
-    """Emit a pointer to each 128-bit piece of ``lanes`` elements."""
+    """Emit a pointer to each piece of ``lanes`` elements."""
     dtype = stream.dtype
     assert dtype is not None
     start = access.element_pointer(context, builder, stream, args[0], args[1])
-    # 16-bit numbers go two to a word, since NVVM splits a vector of eight.
-    word = _I32 if dtype.itemsize == 2 else access.stored_type(context, dtype)
-    vector = ir.VectorType(word, VECTOR_BYTES // max(dtype.itemsize, 4))
+    # Narrow numbers go several to a word, since NVVM splits a vector of eight.
+    word = _I32 if dtype.itemsize < 4 else access.stored_type(context, dtype)
+    vector = ir.VectorType(word, _access_bytes(dtype) // max(dtype.itemsize, 4))
     first = builder.bitcast(start, ir.PointerType(vector, start.type.addrspace))
-    pieces = range(lanes * dtype.itemsize // VECTOR_BYTES)
+    pieces = range(lanes * dtype.itemsize // _access_bytes(dtype))
     return [builder.gep(first, [ir.IntType(64)(piece)], inbounds=True) for piece in pieces]
 
 
 def _load(context: Any, builder: Any, dtype: DType, sources: list[Any]) -> list[Any]:
-    vectors = [builder.load(source, align=VECTOR_BYTES) for source in sources]
+    vectors = [builder.load(source, align=_access_bytes(dtype)) for source in sources]
     words = [builder.extract_element(v, _I32(at)) for v in vectors for at in range(v.type.count)]
     if dtype.itemsize > 2:
         return words
-    halves = [builder.trunc(builder.lshr(word, _I32(at)), _I16) for word in words for at in (0, 16)]
-    return [codecs.decode(context, builder, dtype, half) for half in halves]
+    bits = 8 * dtype.itemsize
+    shifted = [builder.lshr(word, _I32(at)) for word in words for at in range(0, 32, bits)]
+    parts = [builder.trunc(word, ir.IntType(bits)) for word in shifted]
+    return [access.widened(context, builder, dtype, part) for part in parts]
 
 
 def _store(builder: Any, dtype: DType, targets: list[Any], values: list[Any]) -> None:
-    if dtype.itemsize == 2:
-        wide = [builder.zext(value, _I32) for value in values]
-        pairs = zip(wide[::2], wide[1::2], strict=True)
-        values = [builder.or_(low, builder.shl(high, _I32(16))) for low, high in pairs]
+    if dtype.itemsize < 4:
+        values = [builder.zext(value, _I32) for value in values]
+        for bits in (8, 16)[dtype.itemsize - 1 :]:
+            pairs = zip(values[::2], values[1::2], strict=True)
+            values = [builder.or_(low, builder.shl(high, _I32(bits))) for low, high in pairs]
     words = iter(values)
     for target in targets:
         vector = target.type.pointee(ir.Undefined)
         for at in range(vector.type.count):
             vector = builder.insert_element(vector, next(words), _I32(at))
-        builder.store(vector, target, align=VECTOR_BYTES)
+        builder.store(vector, target, align=_access_bytes(dtype))
 
 
 @functools.cache
 def reader(streams: Streams, absent: DType, lanes: int) -> Any:
     """Return ``read(addresses, indices)``: a tuple of what `access.reader` gives for each lane.
 
-    Each stream must be aligned for a 128-bit access there.
+    Each stream must be aligned for its accesses there, and the lanes must be in one block.
     """
     reals = access.value_types(streams, absent)
     one = types.Tuple([numba.from_dtype(real) for real in reals])
@@ -72,14 +82,17 @@ def reader(streams: Streams, absent: DType, lanes: int) -> Any:
     def body(where: Addresses, indices: Indices) -> tuple[Values, ...]:
         columns = []
         for stream, real in zip(streams, reals, strict=True):
-            stored = stream.dtype is not None
-            column = access.window(stream, where, indices, lanes) if stored else np.zeros(lanes)
-            columns.append(column.astype(real))
+            count = 1 if stream.indexing == PER_BLOCK else lanes
+            stored = 0 if stream.dtype is None else access.window(stream, where, indices, count)
+            columns.append(np.broadcast_to(stored, lanes).astype(real))
         return tuple(zip(*columns, strict=True))
 
     def column(context: Any, builder: Any, stream: Stream, args: Any) -> list[Any]:
         if stream.dtype is None:
             return [access.stored_type(context, absent)(0)] * lanes
+        if stream.indexing == PER_BLOCK:
+            source = access.element_pointer(context, builder, stream, args[0], args[1])
+            return [builder.load(source, align=stream.dtype.itemsize)] * lanes
         return _load(
             context, builder, stream.dtype, _vectors(context, builder, stream, args, lanes)
         )
@@ -104,7 +117,7 @@ def writer(streams: Streams, lanes: int) -> Any:
     @np.errstate(over="ignore")
     def body(where: Addresses, indices: Indices, results: Any) -> None:
         for at, stream, dtype in written:
-            column = np.array([values[at] for _, values in results], COMPUTE[dtype])
+            column = np.array([values[at] for _, values in results], access.value_type(dtype))
             access.window(stream, where, indices, lanes)[:] = column
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:

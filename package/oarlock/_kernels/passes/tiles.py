@@ -8,16 +8,19 @@ from collections.abc import Callable
 
 import numpy as np
 
+from oarlock._dtypes import BLOCK
 from oarlock._kernels.passes import access, combining
 from oarlock._kernels.passes.description import (
     COLUMN,
     ELEMENT,
     LISTED,
     MATRIX,
+    PER_BLOCK,
     ROW,
     Addresses,
     Constants,
     Indices,
+    Map,
     Reduce,
     Task,
     TaskList,
@@ -37,15 +40,24 @@ def quotient(number: int, divisor: int) -> int:
     return np.int64(np.uint64(number) // np.uint64(divisor))  # type: ignore[return-value]
 
 
+@scalar
+def blocks_in(span: int) -> int:
+    """Return how many blocks some elements fill."""
+    return quotient(span + BLOCK - 1, BLOCK)
+
+
+Locator = Callable[[int, int], tuple[Indices, int]]
+
+
 @functools.cache
-def locator(is_listed: bool, is_broadcast: bool) -> Callable[[int, int], tuple[Indices, int]]:
+def locator(is_listed: bool, is_broadcast: bool, is_blocked: bool) -> Locator:
     """Return ``locate(task, position)``: the indices there, and where its tile ends."""
 
     @scalar
     def locate(address: int, position: int) -> tuple[Indices, int]:
         task = task_at(address, 0)
         index, end = position, task.length
-        row = column = matrix = 0
+        row = column = matrix = block = 0
         if is_listed:
             number = quotient(position, task.slice_length)
             index += (load(task.listed, number, np.int64) - number) * task.slice_length
@@ -56,15 +68,26 @@ def locator(is_listed: bool, is_broadcast: bool) -> Callable[[int, int], tuple[I
             along = index - row * task.width
             column = matrix * task.width + along
             end = min(end, position + task.width - along)
-        return (index, position, row, column, matrix), end
+        if is_blocked:
+            spans = quotient(index, task.span)
+            within = index - spans * task.span
+            block = spans * blocks_in(task.span) + quotient(within, BLOCK)
+            end = min(end, position + min(BLOCK - (within & (BLOCK - 1)), task.span - within))
+        return (index, position, row, column, matrix, block), end
 
     return locate
+
+
+def locator_of(work: Map[Constants] | Reduce[Constants]) -> Locator:
+    """Return the `locator` that finds the indices of a pass's streams."""
+    return locator(work.is_listed, work.is_broadcast, work.is_blocked)
 
 
 @scalar
 def advanced(at: Indices, offset: int) -> Indices:
     """Return the indices of a later element of the same tile."""
-    return at[ELEMENT] + offset, at[LISTED] + offset, at[ROW], at[COLUMN] + offset, at[MATRIX]
+    element, listed, column = at[ELEMENT] + offset, at[LISTED] + offset, at[COLUMN] + offset
+    return element, listed, at[ROW], column, at[MATRIX], at[PER_BLOCK]
 
 
 #: The addresses, the constants, the indices of a tile's first element, and its length.

@@ -244,7 +244,8 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
             options.gain = settings[self._gain_setting]
         if record.arguments.get("_maximize"):
             options.gain = -options.gain
-        if self._ignores_zeros(settings) and not options.is_penalized and array.flags.c_contiguous:
+        may_skip_zeros = self._ignores_zeros(settings) and not options.needs_every_element
+        if may_skip_zeros and array.flags.c_contiguous:
             options.lazy = True  # the result is the same, in the time of the listed rows
         if options.lazy and any(isinstance(stage, Transform) for stage in declared.stages):
             raise ValueError(

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
-from oarlock._dtypes import COMPUTE, FLOAT_NAMES, Array, float64
+from oarlock._dtypes import Array, float64
 from oarlock._engine.declarations import Transform
 from oarlock._engine.record import Record
-from oarlock._engine.state import SlotArray, State
+from oarlock._engine.state import State
+from oarlock._engine.storage import ENGINE_NAMES, Floats, has_slot
 from oarlock._runtime import devices
 from oarlock.optimizer._machinery import identity, imports
 from oarlock.optimizer._machinery.checks import step_count
@@ -60,46 +61,41 @@ def check_keys(
         raise ValueError(f"{label} {' and '.join(faults)}; {cure}")
 
 
-def _loaded(label: str, saved: Mapping[str, object], slots: list[SlotArray]) -> dict[str, Array]:
-    """Return a new array on the host for each slot that was saved."""
-    arrays = {}
-    for slot in slots:
-        if slot.name in saved:
-            name = f"{slot.name} in {label}"
-            array = as_array(name, saved[slot.name], float64)
-            if array.dtype not in COMPUTE:
-                raise TypeError(f"{name} must be {FLOAT_NAMES}, not {array.dtype}")
-            if array.shape != slot.shape:
-                raise ValueError(
-                    f"{name} must have shape {list(slot.shape)}, not {list(array.shape)}"
-                )
-            arrays[slot.name] = slot.filled(array, "cpu")
+def _loaded(label: str, saved: Mapping[str, object], forms: list[Floats]) -> dict[str, Array]:
+    """Return new arrays on the host, in these forms, for all that was saved in any form."""
+    labels = {name: f"{name} in {label}" for form in forms for name in form.names}
+    given = {name: as_array(labels[name], saved[name], float64) for name in labels if name in saved}
+    for form in forms:
+        form.check(given, labels)
+    arrays: dict[str, Array] = {}
+    for form in forms:
+        if form.is_in(given) or form.fallback:
+            arrays |= form.copied(given, "cpu")
     return arrays
 
 
 def _restored(record: Record, saved: Any) -> State:
     """Return a new state for a record, with the values of a snapshot."""
-    label, slots = f"the state of parameter {record.key}", list(record.slot_arrays())
-    known = {"step", "master", *(slot.name for slot in slots)}
+    label, forms = f"the state of parameter {record.key}", list(record.forms())
+    known = {"step", *ENGINE_NAMES, *(name for form in forms for name in form.names)}
     check_keys(label, saved, {"step"}, known, _SAME)
     step = step_count(f"the step in {label}", saved["step"], 0)
     if not step and len(saved) == 1:
         return State()
-    needed = {slot.name for slot in slots if slot.fallback not in saved} - {"master"}
+    slots = [slot for slot in record.slots if slot.per != "optimizer"]
+    needed = {slot.name for slot in slots if not has_slot(slot.name, slot.fallback, saved)}
     check_keys(label, saved, needed, known, _SAME)
-    arrays = _loaded(label, saved, slots)
-    state = State(np.array(float(step)), arrays, record.array.shape, opened=not step)
-    state.fit(slots, "cpu")
-    return state
+    arrays = _loaded(label, saved, forms)
+    return State(np.array(float(step)), arrays, record.array.shape, opened=not step)
 
 
 def _restored_common(records: list[Record], states: list[State], saved: Any) -> dict[str, Array]:
-    slots = {slot.name: slot for record in records for slot in record.slot_arrays(common=True)}
+    forms = {form.name: form for record in records for form in record.forms(common=True)}
     label = "state_dict['common']"
     stepped = (record for record, state in zip(records, states, strict=True) if state.step)
-    needed = {slot.name for record in stepped for slot in record.slot_arrays(common=True)}
-    check_keys(label, saved, needed, set(slots), _SAME)
-    return _loaded(label, saved, list(slots.values()))
+    needed = {form.name for record in stepped for form in record.forms(common=True)}
+    check_keys(label, saved, needed, set(forms), _SAME)
+    return _loaded(label, saved, list(forms.values()))
 
 
 def _migrated(record: Record, saved: Any) -> object:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from oarlock import _checks
+from oarlock._dtypes import int8, int16
 from oarlock._engine.declarations import (
     BROADCAST,
     SINGLE,
@@ -19,7 +20,8 @@ from oarlock._engine.declarations import (
     names_of,
 )
 from oarlock._engine.record import ActiveSlot, Arguments, Limits, Options, Update
-from oarlock._engine.rule import Rule, SlotForm
+from oarlock._engine.rule import HUGE, Rule, SlotForm
+from oarlock._engine.storage import EMA, MASTER, MASTER_LOW, names_for
 from oarlock._kernels.passes.description import COMBINATIONS
 from oarlock._runtime.freezing import frozen
 from oarlock.optimizer._machinery import checks, trial
@@ -27,7 +29,8 @@ from oarlock.optimizer._machinery.checks import Check
 from oarlock.regularizer import L1Decay
 from oarlock.tensor._tensor import Settings
 
-_HUGE = 1e38  # a slot that starts beyond this, as a running minimum does, may stay there
+#: What is stored of a master weight of so many bits.
+_LOW_BITS = {32: int16, 24: int8}
 _LINKED = ("initial", "active", "history")
 _KINDS = ("element", *BROADCAST, *SINGLE)
 #: The arguments that the engine or the base class reads, which a setting may not be named.
@@ -97,9 +100,12 @@ class Declarations:
             raise TypeError(f"{self.owner.__name__} {demand}")
 
     def _check_slots(self) -> None:
-        names = {slot.name for slot in self.slots} - {"step", "master"}
+        names = [name for slot in self.slots for name in names_for(slot.name)]
+        names += ["step", MASTER, MASTER_LOW]
         self._require(
-            len(names) == len(self.slots), "must give its slots distinct names but step and master"
+            len(set(names)) == len(names),
+            "must give its slots distinct names but step, master and master_low, of which none "
+            "is another's with _codes or _scales",
         )
         reductions = {(s.name, s.per) for s in self.stages if isinstance(s, Reduction)}
         for position, slot in enumerate(self.slots):
@@ -166,7 +172,7 @@ class Declarations:
             "grad_clip": checks.clip,
             "lazy_mode": _checks.flag,
             "multi_precision": _checks.flag,
-            "master_bits": functools.partial(checks.bits, choices=(32, 24)),
+            "master_bits": functools.partial(checks.bits, choices=tuple(_LOW_BITS)),
             "moment_bits": functools.partial(checks.bits, choices=(32, 16, 8)),
             "ema_decay": checks.optional_decay_rate,
         }
@@ -183,12 +189,20 @@ class Declarations:
         strength = penalty._coeff if penalty else 0.0
         if arguments["master_bits"] != 32 and not arguments["multi_precision"]:
             raise ValueError("master_bits needs the master weights of multi_precision=True")
+        if arguments["ema_decay"] is not None:
+            if arguments["lazy_mode"]:
+                raise ValueError(
+                    "ema_decay averages every row in every step, so lazy_mode cannot apply; turn "
+                    "one of them off in that parameter's group"
+                )
+            has_name = any(slot.name == EMA for slot in self.slots)
+            self._require(not has_name, "cannot take ema_decay, as it has a slot named ema")
         return Options(
             rate_factor=math.prod(arguments["rate_factors"]) * rate_factor,
             l1=strength if isinstance(penalty, L1Decay) else 0.0,
             l2=0.0 if isinstance(penalty, L1Decay) else strength,
             limits=arguments["grad_clip"] if need_clip else Limits(),
-            master_bits=arguments["master_bits"] if arguments["multi_precision"] else 16,
+            master=_LOW_BITS[arguments["master_bits"]] if arguments["multi_precision"] else None,
             moment_bits=arguments["moment_bits"],
             ema_decay=arguments["ema_decay"],
             lazy=arguments["lazy_mode"],
@@ -226,9 +240,7 @@ class Declarations:
             for stage in self.stages
         )
         slots = tuple(
-            SlotForm(
-                slot.name, slot.per, isinstance(slot.initial, str) or abs(slot.initial) < _HUGE
-            )
+            SlotForm(slot.name, slot.per, isinstance(slot.initial, str) or abs(slot.initial) < HUGE)
             for slot in sorted(self.slots, key=lambda slot: _KINDS.index(slot.per))
         )
         try:

@@ -11,6 +11,7 @@ from oarlock import _checks
 from oarlock._adapters import framework_of, own_name
 from oarlock._dtypes import float64
 from oarlock._engine.record import Record
+from oarlock._engine.storage import has_slot, names_for
 from oarlock._runtime import devices
 from oarlock.optimizer._machinery import identity
 from oarlock.tensor._convert import as_array
@@ -81,12 +82,12 @@ def torch_pairs(state_dict: Any, records: list[Record]) -> list[tuple[Record, An
 
 def _torch_kind(slots: set[str], group: Mapping[str, Any]) -> str | None:
     """Tell torch's optimizers apart, by their options where they save the same slots."""
-    if "exp_avg" in slots:
+    if has_slot("exp_avg", None, slots):
         if "amsgrad" in group:
             return "Adam"
         if "decoupled_weight_decay" in group:
             return "torch's NAdam" if "mu_product" in slots else "RAdam"
-    if "momentum_buffer" in slots:
+    if has_slot("momentum_buffer", None, slots):
         return "Momentum" if "dampening" in group else "torch's Muon or RMSprop"
     return None
 
@@ -127,15 +128,19 @@ def torch_state(state_dict: Any, pairs: list[tuple[Record, Any, Any]]) -> dict[s
     for record, key, group in pairs:
         saved = state_dict["state"].get(key, {})
         own = {slot.name: slot.name for slot in record.slots}
-        names = TORCH_SLOTS | own
+        names = {
+            key: name
+            for pair in (TORCH_SLOTS | own).items()
+            for key, name in zip(*map(names_for, pair), strict=True)
+        }
         slots = {names.get(name, name): v for name, v in saved.items() if v is not None}
-        if "exp_avg" in saved:
+        if has_slot("exp_avg", None, saved):
             # torch's Adam and AdamW save the same slots, and differ only in this flag.
             decoupled = type(record.group["weight_decay"]) is float
             if group.get("weight_decay") and group.get("decoupled_weight_decay") is (not decoupled):
                 wanted = "Adam" if decoupled else "AdamW"
                 raise ValueError(f"the saved run decays its weights as {wanted} does; use {wanted}")
-        if "momentum_buffer" in saved:
+        if has_slot("momentum_buffer", None, saved):
             nesterov = group.get("nesterov", False)
             if nesterov != record.arguments.get("use_nesterov", nesterov):
                 raise ValueError(f"the saved run has nesterov={nesterov}; set use_nesterov so too")

@@ -73,13 +73,13 @@ def _compiled(
     model = cls(
         parameters=[devices.zeros((1,), param, place)],
         amsgrad=types["moment2_max"] is not None,
-        multi_precision=master is not None,
         moment_bits=16,
     )
     (record,) = model._stepper.records
     assert record.update is not None
     slots = (slot._replace(low_precision=types[slot.name] == bfloat16) for slot in record.slots)
     record.update.slots = tuple(slots)
+    record.options.master = master
     record.options.l2 = float(penalized)
     step: SingleStep = lazy.module("_engine.single").SingleStep(record, grad)
     return step

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._dtypes import Array, float32, float64
+from oarlock._dtypes import COMPUTE, Array, float32, float64
+from oarlock._engine import storage
 from oarlock._engine.declarations import REDUCED_AXES, SINGLE
 from oarlock._engine.record import Record
 from oarlock._engine.state import State
+from oarlock._engine.storage import Codes, Floats
 from oarlock._runtime import devices, signals
 from oarlock.optimizer._machinery.checks import step_count
 from oarlock.optimizer._machinery.parameters import Change, Describer
@@ -37,24 +39,29 @@ class LiveState(MutableMapping[str, Any]):
             record.fit_state()
         self._stepper.open_state(self._index)
 
-    def _array(self, name: str) -> Array:
+    def _opened(self, name: str) -> tuple[Floats, dict[str, Array]]:
+        """Return the form of a slot or of the average, and the arrays among which it is."""
         record = self._record()
-        slot = next((slot for slot in record.slots if slot.name == name), None)
-        if slot is None:
+        if name not in self:
             raise KeyError(f"{name!r} is not among the state's keys, {list(self)}")
         self._open(record)
-        return (record.common if slot.per == "optimizer" else record.state).arrays[name]
+        forms = {
+            form.name: form for common in (False, True) for form in record.forms(common=common)
+        }
+        return forms[name], record.common.arrays | record.state.arrays
 
     def __getitem__(self, name: str) -> int | Array:
         with self._stepper.lock:
             if name == "step":
                 return self._record().state.step
-            array = self._array(name)
-            if array.itemsize > 2:
-                return array
-            # Only NumPy can refuse a write, which would be lost.
+            form, arrays = self._opened(name)
+            if form.dtype.itemsize > 2:
+                return arrays[name]
             with self._stepper.adapter.in_order():
-                copy = convert(devices.move(array, "cpu"), float32)
+                values = storage.values_of(name, arrays)
+                assert values is not None
+                # Only NumPy can refuse a write, which would be lost.
+                copy = convert(devices.move(values, "cpu"), float32)
             copy.flags.writeable = False
             return copy
 
@@ -65,23 +72,24 @@ class LiveState(MutableMapping[str, Any]):
                 self._open(record)
                 record.state.counter[...] = step
                 return
-            array = self._array(name)
+            form, arrays = self._opened(name)
             values = as_array(name, value, float64)
-            if values.shape not in ((), array.shape):
+            if values.shape not in ((), form.shape):
                 raise ValueError(
-                    f"{name} must be a number or have shape {list(array.shape)}, not "
+                    f"{name} must be a number or have shape {list(form.shape)}, not "
                     f"{list(values.shape)}; to change the shape, call replace_parameter"
                 )
-            place = devices.place_of(array)
-            with self._stepper.adapter.in_order(), devices.using(place):
-                array[...] = devices.move(convert(values, array.dtype, copy=True), place)
+            with self._stepper.adapter.in_order(), signals.deferred():
+                form.assign(arrays, convert(values, COMPUTE.get(form.dtype, float32), copy=True))
 
     def __delitem__(self, name: str) -> None:
         raise TypeError("the state's keys are fixed; assign to an entry, or call clear()")
 
     def __iter__(self) -> Iterator[str]:
         with self._stepper.lock:
-            return iter(["step", *(slot.name for slot in self._record().slots)])
+            record = self._record()
+            average = [] if record.options.ema_decay is None else [storage.EMA]
+            return iter(["step", *(slot.name for slot in record.slots), *average])
 
     def __len__(self) -> int:
         return len(list(iter(self)))
@@ -134,20 +142,35 @@ def carried_over(record: Record, change: Change, rows: object) -> State:
         return state
     new = dataclasses.replace(record, state=state, common=State())
     change.apply_to(new)
-    new.fit_state()
-    slots = {slot.name: slot for slot in new.slots}
-    place = new.state_place
-    for name in state.arrays.keys() & old.arrays.keys():
-        slot, target = slots.get(name), state.arrays[name]
-        source = convert(devices.move(old.arrays[name], place), target.dtype)
+    slots, place = {slot.name: slot for slot in new.slots}, new.state_place
+    for form in new.forms():
+        slot = slots.get(form.name)
         per = slot.per if slot else "element"
         spans_rows = per in SINGLE or -len(old_shape) in REDUCED_AXES.get(per, ())
-        with devices.using(place):
-            if indices is None or spans_rows:
-                target[...] = source
-                continue
-            kept = np.flatnonzero(indices >= 0)
-            laps = (slice(None),) if slot and slot.history else ()
-            new_rows, old_rows = devices.move(kept, place), devices.move(indices[kept], place)
-            target[(*laps, new_rows)] = source[(*laps, old_rows)]
+        arrays = old.arrays
+        if indices is not None and not spans_rows:
+            arrays = _with_rows(form, arrays, indices, place, has_laps=bool(slot and slot.history))
+        state.arrays |= (
+            form.copied(arrays, place) if arrays is old.arrays else form.fitted(arrays, place)
+        )
+    state.shape = new.array.shape
     return state
+
+
+def _with_rows(
+    form: Floats, old: dict[str, Array], indices: Array, place: str, *, has_laps: bool
+) -> dict[str, Array]:
+    """Return a part of the state that starts afresh, but for the old rows that it continues."""
+    source = storage.values_of(form.name, old)
+    if source is None:
+        return {}
+    if isinstance(form, Codes) or form.name == storage.MASTER_LOW:  # `fitted` will convert it
+        form = Floats(form.name, form.shape, source.dtype, form.order, form.initial)
+    arrays = form.fitted({}, place)
+    kept = np.flatnonzero(indices >= 0)
+    laps = (slice(None),) if has_laps else ()
+    with devices.using(place):
+        source = convert(devices.move(source, place), form.dtype)
+        new_rows, old_rows = devices.move(kept, place), devices.move(indices[kept], place)
+        arrays[form.name][(*laps, new_rows)] = source[(*laps, old_rows)]
+    return arrays

@@ -12,7 +12,6 @@ from oarlock._dtypes import COMPUTE, FLOAT_NAMES, Array
 from oarlock._engine.record import Options, Record, Update
 from oarlock._engine.state import State
 from oarlock._runtime import devices, layout, overlap
-from oarlock.optimizer._machinery.sharing import Claim
 from oarlock.tensor import Tensor
 from oarlock.tensor._tensor import Settings
 
@@ -76,7 +75,6 @@ class ParameterList:
         self.adapter: Adapter = adapter_for([record.parameter for record in records])
         #: The slots per optimizer.
         self.common = records[0].common if records else State()
-        self.claim = Claim()
         #: Of each parameter by its index, and of each array of state that a user has had.
         self.extents = overlap.Extents()
         #: The own settings of each parameter when its record was described; None until it is.
@@ -89,7 +87,6 @@ class ParameterList:
         self._by_identity: dict[Hashable, int] = {}
         for record in records:
             self._append(record)
-        self.claim.update(dict(enumerate(self.adapter.arrays())))
 
     def _append(self, record: Record) -> None:
         index = len(self.records)
@@ -269,7 +266,6 @@ class ParameterList:
             self.described_with[index] = change.own
             self.extents.set(index, change.array)
             self.adapter.watch(index, change.array)
-        self.claim.update({index: change.array for index, change in changes.items()})
         self._changed(sorted(changes))
 
     def open_state(self, index: int) -> None:

@@ -7,7 +7,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, SupportsInt
 
 from oarlock._adapters.base import Chosen
@@ -74,8 +74,6 @@ class Stepper(ParameterList):
         #: By the first index of a group, each dict that holds a copy of its settings.
         self._copies: dict[int, list[Arguments]] = {}
         self._executor: Executor | None = None
-        #: What the claim had as shared when the records were last told.
-        self._shared: frozenset[Hashable] = frozenset()
         _steppers.add(self)
 
     def __reduce__(self) -> tuple[type, tuple[list[Record], int]]:
@@ -161,7 +159,7 @@ class Stepper(ParameterList):
             while True:
                 executor = self._executor
                 current = adapter.settings(chosen) == picked(self.described_with, chosen)
-                if not (executor and current and self.claim.shared is self._shared):
+                if not (executor and current):
                     executor = self._prepared(describe, chosen)
                 try:
                     arrays = adapter.arrays(chosen)
@@ -203,12 +201,6 @@ class Stepper(ParameterList):
             check_one_place(self.records)
             self._executor = executor_for(self.records, self.extents, _convert)
             self._executor.touched = self.touched
-        shared = self.claim.shared
-        for index in shared ^ self._shared:
-            assert isinstance(index, int)
-            self.records[index].shared = index in shared
-            self._executor.forget(index)
-        self._shared = shared
         return self._executor
 
     def _warn_of_rejected(self, executor: "Executor", depth: int) -> None:
