@@ -10,8 +10,8 @@ from oarlock._dtypes import Array
 class Slot:
     """One array of an optimizer's state, by default with a value for each element of a parameter.
 
-    ``initial``, ``active`` and ``history`` may each be the name of one of the optimizer's
-    settings, whose value is then used.
+    ``initial``, ``active``, ``low_precision`` and ``history`` may each be the name of one of the
+    optimizer's settings, whose value is then used.
 
     Parameters
     ----------
@@ -29,8 +29,9 @@ class Slot:
         False stores nothing, and the rule always reads zero.
     fallback : str, optional
         The slot to copy when a checkpoint lacks this one.
-    low_precision : bool, default True
-        Whether ``moment_bits`` may store a slot per element in 16 or 8 bits.
+    low_precision : bool or str, default True
+        Whether ``moment_bits`` may store a slot per element in 16 or 8 bits. One that has a history
+        or starts at an infinity gets no fewer than 16.
     history : int or str, optional
         Keep this many arrays and use them in turn, one per step. Only the first slot can.
 
@@ -57,7 +58,7 @@ class Slot:
     from_weights: bool = False
     active: bool | str = True
     fallback: str | None = None
-    low_precision: bool = True
+    low_precision: bool | str = True
     history: int | str | None = None
 
 

@@ -15,7 +15,7 @@ from oarlock._dtypes import COMPUTE, DType, float64, int8, int64
 from oarlock._engine import rounding
 from oarlock._engine.declarations import Reduction, Transform, is_single, names_of
 from oarlock._engine.descriptor import ADDRESSES, FRONT, GRAD, MASTER, PARAM, Variant, layout_of
-from oarlock._engine.rounding import Noise
+from oarlock._engine.rounding import Noise, Seeds
 from oarlock._engine.rule import fields_at, named_tuple
 from oarlock._engine.scalars import descriptor_at, hold, report
 from oarlock._engine.schedule import KEEP, RESULTS, UPDATE_PASS, VALUES, pass_number
@@ -39,8 +39,8 @@ from oarlock._kernels.passes.description import (
 from oarlock._runtime.compiler import foreign, scalar
 from oarlock._runtime.structs import WORD
 
-#: The factor on the gradient, the `FRONT` constants, the coefficients and the key of the noise.
-Constants = tuple[float, Values, Values, Noise]
+#: The factor on the gradient, the `FRONT` constants, the coefficients and the seeds of the noise.
+Constants = tuple[float, Values, Values, Seeds]
 #: What a rule is called with: param, grad, state and coefficients.
 Arguments = tuple[float, float, Values, Values]
 _EMA, _FIRST_FIELD = 3, 4
@@ -105,16 +105,18 @@ def _reads(variant: Variant, done: int) -> tuple[Stream, ...]:
     )
 
 
-def _is_noisy(variant: Variant) -> bool:
+def _noise_source(variant: Variant) -> Callable[[Seeds, int], Noise] | None:
+    """Return what gives an element's rounding noise, if any is needed."""
     rounded = (*variant.slots, variant.param if variant.master is None else None)
-    narrow = any(dtype is not None and dtype.itemsize < 4 for dtype in rounded)
-    return narrow or variant.master == int8
+    if any(dtype is not None and dtype.itemsize == 2 for dtype in rounded):
+        return rounding.hashed_noise
+    return rounding.quick_noise if int8 in (variant.master, *variant.slots) else None
 
 
 @scalar
 def _key(constants: Constants) -> Noise:
-    _, _, _, key = constants
-    return key
+    _, _, _, (key, first) = constants
+    return np.uint32(np.int64(key) + np.int64(first))
 
 
 @functools.cache
@@ -124,15 +126,14 @@ def _constants(variant: Variant) -> Callable[[int], Constants]:
     read_front = tuple_reader(real, tuple(range(FRONT)))
     read_own = tuple_reader(real, tuple(range(FRONT, FRONT + variant.rule.coefficient_count)))
     # A float64 gradient is scaled before it is narrowed, as it may be too large until then.
-    wide, noisy = variant.grad == float64, _is_noisy(variant)
+    wide, noisy = variant.grad == float64, _noise_source(variant) is not None
 
     @scalar
     def constants(address: int) -> Constants:
         descriptor, front = descriptor_at(address, 0), read_front(address + offset)
         scale = descriptor.scale if wide else front[0]
         key = scrambled(scrambled(descriptor.step) + descriptor.seed) if noisy else np.uint32(0)
-        # A shard of whole rows gets the noise that those rows would get in the whole tensor.
-        return scale, front, read_own(address + offset), np.uint32(key + descriptor.first_element)
+        return scale, front, read_own(address + offset), (key, np.uint32(descriptor.first_element))
 
     return constants
 
@@ -176,14 +177,14 @@ def update_pass(variant: Variant) -> Map[Constants]:
     round_slots = rounding.slots_rounder(dtypes, finite, variant.real) if finite else None
     stretch, limit = rounding.bounds(variant.param, dtypes, variant.real)
     round_weight = rounding.weight_rounder(variant.param, variant.master)
-    noisy, wide, averaged = _is_noisy(variant), variant.param.itemsize > 2, variant.averaged
+    noise_at, wide, averaged = _noise_source(variant), variant.param.itemsize > 2, variant.averaged
 
     @scalar
     def update(values: Values, constants: Constants, index: int) -> tuple[bool, Values]:
-        _, front, _, key = constants
+        _, front, _, seeds = constants
         _, _, _, _, _, ema_share, one = front
         new, kept = rule(*arguments(values, constants))
-        noise = scrambled(index + key) if noisy else key
+        noise = np.uint32(0) if noise_at is None else noise_at(seeds, index)
         exact = real(new)
         ema = values[_EMA] + ema_share * (exact - values[_EMA])
         # Zero times an average that has overflowed is NaN.
@@ -196,7 +197,7 @@ def update_pass(variant: Variant) -> Map[Constants]:
         slots, slots_size = round_slots(kept[:], noise)
         return accept_if(slots_size + size <= limit, weights + slots, old)  # type: ignore[no-any-return]
 
-    work = Map(
+    return Map(
         reads=reads,
         real=variant.real,
         addresses=_addresses(layout_of(variant.rule).address_count),
@@ -206,7 +207,6 @@ def update_pass(variant: Variant) -> Map[Constants]:
         on_rejected=report,
         key=_key,
     )
-    return blocks.decoding(work)
 
 
 def _transform_pass(variant: Variant, position: int, stage: Transform) -> Map[Constants]:

@@ -9,18 +9,37 @@ import numpy as np
 
 from oarlock._dtypes import LARGEST_CODED, DType, bfloat16, float16, float32, float64, int8
 from oarlock._kernels import codecs, masters
-from oarlock._kernels.codecs import mix
+from oarlock._kernels.codecs import linear, mix, scrambled
 from oarlock._kernels.passes.description import Values
 from oarlock._runtime.compiler import scalar
 
 Noise = np.uint32
+#: A key for the parameter and the step, and the index in the whole tensor of the first element. A
+#: shard of whole rows thus gets the noise that those rows would get in the whole tensor.
+Seeds = tuple[np.uint32, np.uint32]
 #: Odd factors, by which each slot takes other bits of its element's noise.
 _SPREADS = (0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F)
+_round_to_bfloat16 = codecs.STOCHASTIC[bfloat16]
 
 
 @scalar
-def _unrounded(value: float, noise: Noise) -> float:
-    return value  # the pass encodes it, with the rest of its block
+def hashed_noise(seeds: Seeds, index: int) -> Noise:
+    """Return an element's noise, which is unrelated to all the others'."""
+    key, first = seeds
+    return scrambled(index + np.int64(np.uint32(key + first)))
+
+
+@scalar
+def quick_noise(seeds: Seeds, index: int) -> Noise:
+    """Return an element's noise in two operations. It is unrelated to any one other's."""
+    key, first = seeds
+    return linear(np.uint32(index + np.int64(first)), np.uint32(key | np.uint32(1)), scrambled(key))
+
+
+@scalar
+def _to_encode(value: float, noise: Noise) -> float:
+    # The pass rounds it again, with the rest of its block. That also flushes it.
+    return _round_to_bfloat16(np.float32(value), noise)  # type: ignore[no-any-return]
 
 
 @functools.cache
@@ -63,7 +82,7 @@ def slots_rounder(
     last, dtype = len(dtypes) - 1, dtypes[-1]
     stored = _flusher(real_type)
     if dtype is not None and dtype.itemsize < 4:
-        stored = _unrounded if dtype == int8 else _stochastic_rounder(dtype, last)
+        stored = _to_encode if dtype == int8 else _stochastic_rounder(dtype, last)
     counts = dtype is not None and finite[last]
     earlier = slots_rounder(dtypes[:last], finite[:last], real_type) if last else None
     nothing = real(-0.0)  # unlike 0.0, adding it is compiled away

@@ -6,7 +6,7 @@ Arrays of state are known by name. A slot ``m`` is the float array ``m``, or els
 
 import dataclasses
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from oarlock._dtypes import (
     LARGEST_CODED,
     Array,
     DType,
+    bfloat16,
     float32,
     int8,
     int16,
@@ -45,7 +46,7 @@ def has_slot(slot: str, fallback: str | None, names: Container[str]) -> bool:
 def _vector(array: Array, dtype: DType) -> Array:
     """Return an array's elements on the host, in their logical order."""
     with np.errstate(over="ignore"):
-        return devices.move(array, "cpu").astype(dtype, copy=False).reshape(-1)
+        return np.ascontiguousarray(devices.move(array, "cpu"), dtype).reshape(-1)
 
 
 def _scales_shape(shape: tuple[int, ...], by_slice: bool) -> tuple[int, ...]:
@@ -59,16 +60,21 @@ def span_of(codes: Array, scales: Array) -> int:
     return math.prod(codes.shape[1:]) if scales.ndim == 2 else codes.size
 
 
+def _run(kernel: Callable[..., None], values: Array, codes: Array, scales: Array) -> None:
+    """Encode or decode. Whatever the kernel writes must be contiguous, and on the host."""
+    vectors = _vector(values, bfloat16), _vector(codes, int8), _vector(scales, int32)
+    if codes.size:
+        kernel(*map(devices.address, vectors), codes.size, span_of(codes, scales))
+
+
 def values_of(slot: str, arrays: Arrays) -> Array | None:
     """Return a slot's floats, which are a copy on the host if it is encoded, or None."""
     if slot in arrays or slot + CODES not in arrays:
         return arrays.get(slot)
     codes, scales = arrays[slot + CODES], arrays[slot + SCALES]
-    values = np.empty(codes.size, float32)
-    if values.size:
-        decode = lazy.module("_kernels.block_codes").decode_all
-        decode(values, span_of(codes, scales), _vector(codes, int8), _vector(scales, int32))
-    return values.reshape(codes.shape)
+    values = np.empty(codes.shape, bfloat16)
+    _run(lazy.module("_kernels.block_codes").decode_all, values, codes, scales)
+    return values
 
 
 def _require(label: str, array: Array, is_right_type: bool, types: str, *shapes: object) -> None:
@@ -198,15 +204,14 @@ class Codes(Floats):
         codes, scales = codes_form._filled(0.0, "cpu"), scales_form._filled(0.0, "cpu")
         if not codes.size or (isinstance(value, float) and not value):
             return codes, scales
-        values = _vector(np.array(value) if isinstance(value, float) else value, float32)
-        if not max(values.max(), -values.min()) <= LARGEST_CODED:
+        given = np.array(value) if isinstance(value, float) else devices.move(value, "cpu")
+        values = _vector(np.broadcast_to(given, self.shape), bfloat16)
+        if not np.abs(values).max() <= LARGEST_CODED:
             raise ValueError(
                 f"{self.name} holds a number that is not finite or is above {LARGEST_CODED:.2g}, "
                 "which 8 bits cannot store; use moment_bits=32"
             )
-        encode = lazy.module("_kernels.block_codes").encode_all
-        values = np.broadcast_to(values, codes.size)
-        encode(values, span_of(codes, scales), codes.reshape(-1), scales.reshape(-1))
+        _run(lazy.module("_kernels.block_codes").encode_all, values, codes, scales)
         return codes, scales
 
 

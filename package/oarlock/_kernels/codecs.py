@@ -101,6 +101,16 @@ def mix(typing: Any, bits: Any, factor: Any) -> Any:
     return types.uint32(types.uint32, types.uint32), emit
 
 
+@primitive(lambda x, factor, offset: np.uint32((int(x) * int(factor) + int(offset)) % 2**32))
+def linear(typing: Any, x: Any, factor: Any, offset: Any) -> Any:
+    """Multiply and add in 32 bits."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.add(builder.mul(args[0], args[1]), args[2])
+
+    return types.uint32(types.uint32, types.uint32, types.uint32), emit
+
+
 @scalar
 def scrambled(bits: int | np.integer[Any]) -> np.uint32:
     """Return 32 bits that look unrelated to those of any neighbouring number."""

@@ -6,9 +6,10 @@ from typing import ClassVar, NamedTuple
 
 from oarlock import _checks
 from oarlock._engine.declarations import Slot
+from oarlock._engine.record import Arguments
 from oarlock._engine.rule import Fields, Updated
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._base import Decay, Optimizer, Rate, passed_on
+from oarlock.optimizer._base import Decay, Optimizer, Rate, Shaped, passed_on
 from oarlock.optimizer._machinery.checks import Check, decay_rate, non_negative, share
 
 
@@ -47,7 +48,8 @@ class RMSProp(Optimizer):
         The momentum factor :math:`\mu`, in [0, 1]; 0 turns momentum off.
     centered : bool, default False
         True uses centered RMSProp, which divides by the gradient's standard deviation and stores
-        one more array; False divides by its root mean square.
+        one more array; False divides by its root mean square. The variance is a difference
+        that rounding would swamp, so with True ``moment_bits`` applies to the momentum alone.
 
     Raises
     ------
@@ -69,8 +71,8 @@ class RMSProp(Optimizer):
     """
 
     slots = (
-        Slot("mean_square"),
-        Slot("mean_grad", active="centered"),
+        Slot("mean_square", low_precision="_uncentered"),
+        Slot("mean_grad", active="centered", low_precision=False),
         Slot("momentum", active="momentum"),
     )
     _setting_checks: ClassVar[dict[str, Check]] = {
@@ -101,6 +103,9 @@ class RMSProp(Optimizer):
         name: str | None = None,
     ) -> None:
         super().__init__(**passed_on(locals()))
+
+    def settings_for(self, parameter: Shaped, settings: Arguments) -> Arguments:
+        return settings | {"_uncentered": not settings["centered"]}
 
     @staticmethod
     def coefficients(

@@ -15,8 +15,8 @@ from oarlock.torch._front import Front, Params, Scalar
 
 class Core(optimizer.Optimizer):
     slots = (
-        Slot("square_avg"),
-        Slot("grad_avg", active="centered"),
+        Slot("square_avg", low_precision="_uncentered"),
+        Slot("grad_avg", active="centered", low_precision=False),
         Slot("momentum_buffer", active="momentum"),
     )
     _setting_checks: ClassVar[dict[str, Check]] = {
@@ -26,6 +26,7 @@ class Core(optimizer.Optimizer):
         "centered": _checks.flag,
     }
     coefficients = staticmethod(optimizer.RMSProp.coefficients)
+    settings_for = optimizer.RMSProp.settings_for  # type: ignore[assignment]
 
     @staticmethod
     def rule(param: float, grad: float, state: Fields, c: Coefficients) -> Updated:
@@ -65,7 +66,8 @@ class RMSprop(Front):
         The momentum factor :math:`\mu`, at least 0; 0 turns momentum off.
     centered : bool, default False
         True uses centered RMSProp, which divides by the gradient's standard deviation and stores
-        one more array; False divides by its root mean square.
+        one more array; False divides by its root mean square. The variance is a difference
+        that rounding would swamp, so with True ``moment_bits`` applies to the momentum alone.
 
     Raises
     ------

@@ -36,6 +36,15 @@ def test_every_rule_is_vectorised_and_has_no_float64(cls, lean):
     assert not re.search(r"f(add|sub|mul|div|pext) .*double", code)
 
 
+@pytest.mark.parametrize("dtype", [ol.float16, ol.bfloat16], ids=str)
+@pytest.mark.parametrize("options", [{"ema_decay": 0.9}, {"master_bits": 24, "moment_bits": 8}])
+def test_compact_state_is_vectorised_and_has_no_wide_integers(dtype, options):
+    weight = np.ones(8, dtype)
+    code = generated(ol.optimizer.AdamW(parameters=[weight], **options), weight)
+    assert re.search(r"fadd <(vscale x )?\d+ x float>", code)
+    assert not re.search(r"(shl|shr|mul|and) [a-z ]*<\d+ x i64>", code)
+
+
 def test_a_float64_literal_in_a_rule_would_be_noticed():
     class Careless(ol.optimizer.Optimizer):
         @staticmethod

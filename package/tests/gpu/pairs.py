@@ -38,13 +38,16 @@ def assert_near(actual, expected):
 
 
 def assert_same_state(actual, expected):
+    for one, other in zip(actual._stepper.records, expected._stepper.records, strict=True):
+        if "master_low" in other.state.arrays:
+            assert_near(one.exact_weights(), other.exact_weights())
     actual, expected = actual.state_dict(), expected.state_dict()
     assert actual["skipped_steps"] == expected["skipped_steps"]
     assert actual["state"].keys() == expected["state"].keys()
     for name, state in expected["state"].items():
         found = actual["state"][name]
         assert (found.keys(), found["step"]) == (state.keys(), state["step"])
-        for key in state.keys() - {"step"}:
+        for key in state.keys() - {"step", "master_low"}:
             assert_near(found[key], state[key])
 
 

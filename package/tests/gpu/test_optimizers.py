@@ -17,6 +17,7 @@ from tests.optimizer.common import (
     each_dtype,
     each_element_wise,
     each_optimizer,
+    masters_of,
     normal,
     train,
 )
@@ -145,16 +146,16 @@ def test_a_checkpoint_from_any_home_resumes_in_any_other(saver, loader):
     assert_identical(resumed.state_dict(), whole.state_dict())
     train(whole, weights, [1], move)
     train(resumed, others, [1], other_move)
-    expected, actual = (each.state_dict()["state"]["0"] for each in (whole, resumed))
-    assert actual["step"] == 2
-    (assert_identical if saver == loader else assert_near)(actual["master"], expected["master"])
+    assert resumed.state_dict()["state"]["0"]["step"] == 2
+    expected, actual = (fetch(masters_of(each)) for each in (whole, resumed))
+    (assert_identical if saver == loader else assert_near)(actual, expected)
 
 
 @each_home
 def test_the_state_lives_where_it_was_asked_to(offload):
     pair = Pair(Adam, ol.bfloat16, [(3,)], offload=offload).train([0])
     arrays = pair.gpu._stepper.records[0].state.arrays
-    assert arrays.keys() == {"moment1", "moment2", "master"}
+    assert arrays.keys() == {"moment1", "moment2", "master_low"}
     assert set(map(devices.place_of, arrays.values())) == {
         "cpu" if offload else devices.resolve("gpu")
     }

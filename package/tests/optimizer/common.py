@@ -44,6 +44,12 @@ def trained(cls, weights, **options):
     return train(cls(0.01, parameters=weights, **options), weights)
 
 
+def masters_of(optimizer, index=0):
+    """Return a parameter with the bits that its 16-bit type lacks."""
+    optimizer._stepper.synchronize()
+    return optimizer._stepper.records[index].exact_weights()
+
+
 def assert_identical(actual, expected):
     """Compare nested dicts and lists of arrays and numbers bit for bit."""
     if isinstance(expected, dict):

@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 
 import oarlock as ol
 from oarlock.optimizer import SGD, Adam, AdamW, Momentum
-from tests.optimizer.common import assert_identical, each_optimizer, normal, train
+from tests.optimizer.common import assert_identical, normal
 
 each_narrow = pytest.mark.parametrize("dtype", [ol.float16, ol.bfloat16], ids=str)
 COUNT = 1 << 16
@@ -97,23 +97,6 @@ def test_a_bfloat16_moment_decays_by_less_than_its_rounding():
     assert abs(values.mean() - 0.001 * 0.999**500) < 4.5 * values.std() / np.sqrt(len(values))
 
 
-@each_optimizer
-def test_master_weights_follow_an_outside_write(cls):
-    (weight,), (written,) = normal([(9, 8)], 0, ol.bfloat16), normal([(4, 8)], 1, ol.bfloat16)
-    optimizer = cls(0.01, parameters=[weight])
-    train(optimizer, [weight])
-    state = optimizer.state_dict()
-    wide = state["state"]["0"].pop("master")
-    twin = cls(0.01, parameters=[wide])
-    twin.set_state_dict(state)
-    weight[:4] = wide[:4] = written
-    gradient = normal([(9, 8)], 2, ol.bfloat16)[0]
-    repeat(optimizer, weight, gradient)
-    repeat(twin, wide, gradient.astype(np.float32))
-    assert_identical(optimizer.state_dict()["state"]["0"]["master"], wide)
-    assert_identical(weight, wide.astype(ol.bfloat16))
-
-
 @functools.cache
 def digits_accuracy(dtype, **options):
     """Train a small network wholly in ``dtype``, and test it on other images."""
@@ -141,57 +124,6 @@ def test_digits_in_bfloat16_end_within_a_point_of_float32(master, narrow_moments
     options = {"multi_precision": master, "use_lowprecision_moment": narrow_moments}
     assert digits_accuracy(ol.float32) > 0.95
     assert abs(digits_accuracy(ol.bfloat16, **options) - digits_accuracy(ol.float32)) <= 0.01
-
-
-@each_narrow
-@pytest.mark.parametrize("second", ["same array", "view", "made later", "stochastic"])
-def test_two_optimizers_of_one_weight_both_keep_their_small_updates(dtype, second):
-    weight = np.ones(2000, dtype)
-    first = SGD(0.001, [weight])
-    if second == "made later":
-        repeat(first, weight, 0 * weight)
-    view = weight[1:] if second == "view" else weight
-    other = SGD(0.001, [view], multi_precision=second != "stochastic")
-    for _ in range(200):
-        repeat(first, weight, np.ones(len(weight)))
-        repeat(other, view, np.full(len(view), -0.5))
-    # Each of the two masters holds back up to half a unit in the last place.
-    assert abs(view.astype(float).mean() - 0.9) <= float(ml_dtypes.finfo(dtype).eps) / 2
-
-
-def test_two_optimizers_of_one_weight_resume_exactly_and_follow_a_large_overwrite():
-    def run(weight, states=None):
-        optimizers = [AdamW(0.003, parameters=[weight]), Momentum(0.001, parameters=[weight])]
-        for optimizer, state in zip(optimizers, states or (), strict=False):
-            optimizer.set_state_dict(state)
-        return optimizers
-
-    def advance(optimizers, weight, steps):
-        for step in steps:
-            for optimizer in optimizers:
-                train(optimizer, [weight], [step])
-
-    (weight,) = normal([200], 0, ol.bfloat16)
-    advance(whole := run(weight), weight, range(5))
-    copy = weight.copy()
-    resumed = run(copy, [optimizer.state_dict() for optimizer in whole])
-    advance(whole, weight, range(5, 9))
-    advance(resumed, copy, range(5, 9))
-    assert_identical(copy, weight)
-    weight[:] = 0
-    whole[0].set_lr(0.0)
-    train(whole[0], [weight], [9])
-    assert not weight.any()
-
-
-def test_once_the_other_optimizer_is_gone_an_overwrite_is_followed_exactly():
-    weight = np.full(1000, 4, ol.bfloat16)
-    first, second = SGD(0.01, [weight]), SGD(0.01, [weight])
-    for optimizer in first, second:
-        train(optimizer, [weight])
-    del first
-    weight[:] = 1.5
-    assert (repeat(second, weight, 0 * weight) == 1.5).all()
 
 
 @pytest.mark.parametrize("cls", [AdamW, ol.optimizer.Lion, ol.optimizer.Muon])

@@ -131,6 +131,37 @@ def test_so_does_amsgrad_with_a_gradient_of_another_type(dtype, grad):
     assert_good_pass(passes.update_pass(variant_of(ol.optimizer.AdamW, dtype, grad, amsgrad=True)))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (ol.float32, {"moment_bits": 8}),
+        (ol.float32, {"moment_bits": 8, "amsgrad": True, "ema_decay": 0.9}),
+        (ol.float16, {"master_bits": 24}),
+        (ol.bfloat16, {"moment_bits": 8, "master_bits": 24}),
+    ],
+)
+def test_compact_state_goes_eight_elements_at_a_time(dtype, options):
+    work = passes.update_pass(variant_of(ol.optimizer.AdamW, dtype, **options))
+    for code in compiled(cuda.kernel_of(work)):
+        assert code.spilled == 0
+        assert code.registers <= 128
+        assert not re.search(r"\.local|\bcall\b|\.f64", code.ptx)
+        assert ("shfl.sync" in code.ptx) == work.writes_codes
+        for operation, streams in ("ld", work.reads), ("st", work.writes):
+            sizes = [stream.dtype.itemsize for stream in streams if stream.dtype is not None]
+            assert vector_bytes(code.ptx, operation) >= 8 * (sum(sizes) - sizes.count(1))
+            pairs = re.findall(rf"\b{operation}\.global(?:\.nc)?\.v2\.[a-z]32", code.ptx)
+            assert len(pairs) >= sizes.count(1)
+
+
+def test_so_does_a_reduction_of_8_bit_state():
+    variant = variant_of(ol.optimizer.Lamb, ol.float32, moment_bits=8)
+    work = passes.passes_of(variant, cuda.COLUMNS)[pass_number(0, VALUES)]
+    for code in compiled(cuda.kernel_of(work)):
+        assert code.spilled == 0
+        assert vector_bytes(code.ptx, "ld") >= 8 * 8
+
+
 @each_dtype
 def test_norms_are_read_in_vectors(dtype):
     assert_good_pass(passes.norm_pass(dtype, False))

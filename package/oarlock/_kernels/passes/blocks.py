@@ -1,7 +1,7 @@
 """What passes do with streams of 8-bit codes, on any device.
 
-A pass reads such a stream as two: the codes, and the scale of each block. It cannot write a code
-until it has all the numbers of the block, so such a map goes a block at a time.
+To a pass's element, such a stream holds bfloat16. No code can be written until all the numbers of
+its block are known, so a map that writes them goes block by block.
 """
 
 # ruff: noqa: RUF005 (Numba joins tuples with +, and cannot unpack them into a new one)
@@ -13,9 +13,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from oarlock._dtypes import BLOCK, DType, int32
-from oarlock._kernels.block_codes import decoded
-from oarlock._kernels.codecs import scrambled
+from oarlock._dtypes import BLOCK, int32
+from oarlock._kernels.block_codes import Dither, decoded
+from oarlock._kernels.codecs import from_bfloat16, scrambled
 from oarlock._kernels.passes.description import (
     PER_BLOCK,
     Constants,
@@ -29,8 +29,6 @@ from oarlock._kernels.passes.tiles import blocks_in, quotient
 from oarlock._runtime.compiler import scalar
 
 Work = TypeVar("Work", Map[Constants], Reduce[Constants])  # type: ignore[valid-type]
-#: The factor and the offset that give each element's noise from its index.
-Dither = tuple[np.uint32, np.uint32]
 
 
 def coded_among(streams: tuple[Stream, ...]) -> tuple[int, ...]:
@@ -45,16 +43,16 @@ def scales_of(streams: tuple[Stream, ...]) -> tuple[Stream, ...]:
 
 
 @functools.cache
-def _decoder(positions: tuple[int, ...], count: int, dtype: DType) -> Callable[[Values], Values]:
+def _decoder(positions: tuple[int, ...], count: int) -> Callable[[Values], Values]:
     """Return a function that decodes some of ``count`` values, which their scales follow."""
-    real: Callable[[float], float] = dtype.type
     at, scale_at = positions[-1], count + len(positions) - 1
-    earlier = _decoder(positions[:-1], count, dtype) if len(positions) > 1 else None
+    earlier = _decoder(positions[:-1], count) if len(positions) > 1 else None
     after = at + 1
 
     @scalar
     def decode(stored: Values) -> Values:
-        values = stored[:at] + (real(decoded(stored[at], stored[scale_at])),) + stored[after:]  # type: ignore[arg-type]
+        half = decoded(np.int16(stored[at]), np.int32(stored[scale_at]))
+        values = stored[:at] + (from_bfloat16(np.uint16(half)),) + stored[after:]
         if earlier is None:
             return values
         return earlier(values)
@@ -67,7 +65,7 @@ def decoding(work: Work) -> Work:
     positions, count = coded_among(work.reads), len(work.reads)
     if not positions:
         return work
-    decode, inner = _decoder(positions, count, work.real), work.element
+    decode, inner = _decoder(positions, count), work.element
 
     @scalar
     def element(stored: Values, constants: Constants, index: int) -> object:
@@ -101,15 +99,5 @@ def between_blocks(task: Task, position: int) -> int:
 @scalar
 def dither_of(key: np.uint32, stream: int) -> Dither:
     """Return what gives a stream's noise in one step."""
-    first = scrambled(np.int64(key) + stream * 0x3C6EF372)
-    return np.uint32(first | np.uint32(1)), scrambled(first)
-
-
-@scalar
-def noise_at(dither: Dither, index: int) -> np.uint32:
-    """Return an element's noise, for the price of one addition in a loop.
-
-    It is independent from step to step, and between any two elements.
-    """
-    factor, offset = dither
-    return np.uint32(np.uint64(np.uint32(index)) * np.uint64(factor) + np.uint64(offset))
+    bits = scrambled(np.int64(key) + stream * 0x3C6EF372)
+    return np.uint16(bits >> np.uint32(16) | np.uint32(1)), np.uint16(scrambled(bits) >> 16)

@@ -1,19 +1,20 @@
 """A map that writes 8-bit codes, over one chunk on the CPU.
 
-The numbers of a block wait on the stack until all are known, and are then encoded together.
+A few blocks at a time are decoded to bfloat16 on the stack, mapped there, and encoded again.
 """
 
 # ruff: noqa: RUF005 (Numba joins tuples with +, and cannot unpack them into a new one)
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
 import numpy as np
 
-from oarlock._dtypes import BLOCK, float32
-from oarlock._kernels.block_codes import NO_EXTREMES, encoded, extremes_of, joined, scale_for
-from oarlock._kernels.passes import access, blocks, tiles
-from oarlock._kernels.passes.blocks import Dither, dither_of, noise_at
+from oarlock._dtypes import BLOCK, bfloat16
+from oarlock._kernels.block_codes import decode_block, encode_block, scale_of_block
+from oarlock._kernels.passes import cpu_ranges, tiles
+from oarlock._kernels.passes.blocks import dither_of
 from oarlock._kernels.passes.description import (
     ELEMENT,
     PER_BLOCK,
@@ -22,28 +23,14 @@ from oarlock._kernels.passes.description import (
     Map,
     Stream,
 )
-from oarlock._kernels.passes.tiles import advanced, task_at
+from oarlock._kernels.passes.tiles import task_at
 from oarlock._runtime.compiler import scalar
-from oarlock._runtime.memory import load, stack, store
+from oarlock._runtime.memory import CACHE_LINE, load, prefetch, stack, store
 
-_BUFFER_BYTES = BLOCK * float32.itemsize
-
-
-@scalar
-def _scale_of(buffer: int, count: int) -> np.int32:
-    extremes = NO_EXTREMES
-    for offset in range(count):
-        extremes = joined(extremes, extremes_of(load(buffer, offset, np.float32)))
-    return scale_for(extremes)
-
-
-@scalar
-def _encode(
-    buffer: int, count: int, scale: np.int32, dither: Dither, codes: int, first: int
-) -> None:
-    for offset in range(count):
-        value, noise = load(buffer, offset, np.float32), noise_at(dither, first + offset)
-        store(codes, first + offset, np.int8(encoded(value, scale, noise)))
+#: The elements that are decoded together. With several blocks, the wait for a scale is hidden.
+_RUN = 4 * BLOCK
+_HALF = bfloat16.itemsize
+_BUFFER_BYTES = _RUN * _HALF
 
 
 @functools.cache
@@ -60,53 +47,92 @@ def _buffers(count: int) -> Callable[[int], Addresses]:
     return buffers
 
 
-def _buffered(writes: tuple[Stream, ...], first: int) -> tuple[Stream, ...]:
-    """Return streams in which those of codes are floats, at the positions from ``first`` on."""
-    positions = iter(range(first, first + len(writes)))
-    return tuple(
-        stream if stream.scales is None else Stream(next(positions), float32) for stream in writes
-    )
+@functools.cache
+def _fetcher(streams: tuple[tuple[int, int], ...]) -> Callable[[Addresses, int], None]:
+    """Return a function that asks for a block of some streams, given positions and item sizes."""
+    position, size = streams[-1]
+    earlier = _fetcher(streams[:-1]) if len(streams) > 1 else None
+
+    @scalar
+    def fetch(where: Addresses, index: int) -> None:
+        if earlier is not None:
+            earlier(where, index)
+        for offset in range(0, BLOCK * size, CACHE_LINE):
+            prefetch(where[position] + index * size + offset)
+
+    return fetch
+
+
+def _on_buffers(work: Map[Constants], first: int) -> Map[Constants]:
+    """Return a map whose codes are bfloat16 instead, at the positions from ``first`` on."""
+    coded = [stream for stream in work.writes if stream.scales is not None]
+    buffers = {stream: Stream(at, bfloat16) for at, stream in enumerate(coded, first)}
+    reads = tuple(buffers.get(stream, stream) for stream in work.reads)
+    writes = tuple(buffers.get(stream, stream) for stream in work.writes)
+    return dataclasses.replace(work, reads=reads, writes=writes)
 
 
 def mapping(work: Map[Constants]) -> Callable[[int, int, int, int, int, int], None]:
     """Return the function for a chunk, which must start and stop between blocks."""
-    coded = [stream for stream in work.writes if stream.scales is not None]
-    places = tuple((stream.position, stream.scales) for stream in coded)
-    used = max(stream.position for stream in work.reads + work.writes) + 1
-    read = access.reader(work.per_element, work.real)
-    read_scales = access.reader(blocks.scales_of(work.reads), work.real)
-    write = access.writer(_buffered(work.writes, used))
+    places = tuple((each.position, each.scales) for each in work.writes if each.scales is not None)
+    used = max(stream.position for stream in work.reads) + 1
+    map_range = cpu_ranges.mapper(_on_buffers(work, used))
     addresses, constants_of, key_of = work.addresses, work.constants, work.key
-    element, on_rejected = work.element, work.on_rejected
-    locate, locate_block = tiles.locator_of(work), tiles.locator(work.is_listed, False, True)
-    buffers_from, stack_bytes = _buffers(len(coded)), len(coded) * _BUFFER_BYTES
-    is_broadcast = work.is_broadcast
+    on_rejected, locate = work.on_rejected, tiles.locator(work.is_listed, False, True)
+    buffers_from, stack_bytes = _buffers(len(places)), len(places) * _BUFFER_BYTES
+    in_order = [each for each in work.reads if each.indexing == ELEMENT and each.dtype is not None]
+    fetch = _fetcher(tuple((each.position, each.dtype.itemsize) for each in in_order))  # type: ignore[union-attr]
     assert key_of is not None
 
+    @scalar
+    def decode(where: Addresses, buffer: int, first: int, block: int, count: int) -> None:
+        for codes, scales in places:
+            for offset in range(0, count, BLOCK):
+                scale = load(where[scales], block + offset // BLOCK, np.int32)
+                size = min(BLOCK, count - offset)
+                decode_block(buffer + _HALF * offset, where[codes] + first + offset, size, scale)
+            buffer += _BUFFER_BYTES
+
+    @scalar
+    def rescale(where: Addresses, buffers: int, first: int, block: int, count: int) -> None:
+        for offset in range(0, count, BLOCK):
+            fetch(where, first + count + offset)  # or the memory would rest while we encode
+            buffer = buffers + _HALF * offset
+            for _, scales in places:
+                scale = scale_of_block(buffer, min(BLOCK, count - offset))
+                store(where[scales], block + offset // BLOCK, scale)
+                buffer += _BUFFER_BYTES
+
+    @scalar
+    def encode(
+        where: Addresses, buffer: int, first: int, block: int, count: int, key: np.uint32
+    ) -> None:
+        for codes, scales in places:
+            dither = dither_of(key, codes)
+            for offset in range(0, count, BLOCK):
+                scale = load(where[scales], block + offset // BLOCK, np.int32)
+                size, index = min(BLOCK, count - offset), first + offset
+                halves = buffer + _HALF * offset
+                encode_block(halves, where[codes] + index, size, scale, dither, index)
+            buffer += _BUFFER_BYTES
+
     def map_chunk(task: int, first: int, second: int, start: int, stop: int, partials: int) -> None:
+        span = task_at(task, 0).span
         if task_at(task, 0).held:
             return
         where, constants = (first, second) + addresses(task)[2:], constants_of(task)
         buffers, key = stack(stack_bytes), key_of(constants)
         any_rejected = False
         while start < stop:
-            block, block_end = locate_block(task, start)
-            count, scales = block_end - start, read_scales(where, block)
-            targets = where[:used] + buffers_from(buffers - 4 * block[ELEMENT])
-            while start < block_end:
-                origin, end = locate(task, start) if is_broadcast else (block, block_end)
-                for index in range(origin[ELEMENT], origin[ELEMENT] + end - start):
-                    at = advanced(origin, index - origin[ELEMENT])
-                    rejected, values = element(read(where, at) + scales, constants, index)
-                    write(targets, at, values)
-                    any_rejected |= rejected
-                start = end
-            buffer = buffers
-            for codes_at, scales_at in places:
-                scale, dither = _scale_of(buffer, count), dither_of(key, codes_at)
-                store(where[scales_at], block[PER_BLOCK], scale)
-                _encode(buffer, count, scale, dither, where[codes_at], block[ELEMENT])
-                buffer += _BUFFER_BYTES
+            origin, _ = locate(task, start)
+            index, block = origin[ELEMENT], origin[PER_BLOCK]
+            count = min(_RUN, stop - start, (tiles.quotient(index, span) + 1) * span - index)
+            decode(where, buffers, index, block, count)
+            buffered = where[:used] + buffers_from(buffers - _HALF * index)
+            any_rejected |= map_range(task, buffered, constants, start, start + count)
+            rescale(where, buffers, index, block, count)
+            encode(where, buffers, index, block, count, key)
+            start += count
         if any_rejected:
             on_rejected(task)
 

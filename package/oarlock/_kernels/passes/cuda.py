@@ -58,17 +58,17 @@ def across_block(team: Team, by: int, partial: float) -> float:
 
 
 @scalar
-def _shuffled(value: np.uint32, distance: int) -> np.uint32:
-    return np.uint32(cuda.shfl_xor_sync(0xFFFFFFFF, np.int32(value), distance))
+def _shuffled(value: np.uint16, distance: int) -> np.uint16:
+    return np.uint16(cuda.shfl_xor_sync(0xFFFFFFFF, np.int32(value), distance))
 
 
-def _exchanged(value: np.uint32, distance: int) -> np.uint32:
+def _exchanged(value: np.uint16, distance: int) -> np.uint16:
     """Do as `_shuffled` on the simulator, which has no warps but a block of one warp's size."""
-    values = cuda.shared.array(THREADS, np.uint32)
+    values = cuda.shared.array(THREADS, np.uint16)
     cuda.syncthreads()
     values[_thread()] = value
     cuda.syncthreads()
-    return np.uint32(values[_thread() ^ distance])
+    return np.uint16(values[_thread() ^ distance])
 
 
 _from_neighbour = _exchanged if devices.simulated() else _shuffled

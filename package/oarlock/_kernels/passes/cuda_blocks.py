@@ -9,10 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from oarlock._dtypes import BLOCK
-from oarlock._kernels.block_codes import NO_EXTREMES, Extremes, encoded, extremes_of, joined
-from oarlock._kernels.block_codes import scale_for as scale_for_extremes
+from oarlock._kernels.block_codes import (
+    NO_EXTREMES,
+    Dither,
+    Extremes,
+    encoded,
+    extremes_of,
+    joined,
+    noise_at,
+    scale_for,
+)
+from oarlock._kernels.codecs import bits_of
 from oarlock._kernels.passes import access, blocks, cuda_threads, lanes, tiles
-from oarlock._kernels.passes.blocks import Dither, block_at, block_start, dither_of, noise_at
+from oarlock._kernels.passes.blocks import block_at, block_start, dither_of
 from oarlock._kernels.passes.cuda_threads import Geometry
 from oarlock._kernels.passes.description import (
     ELEMENT,
@@ -29,6 +38,11 @@ from oarlock._runtime.compiler import scalar
 Result = tuple[bool, Values]
 #: The new scale and the dither of each stream of codes.
 Encodings = tuple[tuple[np.int32, ...], tuple[Dither, ...]]
+
+
+@scalar
+def _half(value: float) -> np.int16:
+    return np.int16(bits_of(value) >> np.uint32(16))
 
 
 class _Coders(NamedTuple):
@@ -53,14 +67,14 @@ def _coders(writes: tuple[Stream, ...], across_warp: Callable[[Extremes], Extrem
 
     @scalar
     def include(extremes: tuple[Extremes, ...], values: Values) -> tuple[Extremes, ...]:
-        own = joined(extremes[last], extremes_of(values[at]))
+        own = joined(extremes[last], extremes_of(_half(values[at])))
         if include_earlier is None:
             return (own,)
         return include_earlier(extremes, values) + (own,)
 
     @scalar
     def choose(extremes: tuple[Extremes, ...], key: np.uint32) -> Encodings:
-        scale, dither = scale_for_extremes(across_warp(extremes[last])), dither_of(key, stream)
+        scale, dither = scale_for(across_warp(extremes[last])), dither_of(key, stream)
         if choose_earlier is None:
             return (scale,), (dither,)
         scales, dithers = choose_earlier(extremes, key)
@@ -69,7 +83,7 @@ def _coders(writes: tuple[Stream, ...], across_warp: Callable[[Extremes], Extrem
     @scalar
     def encode(result: Result, encodings: Encodings, index: int) -> Result:
         (rejected, values), (scales, dithers) = result, encodings
-        code = encoded(values[at], scales[last], noise_at(dithers[last], index))
+        code = encoded(_half(values[at]), scales[last], noise_at(dithers[last], index))
         coded = rejected, values[:at] + (code,) + values[after:]
         if encode_earlier is None:
             return coded  # type: ignore[return-value]
@@ -82,6 +96,7 @@ def mapping(
     work: Map[Constants], geometry: Geometry, across_warp: Callable[[Extremes], Extremes]
 ) -> Callable[[int, int, int], None]:
     """Return ``run(task, chunk, thread)``, for the blocks that end in a chunk."""
+    work = blocks.decoding(work)
     size, warp, warps = geometry.chunk, geometry.warp, geometry.threads // geometry.warp
     lane_count, in_vectors = BLOCK // warp, not work.is_broadcast
     reads, scale_streams = work.per_element, blocks.scales_of(work.writes)
@@ -152,6 +167,6 @@ def mapping(
             else:
                 scales = twice(address, where, constants, start, range(start + lane, stop, warp))
             if lane == 0:  # every thread of the warp has read the old ones by now
-                write_scales(where, origin, scales)
+                write_scales(where, origin, scales)  # type: ignore[arg-type]
 
     return run

@@ -296,7 +296,7 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
 
     def _is_plain_number(self, name: str, old: object, new: object) -> bool:
         """Say whether a change of a setting reaches `coefficients`, and nothing else."""
-        links = [link for slot in self.slots for link in (slot.initial, slot.history)]
+        links = [link for s in self.slots for link in (s.initial, s.low_precision, s.history)]
         switches = any(slot.active == name for slot in self.slots) and bool(old) != bool(new)
         has_callbacks = name not in _UNIFORM and self._overrides("_arguments_for")
         has_hooks = self._overrides("settings_for") or self._overrides("rule_for")

@@ -31,7 +31,7 @@ from oarlock.tensor._tensor import Settings
 
 #: What is stored of a master weight of so many bits.
 _LOW_BITS = {32: int16, 24: int8}
-_LINKED = ("initial", "active", "history")
+_LINKED = ("initial", "active", "low_precision", "history")
 _KINDS = ("element", *BROADCAST, *SINGLE)
 #: The arguments that the engine or the base class reads, which a setting may not be named.
 RESERVED = frozenset(
@@ -251,9 +251,9 @@ class Declarations:
 
 def _active(slot: Slot, settings: Mapping[str, Any]) -> ActiveSlot | None:
     """Return a slot with the values of the settings that it names, or None if it is not stored."""
-    initial = settings[slot.initial] if isinstance(slot.initial, str) else slot.initial
-    active = settings[slot.active] if isinstance(slot.active, str) else slot.active
-    history = settings[slot.history] if isinstance(slot.history, str) else slot.history
+    links = (getattr(slot, field) for field in _LINKED)
+    values = (settings[link] if isinstance(link, str) else link for link in links)
+    initial, active, low_precision, history = values
     if history is not None:
         history = _checks.integer(str(slot.history), history, at_least=1)
     if not active:
@@ -264,6 +264,6 @@ def _active(slot: Slot, settings: Mapping[str, Any]) -> ActiveSlot | None:
         initial=float(initial),
         from_weights=slot.from_weights,
         fallback=slot.fallback,
-        low_precision=slot.low_precision,
+        low_precision=bool(low_precision),
         history=history,
     )

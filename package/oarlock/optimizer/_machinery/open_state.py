@@ -45,9 +45,7 @@ class LiveState(MutableMapping[str, Any]):
         if name not in self:
             raise KeyError(f"{name!r} is not among the state's keys, {list(self)}")
         self._open(record)
-        forms = {
-            form.name: form for common in (False, True) for form in record.forms(common=common)
-        }
+        forms = {form.name: form for form in (*record.forms(), *record.forms(common=True))}
         return forms[name], record.common.arrays | record.state.arrays
 
     def __getitem__(self, name: str) -> int | Array:
@@ -147,12 +145,12 @@ def carried_over(record: Record, change: Change, rows: object) -> State:
         slot = slots.get(form.name)
         per = slot.per if slot else "element"
         spans_rows = per in SINGLE or -len(old_shape) in REDUCED_AXES.get(per, ())
-        arrays = old.arrays
-        if indices is not None and not spans_rows:
-            arrays = _with_rows(form, arrays, indices, place, has_laps=bool(slot and slot.history))
-        state.arrays |= (
-            form.copied(arrays, place) if arrays is old.arrays else form.fitted(arrays, place)
-        )
+        if indices is None or spans_rows:
+            state.arrays |= form.copied(old.arrays, place)
+        else:
+            has_laps = bool(slot and slot.history)
+            arrays = _with_rows(form, old.arrays, indices, place, has_laps=has_laps)
+            state.arrays |= form.fitted(arrays, place)
     state.shape = new.array.shape
     return state
 
