@@ -215,6 +215,15 @@ class Codes(Floats):
         return codes, scales
 
 
+def _resized(low: Array, dtype: DType) -> Array:
+    """Return low bits in one of their two types."""
+    if low.dtype == dtype:
+        return low
+    wide = _vector(low, int32)
+    resized = wide << 8 if dtype == int16 else np.minimum((wide + 128) >> 8, 127)
+    return resized.astype(dtype).reshape(low.shape)
+
+
 @dataclasses.dataclass(frozen=True)
 class LowBits(Floats):
     """The bits of a master weight that its 16-bit weight lacks."""
@@ -241,16 +250,16 @@ class LowBits(Floats):
             low = low.reshape(whole.shape)
         if low is None or low.shape != self.shape:
             return {MASTER_LOW: self._filled(0.0, place)}
-        if low.dtype != self.dtype:
-            wide = _vector(low, int32)
-            low = np.minimum((wide + 128) >> 8, 127) if low.dtype == int16 else wide << 8
-            low = low.reshape(self.shape)
-        return {MASTER_LOW: self._placed(low, place)}
+        return {MASTER_LOW: self._placed(_resized(low, self.dtype), place)}
 
 
 def masters_of(weights: Array, low: Array) -> Array:
-    """Return, on the host, the float32 masters that 16-bit weights and their low bits make."""
+    """Return, on the host, the float32 masters that 16-bit weights and their low bits make.
+
+    Each rounds to its weight. A tie of 24 bits need not, so it is moved by float32's last bit.
+    """
+    low = _resized(low, int16)
     masters = _vector(weights, float32)
-    join = lazy.module("_kernels.masters").array_joiner(weights.dtype, low.dtype)
-    join(masters, _vector(low, low.dtype))
+    join = lazy.module("_kernels.masters").array_joiner(weights.dtype)
+    join(masters, _vector(low, int16))
     return masters.reshape(weights.shape)

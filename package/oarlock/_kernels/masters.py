@@ -31,8 +31,6 @@ class _Format(NamedTuple):
     word_of_master: Callable[[float], uint32]
     #: (weight, signed rest)
     master_of: Callable[[float, int32], float]
-    #: The least change of a word that changes a float32 master of ordinary size.
-    unit: int
 
 
 @scalar
@@ -66,7 +64,8 @@ def _word_of_float16_master(master: float) -> uint32:
 def _float16_master(weight: float, rest: int32) -> float:
     word = _word_of_float16(weight)
     magnitude = max(int32(int32(word & _MAGNITUDE) + rest), int32(0))
-    normal = uint32(uint32(uint32(magnitude) >> uint32(3)) + _REBIAS)
+    toward_weight = uint32(magnitude + int32(7 if rest < 0 else 0))  # as three bits are cut off
+    normal = uint32(uint32(toward_weight >> uint32(3)) + _REBIAS)
     subnormal = bits_of(float32(magnitude) * float32(2.0**-40))
     bits = subnormal if magnitude < int32(2**26) else normal
     master: float = float_of(uint32(bits | uint32(word & _SIGN)))
@@ -74,17 +73,15 @@ def _float16_master(weight: float, rest: int32) -> float:
 
 
 _FORMATS = {
-    bfloat16: _Format(bits_of, float_of, bits_of, _bfloat16_master, 1),
-    float16: _Format(
-        _word_of_float16, _float16_of_word, _word_of_float16_master, _float16_master, 8
-    ),
+    bfloat16: _Format(bits_of, float_of, bits_of, _bfloat16_master),
+    float16: _Format(_word_of_float16, _float16_of_word, _word_of_float16_master, _float16_master),
 }
 
 
 @functools.cache
 def joiner(weight_type: DType, stored: DType) -> Callable[[float, int32], float]:
     """Return ``master_of(weight, stored)``. What is stored is low bits, or a whole float32."""
-    word_of_weight, _, _, master_of, unit = _FORMATS[weight_type]
+    word_of_weight, _, _, master_of = _FORMATS[weight_type]
     nearest = NEAREST[weight_type]
 
     @scalar
@@ -96,7 +93,7 @@ def joiner(weight_type: DType, stored: DType) -> Callable[[float, int32], float]
         # Ties go to even weights, which thus have one rest more than 16 bits hold. Round numbers
         # often tie, so it is the rest just below a tie that gives up its place.
         is_odd = uint32(word_of_weight(weight) & uint32(0x10000))
-        limit = int32(_TIE - unit) if is_odd else _TIE
+        limit = _BELOW_TIE if is_odd else _TIE
         rest = _TIE if low == _BELOW_TIE else low
         return master_of(weight, max(min(rest, limit), int32(-limit)))
 
@@ -110,7 +107,7 @@ def joiner(weight_type: DType, stored: DType) -> Callable[[float, int32], float]
 @functools.cache
 def splitter(weight_type: DType, stored: DType) -> Callable[[float, uint32], tuple[float, int32]]:
     """Return ``split(master, noise)``, which gives the weight and what to store beside it."""
-    _, weight_of_word, word_of_master, _, _ = _FORMATS[weight_type]
+    _, weight_of_word, word_of_master, _ = _FORMATS[weight_type]
     nearest = NEAREST[weight_type]
 
     @scalar
@@ -134,9 +131,9 @@ def splitter(weight_type: DType, stored: DType) -> Callable[[float, uint32], tup
 
 
 @functools.cache
-def array_joiner(weight_type: DType, stored: DType) -> Callable[[Array, Array], None]:
-    """Return a function that turns a float32 vector of weights into their masters, in place."""
-    master_of = joiner(weight_type, stored)
+def array_joiner(weight_type: DType) -> Callable[[Array, Array], None]:
+    """Return a function that turns a float32 vector of weights into masters, given 16 low bits."""
+    master_of = joiner(weight_type, int16)
 
     def join_all(weights: Array, low: Array) -> None:
         for index in range(len(weights)):
