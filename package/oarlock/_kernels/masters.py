@@ -64,12 +64,13 @@ def _word_of_float16_master(master: float) -> uint32:
 def _float16_master(weight: float, rest: int32) -> float:
     word = _word_of_float16(weight)
     magnitude = max(int32(int32(word & _MAGNITUDE) + rest), int32(0))
-    toward_weight = uint32(magnitude + int32(7 if rest < 0 else 0))  # as three bits are cut off
-    normal = uint32(uint32(toward_weight >> uint32(3)) + _REBIAS)
+    normal = uint32(uint32(uint32(magnitude) >> uint32(3)) + _REBIAS)
     subnormal = bits_of(float32(magnitude) * float32(2.0**-40))
     bits = subnormal if magnitude < int32(2**26) else normal
     master: float = float_of(uint32(bits | uint32(word & _SIGN)))
-    return master if abs(weight) < float32(np.inf) else weight
+    # The rest of another weight may have more bits than a float32 holds here, and so make a tie.
+    rounds_back = from_float16(to_float16(master)) == weight
+    return master if rounds_back & (abs(weight) < float32(np.inf)) else weight
 
 
 _FORMATS = {
