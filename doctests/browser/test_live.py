@@ -253,7 +253,7 @@ def test_without_javascript_a_still_picture_shows(browser, address):
 
 @pytest.mark.parametrize("short", sorted(formulas.NOT_EXECUTED))
 def test_a_formula_that_is_not_executed_has_a_still_picture(page, address, short):
-    (name,) = (each for each in public.names() if each.short == short)
+    (name,) = (each for each in public.optimizers() + public.schedulers() if each.short == short)
     page.goto(f"{address}en/api/{name.path}.html")
     assert page.locator("figure .data").is_visible()
     assert not page.locator(".live").count()

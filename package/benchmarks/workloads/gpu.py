@@ -1,5 +1,6 @@
 """Steps, products and permutations on a GPU. Each timed call queues ten, then waits for them."""
 
+import functools
 import itertools
 import math
 import os
@@ -56,7 +57,7 @@ def _torch_tensors(shapes, dtype):
     return [torch.randn(shape, device="cuda", dtype=getattr(torch, dtype)) for shape in shapes]
 
 
-def our_step(shapes, dtype, clip, offload=False):
+def our_step(shapes, dtype, clip, **options):
     import oarlock as ol
 
     tensors = _our_tensors(shapes * 2, dtype)
@@ -64,7 +65,7 @@ def our_step(shapes, dtype, clip, offload=False):
     for parameter, gradient in zip(parameters, tensors[len(shapes) :], strict=True):
         parameter.grad = gradient
     clip = ol.nn.ClipGradByGlobalNorm(1.0) if clip else None
-    optimizer = ol.optimizer.AdamW(parameters=parameters, grad_clip=clip, offload=offload)
+    optimizer = ol.optimizer.AdamW(parameters=parameters, grad_clip=clip, **options)
     return _on_our_stream(optimizer.step)
 
 
@@ -188,6 +189,12 @@ WORKLOADS = [
     Workload("10 AdamW steps, 500 small tensors", _STEPS, (SMALL, "float32", False), target=2),
     Workload(
         "10 AdamW steps, bf16 + master + clip, 124M", _STEPS, (LARGE, "bfloat16", True), target=1.5
+    ),
+    Workload(
+        "10 AdamW steps, 8-bit moments, 124M",
+        {"oarlock": functools.partial(our_step, moment_bits=8), "torch fused": torch_step},
+        (LARGE, "float32", False),
+        target=1.5,
     ),
     Workload(
         "10 AdamW steps, in PyTorch, 500 small tensors", _IN_TORCH, ("AdamW", SMALL), target=2

@@ -166,12 +166,19 @@ class Record:
             return layout.logical_order(self.array)
         return layout.memory_order(self.array)
 
+    @property
+    def _has_blocks_by_slice(self) -> bool:
+        """A lazy step and a new sharding both handle whole slices, so no block may span two."""
+        return self.options.lazy or self.shard is not None
+
     def slot_type(self, slot: ActiveSlot) -> DType:
         """Return the type in which a slot is stored, where int8 stands for codes."""
         if slot.per in SINGLE:
             return float64
         bits = self.options.moment_bits if slot.low_precision and slot.per == "element" else 32
-        if bits == 8 and slot.history is None and abs(slot.initial) < HUGE:
+        # With a scale for every four elements, codes would take as much as bfloat16.
+        is_wide = not self._has_blocks_by_slice or math.prod(self.whole_shape[1:]) > 4
+        if bits == 8 and is_wide and slot.history is None and abs(slot.initial) < HUGE:
             return int8
         return bfloat16 if bits < 32 and self.real == float32 else self.real
 
@@ -209,8 +216,7 @@ class Record:
                 f"parameter {self.key} is sharded along an axis other than its first, which would "
                 "cut the blocks of 8-bit state; set moment_bits=16 or 32 in its group"
             )
-        # A lazy step and a new sharding both handle whole slices, so no block may span two.
-        by_slice = self.options.lazy or self.shard is not None
+        by_slice = self._has_blocks_by_slice
         return Codes(slot.name, shape, dtype, order, initial, slot.fallback, by_slice)
 
     def fit_state(self) -> None:

@@ -33,7 +33,9 @@ def hashed_noise(seeds: Seeds, index: int) -> Noise:
 def quick_noise(seeds: Seeds, index: int) -> Noise:
     """Return an element's noise in two operations. It is unrelated to any one other's."""
     key, first = seeds
-    return linear(np.uint32(index + np.int64(first)), np.uint32(key | np.uint32(1)), scrambled(key))
+    factor, offset = np.uint32(key | np.uint32(1)), scrambled(key)
+    noise: Noise = linear(np.uint32(index + np.int64(first)), factor, offset)
+    return noise
 
 
 @scalar

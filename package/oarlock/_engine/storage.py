@@ -50,7 +50,7 @@ def _vector(array: Array, dtype: DType) -> Array:
 
 
 def _scales_shape(shape: tuple[int, ...], by_slice: bool) -> tuple[int, ...]:
-    if by_slice and shape:
+    if by_slice and len(shape) > 1:
         return shape[0], -(-math.prod(shape[1:]) // BLOCK)
     return (-(-math.prod(shape) // BLOCK),)
 

@@ -31,6 +31,8 @@ class _Format(NamedTuple):
     word_of_master: Callable[[float], uint32]
     #: (weight, signed rest)
     master_of: Callable[[float, int32], float]
+    #: The least change of a word that changes a float32 master of ordinary size.
+    unit: int
 
 
 @scalar
@@ -68,21 +70,21 @@ def _float16_master(weight: float, rest: int32) -> float:
     subnormal = bits_of(float32(magnitude) * float32(2.0**-40))
     bits = subnormal if magnitude < int32(2**26) else normal
     master: float = float_of(uint32(bits | uint32(word & _SIGN)))
-    # The rest of another weight may have more bits than a float32 holds here, and so make a tie.
-    rounds_back = from_float16(to_float16(master)) == weight
-    return master if rounds_back & (abs(weight) < float32(np.inf)) else weight
+    return master if abs(weight) < float32(np.inf) else weight
 
 
 _FORMATS = {
-    bfloat16: _Format(bits_of, float_of, bits_of, _bfloat16_master),
-    float16: _Format(_word_of_float16, _float16_of_word, _word_of_float16_master, _float16_master),
+    bfloat16: _Format(bits_of, float_of, bits_of, _bfloat16_master, 1),
+    float16: _Format(
+        _word_of_float16, _float16_of_word, _word_of_float16_master, _float16_master, 8
+    ),
 }
 
 
 @functools.cache
 def joiner(weight_type: DType, stored: DType) -> Callable[[float, int32], float]:
     """Return ``master_of(weight, stored)``. What is stored is low bits, or a whole float32."""
-    word_of_weight, _, _, master_of = _FORMATS[weight_type]
+    word_of_weight, _, _, master_of, unit = _FORMATS[weight_type]
     nearest = NEAREST[weight_type]
 
     @scalar
@@ -94,7 +96,7 @@ def joiner(weight_type: DType, stored: DType) -> Callable[[float, int32], float]
         # Ties go to even weights, which thus have one rest more than 16 bits hold. Round numbers
         # often tie, so it is the rest just below a tie that gives up its place.
         is_odd = uint32(word_of_weight(weight) & uint32(0x10000))
-        limit = _BELOW_TIE if is_odd else _TIE
+        limit = int32(_TIE - unit) if is_odd else _TIE
         rest = _TIE if low == _BELOW_TIE else low
         return master_of(weight, max(min(rest, limit), int32(-limit)))
 
@@ -108,7 +110,7 @@ def joiner(weight_type: DType, stored: DType) -> Callable[[float, int32], float]
 @functools.cache
 def splitter(weight_type: DType, stored: DType) -> Callable[[float, uint32], tuple[float, int32]]:
     """Return ``split(master, noise)``, which gives the weight and what to store beside it."""
-    _, weight_of_word, word_of_master, _ = _FORMATS[weight_type]
+    _, weight_of_word, word_of_master, _, _ = _FORMATS[weight_type]
     nearest = NEAREST[weight_type]
 
     @scalar

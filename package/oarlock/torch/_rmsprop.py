@@ -26,7 +26,7 @@ class Core(optimizer.Optimizer):
         "centered": _checks.flag,
     }
     coefficients = staticmethod(optimizer.RMSProp.coefficients)
-    settings_for = optimizer.RMSProp.settings_for  # type: ignore[assignment]
+    settings_for = optimizer.RMSProp.settings_for
 
     @staticmethod
     def rule(param: float, grad: float, state: Fields, c: Coefficients) -> Updated:

@@ -97,7 +97,7 @@ def _like_parameter(
         placements.append(placement)
     shape = shape_per(per, tuple(parameter.shape))
     if local.dtype == torch.int32:  # the scales of 8-bit codes
-        shape = (*shape[:1], *local.shape[1:]) if shape else tuple(local.shape)
+        shape = (shape[0], *local.shape[1:])
     return dtensors.around(local, parameter, placements, (laps, *shape) if laps else shape)
 
 

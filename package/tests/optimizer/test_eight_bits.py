@@ -1,6 +1,7 @@
 """Moments in 8 bits: what they take, how close they stay, and what they survive."""
 
 import copy
+import json
 import tracemalloc
 
 import numpy as np
@@ -9,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oarlock as ol
+from benchmarks import accuracy
 from oarlock.optimizer import Adagrad, Adam, AdamW, Momentum, Optimizer, RMSProp, Slot
-from tests.optimizer import drift
 from tests.optimizer.common import assert_identical, each_optimizer, normal, train
 from tests.optimizer.staged import STAGED
 
@@ -123,10 +124,13 @@ def test_a_moment_decays_by_far_less_than_its_spacing():
     assert abs(shares.mean() - 0.999**500) < 4.5 * shares.std() / np.sqrt(len(shares))
 
 
-@pytest.mark.parametrize(("sigma", "bitsandbytes"), [(0.5, 0.22), (2.0, 0.67)])
-def test_the_error_of_a_long_run_is_under_half_that_of_bitsandbytes(sigma, bitsandbytes):
-    exact, coded = (drift.run(sigma, moment_bits=bits) for bits in (32, 8))
-    assert drift.error(coded, exact) < bitsandbytes / 2
+@pytest.mark.parametrize("scales", accuracy.SPREADS)
+def test_the_error_of_a_long_run_is_as_recorded_and_under_half_that_of_bitsandbytes(scales):
+    recorded = json.loads(accuracy.RESULTS.read_text())["errors"]
+    exact, coded = (accuracy.ours(accuracy.SPREADS[scales], moment_bits=bits) for bits in (32, 8))
+    error = accuracy.error(coded, exact)
+    assert error < recorded["bitsandbytes"][scales] / 2
+    assert error == pytest.approx(recorded["float32, moment_bits=8"][scales], rel=0.05)
 
 
 def largest_moves(make, gradients):
@@ -181,14 +185,14 @@ def test_every_optimizer_stays_close_and_resumes_exactly(cls):
     train(optimizer, weights, range(6, 12))
     train(resumed, copies, range(6, 12))
     assert_identical(copies, weights)
-    assert drift.error(weights[0] - start[0], exact[0] - start[0]) < 0.15
+    assert accuracy.error(weights[0] - start[0], exact[0] - start[0]) < 0.15
 
 
 @pytest.mark.parametrize("cls", STAGED, ids=lambda cls: cls.__name__)
 def test_so_does_a_users_with_any_stages(cls):
     (start,), (_, (exact,)) = normal([(2, 9, 70)], 0, ol.float32), run(cls, [(2, 9, 70)])
     _, (coded,) = run(cls, [(2, 9, 70)], moment_bits=8)
-    assert drift.error(coded - start, exact - start) < 0.15
+    assert accuracy.error(coded - start, exact - start) < 0.15
 
 
 @pytest.mark.parametrize("lazy_mode", [False, True])
@@ -211,7 +215,7 @@ def test_the_result_is_the_same_for_any_thread_count_and_any_layout(lazy_mode):
     assert_identical(result(2, lambda start: np.repeat(start, 2, 1)[:, ::2]), expected)
 
 
-@pytest.mark.parametrize("width", [5, 300])
+@pytest.mark.parametrize("width", [2, 5, 300])
 def test_a_lazy_step_is_the_dense_one_on_its_rows_and_leaves_the_others_bit_for_bit(width):
     rows, (gradient,) = [1, 7, 8, 99], normal([(100, width)], 5, ol.float32)
     optimizer, (weight,) = run(Adam, [(100, width)], moment_bits=8, lazy_mode=True)

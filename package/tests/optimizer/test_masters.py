@@ -27,7 +27,7 @@ def move(optimizer, weight, change, steps=1):
 @each_narrow
 def test_32_bits_hold_any_float32_and_the_weight_is_its_nearest(dtype):
     random = np.random.default_rng(0)
-    exact = np.float32(random.choice([-1, 1], 200_000) * 2.0 ** random.uniform(-16, 15, 200_000))
+    exact = np.float32(random.choice([-1, 1], 200_000) * 2.0 ** random.uniform(-14, 15, 200_000))
     ties = np.float32(1 + np.arange(512) * float(ml_dtypes.finfo(dtype).eps) / 2)
     exact = np.concatenate([exact, ties, -ties])
     weight = np.zeros(len(exact), dtype)
@@ -36,6 +36,13 @@ def test_32_bits_hold_any_float32_and_the_weight_is_its_nearest(dtype):
     # Of the float32s that round to an even bfloat16, one has no place: that just below the tie.
     has_no_place = (exact.view(np.uint32) % 2**17 == 0x7FFF) & (dtype == ol.bfloat16)
     assert_identical(masters_of(optimizer).view(np.uint32), exact.view(np.uint32) + has_no_place)
+
+
+def test_below_float16s_normal_numbers_they_hold_37_bits_after_the_point():
+    exact = np.float32(np.random.default_rng(0).uniform(-1, 1, 200_000) * 2.0**-14)
+    weight = np.zeros(len(exact), np.float16)
+    move(optimizer := SGD(1.0, [weight]), weight, exact)
+    assert abs(masters_of(optimizer) - exact).max() <= 2.0**-37
 
 
 @each_narrow

@@ -206,10 +206,10 @@ def test_a_new_row_starts_from_the_initial_values_and_its_own_weights():
     before, new = optimizer.state_dict(), np.stack([old[2], np.full(3, 7, ol.bfloat16)])
     optimizer.replace_parameter("a", new, rows=[2, -1])
     after = optimizer.state_dict()
-    for name in "start", "master":
+    for name, fresh in ("start", 7), ("master_low", 0):
         assert after["state"]["a"][name].tolist() == [
             before["state"]["a"][name][2].tolist(),
-            [7] * 3,
+            [fresh] * 3,
         ]
     assert after["state"]["a"]["own"] == before["state"]["a"]["own"]
     assert_identical(after["common"], before["common"])

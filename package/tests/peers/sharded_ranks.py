@@ -179,6 +179,7 @@ def refusals():
 
     ones = torch.ones(4, 2)
     sharded, plain = torch.nn.Parameter(placed(ones, Shard(0))), torch.nn.Parameter(ones.clone())
+    by_columns = torch.nn.Parameter(placed(torch.ones(2, 8), Shard(1)))
     summed = DTensor.from_local(ones, line(), [Partial()])
     ragged = DTensor.from_local(ones, line(), [Shard(0)], shape=(5, 2), stride=(2, 1))
     rows = sharded.to_local().detach().to_sparse(1)
@@ -187,6 +188,7 @@ def refusals():
         "ragged": lambda: SGD(parameters=[ragged]),
         "sparse": lambda: SGD(parameters=[sharded]).apply_gradients([(sharded, rows)]),
         "gradient": lambda: SGD(parameters=[plain]).apply_gradients([(plain, sharded.detach())]),
+        "codes": lambda: AdamW(parameters=[by_columns], moment_bits=8).state_of("0")["moment1"],
         "mpi": lambda: ol.distributed.broadcast_parameters([sharded]),
         "lbfgs": lambda: ol.optimizer.LBFGS(parameters=[sharded]).step(lambda: 0.0),
     }
@@ -269,13 +271,14 @@ def resumed_fsdp(saver, loader, reference):
     return resume(loader, path, sharded_model(), own_share()), uninterrupted(reference)
 
 
-def resumed_in_bfloat16():
+def resumed_in_bfloat16(**options):
     """Return the weights of a run that resumes from its master weights, and of one that goes on."""
+    cls, path = partial(OURS, **options), f"bfloat16 with {len(options)} options"
     models = [sharded_model(dtype=torch.bfloat16) for _ in range(2)]
-    optimizer = new_optimizer(OURS, models[0])
+    optimizer = new_optimizer(cls, models[0])
     train(models[0], optimizer, BEFORE, own_share())
-    checkpoint.save(state_of(models[0], optimizer), checkpoint_id="bfloat16")
-    resumed = resume(OURS, "bfloat16", models[1], own_share())
+    checkpoint.save(state_of(models[0], optimizer), checkpoint_id=path)
+    resumed = resume(cls, path, models[1], own_share())
     return resumed, train(models[0], optimizer, AFTER, own_share())
 
 
@@ -334,6 +337,9 @@ PAIRS = {
     "checkpoint of rows and columns": partial(resumed_fsdp, *[factored] * 3),
     "checkpoint of a history": partial(resumed_fsdp, *[with_history] * 3),
     "checkpoint of master weights": resumed_in_bfloat16,
+    "checkpoint of the smallest state": partial(
+        resumed_in_bfloat16, master_bits=24, moment_bits=8, ema_decay=0.5
+    ),
     "checkpoint of whole tensors": resumed_from_whole_tensors,
 }
 OTHERS = {

@@ -87,6 +87,7 @@ def test_only_a_reduction_makes_a_collective(ranks):
         ("ragged", "is not cut as torch.chunk would cut it"),
         ("sparse", "cannot take a sparse gradient"),
         ("gradient", "a gradient is a DTensor but its parameter is not"),
+        ("codes", "would cut the blocks of 8-bit state"),
         ("mpi", "each rank holds another part"),
         ("lbfgs", "LBFGS cannot update sharded parameters"),
     ],
