@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from oarlock._adapters.base import Adapter as Adapter
 from oarlock._adapters.base import framework_of as framework_of
 from oarlock._adapters.frameworks import FrameworkAdapter
+from oarlock._adapters.jax import is_jax
 from oarlock._adapters.paddle import PaddleAdapter
 from oarlock._adapters.tensors import TensorAdapter
 from oarlock._adapters.torch import TorchAdapter
@@ -24,7 +25,7 @@ def adapter_for(parameters: Sequence[object]) -> Adapter:
 
 def identity_of(parameter: object) -> Hashable:
     """Return what two mentions of one parameter share: for bare arrays, their memory."""
-    if isinstance(parameter, Tensor) or framework_of(parameter):
+    if isinstance(parameter, Tensor) or framework_of(parameter) or is_jax(parameter):
         return id(parameter)
     array = devices.adopt(parameter)
     if not array.size:

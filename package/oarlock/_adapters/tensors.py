@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from oarlock import _writes
+from oarlock._adapters import jax
 from oarlock._adapters.base import Adapter, Chosen, framework_of
+from oarlock._adapters.complex import gradient_for
 from oarlock._dtypes import Array
 from oarlock._engine.record import picked
 from oarlock._runtime import devices
 from oarlock.tensor import Parameter, Tensor
-from oarlock.tensor._convert import contents
+from oarlock.tensor._convert import COMPLEX, as_reals, contents
 from oarlock.tensor._tensor import Settings, wrap
 
 
@@ -19,7 +23,9 @@ def _as_tensor(parameter: object) -> Tensor:
             "kind its own optimizer"
         )
     if not isinstance(parameter, Tensor):
-        tensor = wrap(devices.adopt(parameter))
+        jax.refuse_parameter(parameter)
+        array = devices.adopt(parameter)
+        tensor = wrap(as_reals(array) if array.dtype in COMPLEX else array)
         tensor._stop_flags[tensor._index] = False
         return tensor
     contents(parameter)
@@ -32,12 +38,15 @@ def _as_tensor(parameter: object) -> Tensor:
 
 
 class TensorAdapter(Adapter):
-    """A bare array is wrapped in a tensor that nobody else has."""
+    """A bare array is wrapped in a tensor that nobody else has, as pairs if it is complex."""
 
     def __init__(self) -> None:
         self._tensors: list[Tensor] = []
         self._bare: set[int] = set()
+        self._complex: set[int] = set()
         self._stamps: list[_writes.Stamp] = []
+        #: The class of JAX's arrays, once one has been a gradient. Nothing else is as quick to ask.
+        self._jax_type: type | None = None
 
     @property
     def holds_gradients(self) -> bool:
@@ -46,16 +55,21 @@ class TensorAdapter(Adapter):
     def extend(self, parameters: Sequence[object]) -> None:
         tensors = list(map(_as_tensor, parameters))
         for parameter, tensor in zip(parameters, tensors, strict=True):
-            if tensor is not parameter:
-                self._bare.add(len(self._tensors))
             self._tensors.append(tensor)
+            self._classify(len(self._tensors) - 1, parameter)
             self._stamps.append(_writes.Stamp())
 
     def replace(self, index: int, parameter: object) -> None:
-        tensor = self._tensors[index] = _as_tensor(parameter)
+        self._tensors[index] = _as_tensor(parameter)
+        self._classify(index, parameter)
+
+    def _classify(self, index: int, parameter: object) -> None:
         self._bare.discard(index)
-        if tensor is not parameter:
+        self._complex.discard(index)
+        if self._tensors[index] is not parameter:
             self._bare.add(index)
+            if devices.adopt(parameter).dtype in COMPLEX:
+                self._complex.add(index)
 
     def arrays(self, chosen: Chosen = None) -> list[Array]:
         return [tensor._data for tensor in picked(self._tensors, chosen)]
@@ -66,8 +80,8 @@ class TensorAdapter(Adapter):
     def gradients(self) -> list[object]:
         if self._bare:
             raise RuntimeError(
-                "bare arrays hold no gradient; call apply_gradients([(array, gradient), ...]), "
-                "or wrap them in oarlock.Parameter"
+                "bare arrays hold no gradient; call apply_gradients(gradients), or wrap them in "
+                "oarlock.Parameter"
             )
         return [
             None if (gradient := t._grad) is None or t._stop_flags[t._index] else gradient
@@ -75,10 +89,29 @@ class TensorAdapter(Adapter):
         ]
 
     def unfrozen(self, chosen: Chosen, gradients: Sequence[object]) -> list[object]:
-        return [
-            None if t._stop_flags[t._index] else g._data if type(g) is Tensor else g
-            for t, g in zip(picked(self._tensors, chosen), gradients, strict=False)
+        tensors, ndarray = picked(self._tensors, chosen), np.ndarray
+        given = [
+            None if t._stop_flags[t._index] else g if type(g) is ndarray else self._plain(t, g)
+            for t, g in zip(tensors, gradients, strict=False)
         ]
+        if self._complex:
+            for position, index in enumerate(range(len(tensors)) if chosen is None else chosen):
+                if index in self._complex:
+                    given[position] = gradient_for(tensors[position]._data, given[position])
+        return given
+
+    def _plain(self, tensor: Tensor, gradient: object) -> object:
+        """Return the array within a gradient, where that lets native code bind it."""
+        if type(gradient) is Tensor:
+            return gradient._data
+        if type(tensor._data) is not np.ndarray:
+            return gradient
+        if type(gradient) is not self._jax_type:
+            if not jax.is_jax(gradient):
+                return gradient
+            jax.refuse_tracer(gradient)
+            self._jax_type = type(gradient)
+        return np.asarray(gradient)  # it shares the memory, if that is the host's
 
     def clear(self, set_to_zero: bool) -> None:
         for tensor in self._tensors:

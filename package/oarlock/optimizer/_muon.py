@@ -198,7 +198,9 @@ class Muon(Optimizer):
             return settings | {"amsgrad": False}
         dtype = settings["ns_dtype"]
         if dtype is None:
-            dtype = float64 if str(getattr(parameter, "dtype", "")).endswith("64") else bfloat16
+            kind = str(getattr(parameter, "dtype", ""))
+            is_double = kind.endswith("128" if "complex" in kind else "64")
+            dtype = float64 if is_double else bfloat16
         iteration = NewtonSchulz(
             coefficients=settings["ns_coefficients"],
             steps=settings["ns_steps"],

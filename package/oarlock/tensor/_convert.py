@@ -9,6 +9,8 @@ from oarlock._runtime import devices
 from oarlock.ir import DTypeLike, Type, Value
 
 _LARGE = 2**15
+#: Each complex type, and the type of its two parts.
+COMPLEX: dict[DType, DType] = {np.dtype(np.complex64): float32, np.dtype(np.complex128): float64}
 
 
 def as_dtype(dtype: DTypeLike, *, floating: bool = False) -> DType:
@@ -35,18 +37,22 @@ def contents(value: Value) -> Array:
     return array
 
 
-def _unwrap(data: object, seen: set[DType]) -> object:
+def _unwrap(data: object, seen: set[DType], allow_complex: bool) -> object:
     """Replace the tensors in nested lists by host arrays, and note the types of the leaves."""
     if isinstance(data, list | tuple):
         kinds = set(map(type, data))
-        return data if kinds <= {float, int, bool} else [_unwrap(item, seen) for item in data]
+        if kinds <= {float, int, bool}:
+            return data
+        return [_unwrap(item, seen, allow_complex) for item in data]
     if isinstance(data, Value | np.generic) or devices.is_array(data):
-        data = devices.move(as_array("data", data), "cpu")
+        data = devices.move(as_array("data", data, allow_complex=allow_complex), "cpu")
         seen.add(data.dtype)
     return data
 
 
-def as_array(name: str, data: object, float_type: DType = float32) -> Array:
+def as_array(
+    name: str, data: object, float_type: DType = float32, *, allow_complex: bool = False
+) -> Array:
     """Return ``data`` as an array, sharing its memory if it has any.
 
     Python's floats, which state no width, become ``float_type``.
@@ -62,19 +68,27 @@ def as_array(name: str, data: object, float_type: DType = float32) -> Array:
     else:
         seen: set[DType] = set()
         try:
-            array = np.array(_unwrap(data, seen))
+            array = np.array(_unwrap(data, seen, allow_complex))
         except ValueError as error:
             raise ValueError(f"{name} must be rectangular, not {reprlib.repr(data)}") from error
         if array.dtype == float64 and float64 not in seen:
             array = convert(array, float_type)
     if array.dtype in COMPUTE:
         return array
-    if not (is_real(array.dtype) or array.dtype == np.bool_) or array.itemsize > 8:
+    is_complex = allow_complex and array.dtype.newbyteorder("=") in COMPLEX
+    fits = (is_real(array.dtype) or array.dtype == np.bool_) and array.itemsize <= 8
+    if not (fits or is_complex):
+        others = " or complex ones" if allow_complex else ""
         raise TypeError(
-            f"{name} must hold real numbers ({FLOAT_NAMES}, integers or bools), "
+            f"{name} must hold real numbers ({FLOAT_NAMES}, integers or bools){others}, "
             f"not {reprlib.repr(data)}"
         )
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def as_reals(array: Array) -> Array:
+    """Return a view of a complex array, of any layout, whose new last axis holds its two parts."""
+    return array[..., None].view(COMPLEX[array.dtype])
 
 
 def convert(array: Array, dtype: DType, *, copy: bool = False) -> Array:

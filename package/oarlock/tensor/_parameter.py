@@ -101,7 +101,9 @@ class Parameter(Tensor):
         if place is not None:
             array = devices.move(array, place)
         if isinstance(array, np.ndarray) and not array.flags.writeable:
-            raise ValueError("data is read-only, so it cannot be trained in place; pass a copy")
+            raise ValueError(
+                "data is read-only, so it cannot be trained in place; pass a copy, np.array(data)"
+            )
         self._become_leaf(array, "parameter")
         self.name = _name(name)
         self._settings = _settings(need_clip, regularizer, learning_rate)

@@ -7,7 +7,15 @@ import numpy as np
 from oarlock import _checks
 from oarlock._dtypes import COMPUTE, Array, float32
 from oarlock._runtime import devices, lazy
-from oarlock.tensor._convert import as_array, as_indices, check_range, convert, widen
+from oarlock.tensor._convert import (
+    COMPLEX,
+    as_array,
+    as_indices,
+    as_reals,
+    check_range,
+    convert,
+    widen,
+)
 from oarlock.tensor._types import TensorLike
 
 
@@ -22,8 +30,8 @@ class SparseRows:
     rows : array_like of int
         The index of each row. Rows that repeat are summed.
     values : array_like
-        The contents of those rows, with shape ``(len(rows), ...)``. A float array is not copied;
-        integers become float32.
+        The contents of those rows, with shape ``(len(rows), ...)``. A float or complex array is not
+        copied; integers become float32.
 
     Raises
     ------
@@ -42,7 +50,8 @@ class SparseRows:
     __slots__ = ("rows", "values")
 
     def __init__(self, rows: TensorLike, values: TensorLike) -> None:
-        rows, values = as_indices("rows", rows), as_array("values", values)
+        rows = as_indices("rows", rows)
+        values = as_array("values", values, allow_complex=True)
         if rows.ndim != 1 or values.shape[:1] != rows.shape:
             raise ValueError(
                 "rows must be 1-D and values must have one row for each, but their shapes are "
@@ -51,7 +60,8 @@ class SparseRows:
         if rows.size and rows.min() < 0:
             raise ValueError(f"rows must not be negative, but one is {int(rows.min())}")
         self.rows: Array = devices.move(rows, devices.place_of(values))
-        self.values: Array = values if values.dtype in COMPUTE else convert(values, float32)
+        is_inexact = values.dtype in COMPUTE or values.dtype in COMPLEX
+        self.values: Array = values if is_inexact else convert(values, float32)
 
     def to_dense(self, height: int) -> Array:
         """Convert to a dense array, with the dtype and device of ``values``.
@@ -73,6 +83,9 @@ class SparseRows:
         [0.0, 5.0, 0.0, 0.0]
         """
         height = _checks.integer("height", height, at_least=0)
+        if self.values.dtype in COMPLEX:
+            pairs = SparseRows(self.rows, as_reals(self.values)).to_dense(height)
+            return pairs.view(self.values.dtype)[..., 0]
         place, xp = devices.place_of(self.values), devices.namespace(self.values)
         with devices.using(place):
             check_range("rows", self.rows, height)

@@ -26,6 +26,7 @@ from oarlock.tensor._convert import (
     own_copy,
     widen,
 )
+from oarlock.tensor._scipy import is_scipy_sparse, rows_of
 from oarlock.tensor._sparse import Gradient, SparseRows
 from oarlock.tensor._types import Index, Integers, TensorLike
 
@@ -223,8 +224,10 @@ class Tensor(Value):
         ):
             self._grad, self._grad_source = gradient, "given"
             return
+        if is_scipy_sparse(gradient):
+            gradient = rows_of("grad", gradient, data.shape, self.place)
         if isinstance(gradient, SparseRows):
-            values = gradient.values
+            values = as_array("grad", gradient.values)
             fits = data.ndim > 0 and values.shape[1:] == data.shape[1:]
         else:
             values = as_array("grad", gradient, float64)

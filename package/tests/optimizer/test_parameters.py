@@ -47,7 +47,7 @@ def test_a_lone_array_is_one_parameter_not_its_rows():
         ([np.float32(1)], TypeError, "tensor or an array"),
         (ol.nn.Linear(1, 1), TypeError, r"model.parameters\(\)"),
         ([np.ones(2, int)], TypeError, "not int64"),
-        ([np.ones(2, complex)], TypeError, "not complex128"),
+        ([np.ones(2, ">c8")], TypeError, ">c8"),
         ([np.ones(2, ">f4")], TypeError, ">f4"),
         ([np.ma.ones(2)], TypeError, "mask"),
         ([np.frombuffer(bytes(8))], ValueError, "read-only"),

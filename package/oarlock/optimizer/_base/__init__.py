@@ -1,7 +1,6 @@
 """The base class of all optimizers."""
 
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ClassVar, Protocol, SupportsInt
 
 from oarlock import _checks
@@ -19,6 +18,8 @@ from oarlock.optimizer._base.state import StateMethods
 from oarlock.optimizer._machinery import docstrings, groups
 from oarlock.optimizer._machinery.checks import Check, non_negative, paddles_moment_bits
 from oarlock.optimizer._machinery.class_reader import RESERVED, Declarations
+from oarlock.optimizer._machinery.nests import Nest
+from oarlock.optimizer._machinery.parameters import PAIR_TYPES, Arranged
 from oarlock.optimizer._machinery.stepper import Stepper
 from oarlock.optimizer.lr import LRScheduler
 from oarlock.regularizer import Regularizer
@@ -44,16 +45,6 @@ def passed_on(scope: Arguments) -> Arguments:
     return {k: v for k, v in scope.items() if k not in ("self", "__class__", "use_multi_tensor")}
 
 
-def _listed(params_grads: Iterable[tuple[object, object]]) -> Pairs:
-    unstarted = inspect.isgenerator(params_grads) and params_grads.gi_frame is not None
-    pairs = list(params_grads)
-    if not pairs and isinstance(params_grads, Iterator) and not unstarted:
-        raise ValueError(
-            "params_grads is an iterator that has been used up; make it anew for each step"
-        )
-    return pairs
-
-
 class Optimizer(LossMethods, RateMethods, StateMethods):
     r"""The base class of optimizers, which update parameters in place from their gradients.
 
@@ -71,10 +62,12 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
     learning_rate : float or LRScheduler
         The learning rate :math:`\eta`: a number of at least 0, or a scheduler that gives it.
     parameters : iterable, optional
-        The parameters to optimize: tensors or arrays of float16, bfloat16, float32 or float64,
-        given as a list, ``(name, parameter)`` pairs, a dict by name, or parameter groups. A group
-        is a dict with ``params`` and options of its own, in which ``learning_rate`` is a
-        multiplier. If omitted, :meth:`minimize` or a static program chooses them.
+        The parameters to optimize: tensors or arrays of float16, bfloat16, float32 or float64, or
+        complex arrays, which are updated as pairs of reals. Give them as a list, ``(name,
+        parameter)`` pairs, parameter groups, or any nest (pytree) of dicts, lists and tuples, in
+        which they are named by path. A group is a dict with ``params`` and options of its own, in
+        which ``learning_rate`` is a multiplier. If omitted, :meth:`minimize` or a static program
+        chooses them.
     weight_decay : float or L1Decay or L2Decay, optional
         Weight decay, as L1 or L2 regularization added to the gradient; a number is the coefficient
         of ``L2Decay``. A parameter's own regularizer replaces it. By default there is no decay.
@@ -190,6 +183,7 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         self._defaults["offload"] = _checks.flag("offload", offload)
         self._open = parameters is None
         self._stepper = Stepper([])
+        self._nest = Nest()
         if parameters is not None:
             self._take(parameters)
 
@@ -210,8 +204,10 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         """Add parameters, or refuse them all."""
         stepper = self._stepper
         with stepper.lock:
-            records = groups.read(parameters, self._defaults, self._checks, self.get_lr(), stepper)
-            self._add(stepper, records)
+            rate, nest = self.get_lr(), self._nest
+            reading = groups.Reading(parameters, self._defaults, self._checks, rate, stepper, nest)
+            self._add(stepper, reading.records)
+            nest.extend(reading.addition)
 
     def _add(self, stepper: Stepper, records: list[Record]) -> None:
         self._admit(records)
@@ -267,6 +263,7 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         if records:
             self._add(stepper, records)
         self._stepper = stepper
+        self._nest = Nest.flat(len(records))
 
     def _change_group(
         self, indices: list[int], multiplier: float | None, changes: Arguments
@@ -305,8 +302,10 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
     def _overrides(self, name: str) -> bool:
         return getattr(type(self), name) is not getattr(Optimizer, name)
 
-    def _update(self, pairs: Pairs | None = None, unscale: float | None = None) -> SupportsInt:
-        """Step with the gradients of some pairs, by default the ones that the parameters hold."""
+    def _update(
+        self, pairs: Pairs | Arranged | None = None, unscale: float | None = None
+    ) -> SupportsInt:
+        """Step with some gradients, by default the ones that the parameters hold."""
         stepper, rate = self._stepper, self._rate
         if not stepper.records:
             raise ValueError("the optimizer has no parameters; pass parameters= when making it")
@@ -345,17 +344,18 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         """
         self._update()
 
-    def apply_gradients(
-        self, params_grads: Iterable[tuple[object, object]]
-    ) -> list[Operation] | None:
-        """Take one optimization step with the given gradients, in place of each ``grad``.
+    def apply_gradients(self, params_grads: object) -> list[Operation] | None:
+        r"""Take one optimization step with the given gradients, in place of each ``grad``.
 
         Parameters
         ----------
-        params_grads : iterable
-            ``(parameter, gradient)`` pairs. A gradient is a tensor or array of the parameter's
-            shape, in any float dtype and memory layout, a ``SparseRows``, or None to leave that
-            parameter alone.
+        params_grads : dict or list or tuple or iterable
+            The gradients in a nest of the same shape as ``parameters``, as ``jax.grad`` returns
+            them, or ``(parameter, gradient)`` pairs. A gradient is a tensor or array of the
+            parameter's shape, in any float dtype and memory layout, a ``SparseRows``, a
+            ``scipy.sparse`` matrix or array, or None to leave that parameter alone. That of a
+            complex parameter is :math:`\partial L/\partial x + i\,\partial L/\partial y`, as in
+            PyTorch, so conjugate what ``jax.grad`` returns.
 
         Returns
         -------
@@ -364,26 +364,35 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
 
         Raises
         ------
+        TypeError
+            If a nest has another kind of container than the parameters have in that place.
         ValueError
-            If ``params_grads`` is an exhausted iterator, holds a parameter that this optimizer
-            lacks, or holds a gradient of the wrong shape.
+            If a nest has a missing or extra leaf, or a gradient has the wrong shape; or if the
+            pairs are an exhausted iterator or hold a parameter that this optimizer lacks.
 
         Examples
         --------
         >>> import oarlock as ol
         >>> w = ol.Parameter([[1.0, 2.0]])
-        >>> opt = ol.optimizer.SGD(0.1, parameters=[w])
+        >>> opt = ol.optimizer.SGD(0.1, parameters={"layer": {"w": w}})
         >>> opt.apply_gradients([(w, ol.to_tensor([[2.0, 4.0]]))])
         >>> w.numpy().round(4)
         array([[0.8, 1.6]], dtype=float32)
+        >>> opt.apply_gradients({"layer": {"w": ol.to_tensor([[2.0, 4.0]])}})
+        >>> w.numpy().round(4)
+        array([[0.6, 1.2]], dtype=float32)
         """
-        pairs = params_grads if type(params_grads) is list else _listed(params_grads)
-        first = pairs[0] if pairs and isinstance(pairs[0], tuple | list) else ()
-        if first and isinstance(first[-1], Tensor) and _training.is_symbolic(first[-1]):
+        given = self._nest.read(params_grads, self._stepper, "params_grads")
+        if isinstance(given, Arranged):
+            first = given.gradients[0] if given.gradients else None
+        else:
+            first = given[0][-1] if given and type(given[0]) in PAIR_TYPES and given[0] else None
+        if isinstance(first, Tensor) and _training.is_symbolic(first):
+            pairs = self._stepper.paired(given) if isinstance(given, Arranged) else given
             if self._open:
                 self._include([pair[0] for pair in pairs])
             return _training.append_update(pairs, self.apply_gradients)
-        self._update(pairs)
+        self._update(given)
         return None
 
     def clear_grad(self, set_to_zero: bool = False) -> None:

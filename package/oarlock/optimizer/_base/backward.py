@@ -8,12 +8,11 @@ from oarlock import autograd
 from oarlock._adapters import framework_of
 from oarlock.ir import Operation
 from oarlock.optimizer._machinery import groups
+from oarlock.optimizer._machinery.nests import KnownPairs
+from oarlock.optimizer._machinery.nests import Pairs as Pairs
 from oarlock.optimizer._machinery.stepper import Stepper
 from oarlock.static import _training
 from oarlock.tensor import Tensor
-
-#: Each is a parameter and its gradient, of the kinds that the optimizer was given.
-Pairs = list[tuple[Any, Any]]
 
 
 class LossMethods:
@@ -110,7 +109,7 @@ class LossMethods:
                 "loss.backward() first"
             )
         chosen = [each for each in chosen if id(each) in live and id(each) not in left_out]
-        return [(each, each.grad if ours else live[id(each)]) for each in chosen]
+        return KnownPairs((each, each.grad if ours else live[id(each)]) for each in chosen)
 
     def minimize(
         self,

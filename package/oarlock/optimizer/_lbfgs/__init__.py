@@ -11,13 +11,25 @@ from oarlock._runtime import devices, signals
 from oarlock.optimizer._base import Decay, Optimizer, Rate
 from oarlock.optimizer._base.backward import Pairs
 from oarlock.optimizer._lbfgs import checkpoint
-from oarlock.optimizer._lbfgs.descent import Descent, Limits, NotFinite
+from oarlock.optimizer._lbfgs.descent import Descent, Limits, NotFinite, StopReason
 from oarlock.optimizer._lbfgs.objective import Objective, Space, check_closure
 from oarlock.optimizer._machinery import identity
 from oarlock.optimizer._machinery.checks import non_negative
-from oarlock.optimizer._machinery.parameters import check_one_place
+from oarlock.optimizer._machinery.parameters import Arranged, check_one_place
 from oarlock.tensor._tensor import Settings
 from oarlock.tensor._types import TensorLike
+
+_WARNINGS = {
+    "line_search_failed": (
+        "LBFGS found no lower loss where the gradient promises one, so it stopped short of a "
+        "minimum; check that the gradient is that of the loss, and that the loss is smooth, has a "
+        "minimum and is not noisy"
+    ),
+    "loss_rose": (
+        "LBFGS ended its step at a higher loss than it began with; pass "
+        "line_search_fn='strong_wolfe', or lower the learning rate"
+    ),
+}
 
 
 class LBFGS(Optimizer):
@@ -32,9 +44,10 @@ class LBFGS(Optimizer):
     is divided by the 1-norm of the gradient if that is above 1, and raised if the loss is tiny. All
     parameters form one vector, which is float32 for 16-bit ones.
 
-    The tolerances on the gradient and the loss shrink with a loss whose curvature is below 1, so
-    its scale does not decide where a step ends. If the estimate stops leading downhill, it is
-    forgotten, as it is when parameters or their rows are added or removed.
+    The tolerances on the gradient and the loss shrink with a loss whose curvature is below 0.01,
+    so its scale does not decide where a step ends. If the estimate stops leading downhill, it is
+    forgotten, as it is when parameters or their rows are added or removed. :attr:`stop_reason` says
+    why a step ended.
 
     Parameters
     ----------
@@ -83,6 +96,7 @@ class LBFGS(Optimizer):
     """
 
     _state_kind = "LBFGS"
+    _stop_reason: StopReason | None = None
 
     def __init__(
         self,
@@ -128,7 +142,9 @@ class LBFGS(Optimizer):
             )
         return options, None
 
-    def _update(self, pairs: Pairs | None = None, unscale: float | None = None) -> NoReturn:
+    def _update(
+        self, pairs: Pairs | Arranged | None = None, unscale: float | None = None
+    ) -> NoReturn:
         raise TypeError("LBFGS evaluates the loss many times in a step; call its step(closure)")
 
     def _space(self) -> Space:
@@ -142,48 +158,89 @@ class LBFGS(Optimizer):
         """Run L-BFGS iterations until a tolerance or a limit is reached.
 
         If the loss or a gradient is not finite, the weights stay at the last good point, with a
-        warning.
+        warning. It also warns if the line search fails or the loss rises: see :attr:`stop_reason`.
 
         Parameters
         ----------
         closure : callable
-            A function of no arguments that computes the loss and the gradients, and returns the
-            loss. Gradients are cleared before each call.
+            A function of no arguments that computes the loss and the gradients at the parameters'
+            present values. It returns ``(loss, gradients)``, with the gradients as
+            :meth:`apply_gradients` takes them, or just the loss if the parameters hold their
+            gradients, which are cleared before each call.
 
         Returns
         -------
         Tensor
-            What the first call returned: the loss before the step.
+            The loss that the first call returned, which is that before the step.
 
         Raises
         ------
         TypeError
-            If ``closure`` is not callable.
+            If ``closure`` is not callable, or returns no gradients for bare arrays.
 
         Examples
         --------
         >>> import numpy as np
         >>> import oarlock as ol
         >>> x = np.array([5.0])
-        >>> w = ol.Parameter(x)
-        >>> def closure():  # with a gradient of your own
-        ...     w.grad = 2 * (x - 3)
-        ...     return float((x[0] - 3) ** 2)
-        >>> ol.optimizer.LBFGS(parameters=[w]).step(closure), x
+        >>> def closure():
+        ...     return float((x[0] - 3) ** 2), [2 * (x - 3)]
+        >>> ol.optimizer.LBFGS(parameters=[x]).step(closure), x
         (4.0, array([3.]))
         """
         check_closure(closure)
         with self._stepper.lock:
             space, rate = self._space(), self.get_lr()
-            objective = Objective(space, self._stepper.adapter, closure)
+            objective = Objective(space, self._stepper.adapter, closure, read=self._read_gradients)
+            self._stop_reason = None
             try:
                 with devices.using(space.place):
                     if self._descent.history:
                         self._descent.history.relocate(space.place, space.real)
-                    self._descent.run(objective, rate)
+                    self._stop_reason = self._descent.run(objective, rate)
             except NotFinite:
+                self._stop_reason = "not_finite"
                 self._report_not_finite(stacklevel=2)
+            if self._stop_reason in _WARNINGS:
+                warnings.warn(_WARNINGS[self._stop_reason], RuntimeWarning, stacklevel=2)
         return objective.first_result
+
+    def _read_gradients(self, returned: object) -> list[object]:
+        """Return one gradient for each parameter, or None, from those that a closure returned."""
+        stepper = self._stepper
+        chosen, gradients = stepper.arranged(self._nest.read(returned, stepper, "closure's result"))
+        if chosen is None:
+            return gradients
+        by_index = dict(zip(chosen, gradients, strict=True))
+        return [by_index.get(index) for index in range(len(stepper.records))]
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the last step ended, or None if none has.
+
+        It has converged if this is ``"tolerance_grad"``, ``"tolerance_change"`` or ``"rounding"``,
+        which means that the loss has too few digits to show any more progress. Another step goes on
+        after ``"max_iter"`` or ``"max_eval"``. ``"zero_rate"`` means a learning rate of 0.
+
+        The rest are failures, and come with a ``RuntimeWarning``: ``"not_finite"``;
+        ``"line_search_failed"``, as with a wrong gradient or a loss that is noisy or not smooth;
+        and ``"loss_rose"``, if a step with no line search doubled the loss or came to rest above
+        where it began.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import oarlock as ol
+        >>> x = np.array([5.0])
+        >>> opt = ol.optimizer.LBFGS(max_iter=1, parameters=x)
+        >>> for _ in range(3):
+        ...     loss = opt.step(lambda: ((x - 3) @ (x - 3), 2 * (x - 3)))
+        ...     print(x, opt.stop_reason)
+        [4.] max_iter
+        [3.] max_iter
+        [3.] tolerance_grad
+        """
+        return self._stop_reason
 
     def _report_not_finite(self, stacklevel: int) -> None:
         self._stepper.count_skip()

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -12,10 +12,27 @@ from oarlock import _checks
 from oarlock._dtypes import Array
 from oarlock.optimizer._lbfgs.history import History
 from oarlock.optimizer._lbfgs.objective import Objective, Sample, peak
-from oarlock.optimizer._lbfgs.search import TorchRule, Trial, strong_wolfe
+from oarlock.optimizer._lbfgs.search import CURVATURE, TorchRule, Trial, strong_wolfe
 
 #: A first move shorter than this share of the weights could be lost in their rounding.
 _LEAST_FIRST_MOVE = 1e-3
+#: The tolerances shrink in proportion to a curvature below this. That of an ordinary mean loss,
+#: such as a logistic regression's, is above it.
+_FLAT = 0.01
+
+StopReason = Literal[
+    "tolerance_grad",
+    "tolerance_change",
+    "rounding",
+    "max_iter",
+    "max_eval",
+    "zero_rate",
+    "line_search_failed",
+    "loss_rose",
+    "not_finite",
+]
+#: The latest sample, and the reason to stop there, if there is one.
+_Outcome = tuple[Sample, StopReason | None]
 
 
 class NotFinite(Exception):
@@ -68,6 +85,17 @@ def moved(sample: Sample, direction: Array, size: float) -> Array:
     return master
 
 
+class Found(NamedTuple):
+    """The outcome of a line search."""
+
+    size: float
+    sample: Sample
+    #: Whether the slope has flattened as the conditions ask. If not, the search gave up.
+    is_flat: bool
+    #: How far the loss can fall along the line, to judge by the slopes of the first trial alone.
+    promised: float
+
+
 def line_search(
     objective: Objective,
     here: Sample,
@@ -75,17 +103,22 @@ def line_search(
     size: float,
     tolerance: float,
     rule: TorchRule | None = None,
-) -> tuple[float, Sample]:
+) -> Found:
     """Return a size of step and the sample there, finding each weight to within ``tolerance``."""
+    slopes = []
 
     def attempt(size: float) -> Trial[Sample]:
         sample = objective.sample(moved(here, direction, size))
-        return Trial(size, sample.loss, slope_at(sample, direction), sample)
+        slopes.append(slope_at(sample, direction))
+        return Trial(size, sample.loss, slopes[-1], sample)
 
     start = Trial(0.0, here.loss, slope_at(here, direction), here)
     longest = peak(direction)
     found = strong_wolfe(attempt, start, size, tolerance / longest if longest else math.inf, rule)
-    return found.size, found.sample
+    promised = math.inf
+    if slopes and 0 < (bend := slopes[0] - start.slope) < math.inf:
+        promised = size * start.slope * (start.slope / bend) / 2
+    return Found(found.size, found.sample, abs(found.slope) <= -CURVATURE * start.slope, promised)
 
 
 def _first_size(here: Sample) -> float:
@@ -106,79 +139,122 @@ class Descent:
     history: History | None = None
     master: Array | None = None
 
-    def run(self, objective: Objective, rate: float) -> None:
-        """Iterate until a limit is reached, or raise `NotFinite`."""
-        start = objective.start(self.master)
-        self.master = start.master
-        if start.loss == math.inf:
+    def run(self, objective: Objective, rate: float) -> StopReason:
+        """Iterate until there is a reason to stop, and return it, or raise `NotFinite`."""
+        here = objective.start(self.master)
+        self.master, first_loss = here.master, here.loss
+        if here.loss == math.inf:
             raise NotFinite
-        here: Sample | None = start
+        reason: StopReason | None = "tolerance_grad" if self._has_converged(here) else None
+        iteration = 0
         with objective.returning_to(self._accepted):
-            for iteration in range(1, self.limits.max_iter + 1):
-                if here is None:
-                    break
-                here = self._iterate(objective, here, rate, iteration)
+            while reason is None:
+                iteration += 1
+                here, reason = self._iterate(objective, here, rate, iteration)
+                if self._has_converged(here):
+                    reason = "tolerance_grad"
+                elif reason is None and iteration == self.limits.max_iter:
+                    reason = "max_iter"
+                elif reason is None and objective.calls >= self.limits.max_eval:
+                    reason = "max_eval"
+        if here.loss <= first_loss:
+            return reason
+        # With no line search the loss may rise for a while on its way down, but not for good.
+        allowed = abs(first_loss) if reason in ("max_iter", "max_eval") else 0.0
+        allowed = max(allowed, self.limits.tolerance_change, objective.space.noise_at(here))
+        return "loss_rose" if here.loss - first_loss > allowed else reason
 
     def _accepted(self) -> Array:
         assert self.master is not None  # a run sets it first
         return self.master
 
-    def _curvature(self) -> float:
-        return self.history.curvature if self.history else 0.0
+    def _scale(self) -> float:
+        """Return the factor on the tolerances, or 0 if no curvature is known."""
+        return min(1.0, self.history.curvature / _FLAT) if self.history else 0.0
 
-    def _iterate(
-        self, objective: Objective, here: Sample, rate: float, iteration: int
-    ) -> Sample | None:
-        """Move once. Return the sample to go on from, or None if the step is over."""
-        limits = self.limits
-        tolerance = limits.tolerance_change
-        if here.steepest <= limits.tolerance_grad * min(1.0, self._curvature() or abs(here.loss)):
-            return None
+    def _has_converged(self, here: Sample) -> bool:
+        scale = self._scale() or min(1.0, abs(here.loss))
+        return here.steepest <= self.limits.tolerance_grad * scale
+
+    def _least_gain(self) -> float:
+        return self.limits.tolerance_change * self._scale()
+
+    def _is_settled(self, here: Sample, there: Sample, direction: Array, size: float) -> bool:
+        """Say whether a move changed the weights or the loss by less than the tolerance."""
+        is_short = size * peak(direction) <= self.limits.tolerance_change
+        return is_short or abs(there.loss - here.loss) < self._least_gain()
+
+    def _iterate(self, objective: Objective, here: Sample, rate: float, iteration: int) -> _Outcome:
+        """Move once."""
         direction, size = self._proposal(here, rate)
         slope = slope_at(here, direction)
         if not math.isfinite(slope):
             raise NotFinite
-        least_gain = tolerance * min(1.0, self._curvature())
         if not size:
-            return None
-        if slope >= -least_gain:
-            return self._restart(objective, here, rate, least_gain) if iteration == 1 else None
-        if limits.searches or size > rate:  # a first move that was made longer is only a guess
-            size, there = line_search(objective, here, direction, size, tolerance)
-            if not size and iteration == 1:
-                return self._restart(objective, here, rate, least_gain)
-        else:
-            master = moved(here, direction, size)
-            if not objective.space.can_hold(master):
-                raise NotFinite
-            if iteration == limits.max_iter:  # the next step starts by evaluating this point
-                self.master = master
-                return None
-            there = objective.sample(master)
+            return here, "zero_rate"
+        if slope >= -self._least_gain():
+            return self._restart(objective, here, rate, "tolerance_change")
+        if self.limits.searches or size > rate:  # a first move that was made longer is a guess
+            return self._search(objective, here, direction, size, rate)
+        master = moved(here, direction, size)
+        if not objective.space.can_hold(master):
+            raise NotFinite
+        if iteration == self.limits.max_iter:  # the next step starts by evaluating this point
+            self.master = master
+            return here, "max_iter"
+        there = objective.sample(master)
         if there.loss == math.inf:
             raise NotFinite
         self.master = there.master
-        settled = size * peak(direction) <= tolerance or abs(there.loss - here.loss) < least_gain
-        return None if settled or objective.calls >= limits.max_eval else there
+        if not self._is_settled(here, there, direction, size):
+            return there, None
+        # An equal loss means little if the move has jumped across a valley.
+        has_jumped = -slope * size > self._negligible(objective, here)
+        return there, None if has_jumped and slope_at(there, direction) > 0 else "tolerance_change"
+
+    def _negligible(self, objective: Objective, here: Sample) -> float:
+        """Return the largest gain that a search may fail to find."""
+        return max(10 * self._least_gain(), objective.space.noise_at(here))
+
+    def _search(
+        self, objective: Objective, here: Sample, direction: Array, size: float, rate: float
+    ) -> _Outcome:
+        """Move as far as a line search says. If that is nowhere, find out why."""
+        found = line_search(objective, here, direction, size, self.limits.tolerance_change)
+        there = found.sample
+        self.master = there.master
+        is_settled = self._is_settled(here, there, direction, found.size)
+        if not is_settled and there.loss < here.loss:
+            return there, None
+        if found.is_flat:
+            return there, "tolerance_change" if is_settled else "rounding"
+        promised = found.promised
+        if self._scale():  # the history makes a promise too
+            promised = min(promised, -slope_at(here, direction) * size)
+        reason: StopReason = "line_search_failed"
+        if size * peak(direction) <= self.limits.tolerance_change:
+            reason = "tolerance_change"
+        elif promised <= self._negligible(objective, here):
+            reason = "tolerance_change" if promised <= 10 * self._least_gain() else "rounding"
+        return self._restart(objective, there, rate, reason)
 
     def _restart(
-        self, objective: Objective, here: Sample, rate: float, least_gain: float
-    ) -> Sample | None:
-        """Search along the gradient where the history leads nowhere, as it would at every step.
+        self, objective: Objective, here: Sample, rate: float, reason: StopReason
+    ) -> _Outcome:
+        """Search along the gradient where the history leads nowhere, or else stop for a reason.
 
         If the loss falls by much more than the history allowed for, the history is forgotten.
         """
-        if not self._curvature() or objective.calls >= self.limits.max_eval:
-            return None
+        enough = 10 * self._least_gain()
         direction, size = -here.gradient, rate * _first_size(here)
-        if -slope_at(here, direction) * size <= 10 * least_gain:  # it has simply converged
-            return None
-        _, there = line_search(objective, here, direction, size, self.limits.tolerance_change)
-        if here.loss - there.loss <= 10 * least_gain:
-            return None
+        if not self._scale() or -slope_at(here, direction) * size <= enough:
+            return here, reason
+        there = line_search(objective, here, direction, size, self.limits.tolerance_change).sample
+        if here.loss - there.loss <= enough:
+            return here, reason
         self.history = History.starting_at(here.point, here.gradient)
         self.master = there.master
-        return there if objective.calls < self.limits.max_eval else None
+        return there, None
 
     def _proposal(self, here: Sample, rate: float) -> tuple[Array, float]:
         """Return a direction, and the size of step to try along it."""

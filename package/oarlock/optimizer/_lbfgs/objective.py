@@ -17,6 +17,9 @@ from oarlock._runtime import devices, signals
 from oarlock._runtime.signals import Surrounding
 from oarlock.tensor import SparseRows
 
+#: How many roundings of the loss its error may come to, over all the sums that make it.
+_ROUNDINGS = 100
+
 
 def peak(vector: Array) -> float:
     """Return the largest magnitude in a vector, or NaN if it holds one."""
@@ -63,6 +66,16 @@ class Space:
         with np.errstate(over="ignore"):
             return all(np.isfinite(each.array.dtype.type(peak(vector[at]))) for at, each in pairs)
 
+    @np.errstate(all="ignore")
+    def noise_at(self, sample: "Sample") -> float:
+        """Return the largest change of the loss that rounding may cause or hide."""
+        dtypes = {record.array.dtype for record in self.records}
+        if float(np.float32(sample.loss)) == sample.loss:  # JAX narrows float64 weights
+            dtypes.add(float32)
+        epsilon = max(float(np.spacing(dtype.type(1))) for dtype in dtypes)
+        from_weights = float(abs(sample.gradient) @ abs(sample.point))
+        return epsilon * (_ROUNDINGS * abs(sample.loss) + from_weights)
+
     def point(self) -> Array:
         """Return the parameters as they are stored."""
         return self.joined([record.array for record in self.records])
@@ -95,16 +108,24 @@ class Sample(NamedTuple):
 class Objective:
     """Moves the parameters and calls the closure, counting the calls.
 
-    If it ``clears`` the gradients before a call, the call has to make at least one.
+    If it ``clears`` the gradients before a call, the call has to make at least one. If it can
+    ``read`` gradients, as one for each parameter, the call may return them with the loss.
     """
 
     def __init__(
-        self, space: Space, adapter: Adapter, closure: Callable[[], object], *, clears: bool = True
+        self,
+        space: Space,
+        adapter: Adapter,
+        closure: Callable[[], object],
+        *,
+        clears: bool = True,
+        read: Callable[[object], list[object]] | None = None,
     ) -> None:
         self.space = space
         self.adapter = adapter
         self.closure = closure
         self.clears = clears
+        self._read = read
         self.calls = 0
         self.first_result: object = None
         #: Whether all was finite at the latest call.
@@ -165,25 +186,37 @@ class Objective:
             self.adapter.clear(False)
         with self.around_closure():
             result: Any = self.closure()
+        gradients = None
+        if self._read and isinstance(result, tuple | list) and len(result) == 2:
+            result, returned = result
+            gradients = self._read(returned)
+        elif not self.adapter.holds_gradients:
+            raise TypeError(
+                "bare arrays hold no gradient, so closure must return (loss, gradients), not "
+                f"{reprlib.repr(result)}"
+            )
         if not self.calls:
             self.first_result = result
         self.calls += 1
         try:
             loss = float(result.item() if hasattr(result, "item") else result)
         except (TypeError, ValueError) as error:
-            message = f"closure must return the loss, one number, not {reprlib.repr(result)}"
+            message = f"closure must return the loss, one real number, not {reprlib.repr(result)}"
             raise TypeError(message) from error
         with self.adapter.in_order():
-            return self._gathered(master, loss)
+            return self._gathered(master, loss, gradients or self.adapter.gradients())
 
     @np.errstate(all="ignore")
-    def _gathered(self, master: Array, loss: float) -> Sample:
+    def _gathered(self, master: Array, loss: float, gradients: list[object]) -> Sample:
         space, arrays = self.space, []
-        for record, given in zip(space.records, self.adapter.gradients(), strict=True):
+        for record, given in zip(space.records, gradients, strict=True):
             array = None if given is None else converted_for(record.key, given, record.array)
             arrays.append(array.to_dense(len(record.array)) if type(array) is SparseRows else array)
         if self.clears and all(array is None for array in arrays):
-            raise ValueError("closure gave no parameter a gradient; call loss.backward() in it")
+            raise ValueError(
+                "closure gave no parameter a gradient; call loss.backward() in it, or return "
+                "(loss, gradients)"
+            )
         gradient, point = space.joined(arrays), space.point() if space.rounds else master
         for record, span, array in zip(space.records, space.spans, arrays, strict=True):
             l1, l2 = record.options.l1, record.options.l2

@@ -8,7 +8,8 @@ import numpy as np
 
 from oarlock._dtypes import DType
 
-_DECREASE, _CURVATURE = 1e-4, 0.9
+_DECREASE = 1e-4
+CURVATURE = 0.9
 _MAX_TRIALS = 26
 
 #: What the caller keeps of each evaluation. The search only hands it back.
@@ -79,7 +80,7 @@ def strong_wolfe(
         may_rise = (growing and count <= 2) if rule else best is start
         if not enough or (trial.loss >= best.loss and not may_rise):
             bound = trial
-        elif abs(trial.slope) <= -_CURVATURE * start.slope:
+        elif abs(trial.slope) <= -CURVATURE * start.slope:
             return trial
         else:
             if trial.slope * (bound.size - best.size if bound else 1) >= 0:

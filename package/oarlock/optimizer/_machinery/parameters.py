@@ -1,15 +1,16 @@
 """An optimizer's records, kept true to the parameters that they describe."""
 
+import dataclasses
 import reprlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oarlock._adapters import Adapter, adapter_for, identity_of
 from oarlock._adapters.base import Chosen
 from oarlock._dtypes import COMPUTE, FLOAT_NAMES, Array
-from oarlock._engine.record import Options, Record, Update
+from oarlock._engine.record import Options, Record, Update, picked
 from oarlock._engine.state import State
 from oarlock._runtime import devices, layout, overlap
 from oarlock.optimizer._machinery.sharing import Claim
@@ -18,7 +19,15 @@ from oarlock.tensor._tensor import Settings
 
 #: Works out what a record's arguments mean for a parameter, its array and its own settings.
 Describer = Callable[[Record, object, Array, Settings], tuple[Options, Update | None]]
-_PAIR_TYPES = {tuple, list}
+PAIR_TYPES: set[type] = {tuple, list}
+
+
+@dataclasses.dataclass(slots=True)
+class Arranged:
+    """Some parameters, and the gradient that was given for each."""
+
+    chosen: Chosen
+    gradients: list[object]
 
 
 class Change(NamedTuple):
@@ -85,7 +94,8 @@ class ParameterList:
         #: The arrays of each state that are among the extents.
         self._opened: dict[int, dict[str, Array]] = {}
         self._indices: list[int] = []
-        self._by_id: dict[int, int] = {}
+        #: The index of each parameter, by the ``id`` of the object that was given.
+        self.by_id: dict[int, int] = {}
         self._by_identity: dict[Hashable, int] = {}
         for record in records:
             self._append(record)
@@ -97,7 +107,7 @@ class ParameterList:
         self.described_with.append(None)
         self._indices.append(index)
         self.keys[record.key] = index
-        self._by_id[id(record.parameter)] = index
+        self.by_id[id(record.parameter)] = index
         self._by_identity[identity_of(record.parameter)] = index
 
     def _changed(self, indices: Iterable[int]) -> None:
@@ -105,7 +115,7 @@ class ParameterList:
 
     def index_of(self, parameter: object) -> int | None:
         """Return the index of a parameter, which may be given as another view of its memory."""
-        index = self._by_id.get(id(parameter))
+        index = self.by_id.get(id(parameter))
         if index is None and devices.is_array(parameter):
             return self._by_identity.get(identity_of(parameter))
         return index
@@ -126,17 +136,25 @@ class ParameterList:
             )
         return index
 
-    def arranged(self, pairs: Sequence[Sequence[object]]) -> tuple[Chosen, list[object]]:
-        """Return the indices and the gradients of (parameter, gradient) pairs, in order."""
+    def paired(self, arranged: Arranged) -> list[tuple[Any, Any]]:
+        """Return each chosen parameter with its gradient."""
+        parameters = [record.parameter for record in picked(self.records, arranged.chosen)]
+        return list(zip(parameters, arranged.gradients, strict=True))
+
+    def arranged(self, pairs: list[tuple[Any, Any]] | Arranged) -> tuple[Chosen, list[object]]:
+        """Return the indices of some parameters in order, and their gradients for a step."""
+        if isinstance(pairs, Arranged):
+            return pairs.chosen, self.adapter.unfrozen(pairs.chosen, pairs.gradients)
+        by_id, indices, gradients = self.by_id, [], []
         for pair in pairs:
-            if type(pair) not in _PAIR_TYPES or len(pair) != 2:
+            if type(pair) not in PAIR_TYPES or len(pair) != 2:
                 raise TypeError(
                     "params_grads must be a list of (parameter, gradient) pairs, but holds a "
                     f"{type(pair).__name__}"
                 )
-        by_id = self._by_id
-        indices = [by_id.get(id(parameter), -1) for parameter, _ in pairs]
-        gradients = [gradient for _, gradient in pairs]
+            parameter, gradient = pair
+            indices.append(by_id.get(id(parameter), -1))
+            gradients.append(gradient)
         chosen: Chosen = indices
         if indices == self._indices:
             chosen = None
@@ -208,9 +226,9 @@ class ParameterList:
         """Give a record another parameter, and the state for it."""
         record = self.records[index]
         self.adapter.replace(index, change.parameter)
-        del self._by_id[id(record.parameter)]
+        del self.by_id[id(record.parameter)]
         self._by_identity.pop(identity_of(record.parameter), None)
-        self._by_id[id(change.parameter)] = index
+        self.by_id[id(change.parameter)] = index
         self._by_identity[identity_of(change.parameter)] = index
         self.close_state(index)
         record.state = state

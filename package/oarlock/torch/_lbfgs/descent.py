@@ -102,7 +102,8 @@ class Descent:
             return None
         if limits.searches:
             rule = TorchRule(limits.max_eval - objective.calls + 1, objective.space.real)
-            size, there = line_search(objective, here, direction, size, _SEARCH_TOLERANCE, rule)
+            found = line_search(objective, here, direction, size, _SEARCH_TOLERANCE, rule)
+            size, there = found.size, found.sample
             if not (size or objective.was_finite):
                 raise NotFinite
             self.master = moved(here, direction, size)  # a new vector undoes what a closure wrote
