@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-import numpy as np
+from numpy import asarray, ndarray
 
 from oarlock import _writes
 from oarlock._adapters import jax
@@ -89,10 +89,12 @@ class TensorAdapter(Adapter):
         ]
 
     def unfrozen(self, chosen: Chosen, gradients: Sequence[object]) -> list[object]:
-        tensors, ndarray = picked(self._tensors, chosen), np.ndarray
+        tensors = picked(self._tensors, chosen)
         given = [
-            None if t._stop_flags[t._index] else g if type(g) is ndarray else self._plain(t, g)
-            for t, g in zip(tensors, gradients, strict=False)
+            None
+            if t._stop_flags[t._index]
+            else (g._data if type(g) is Tensor else g if type(g) is ndarray else self._plain(t, g))
+            for t, g in zip(tensors, gradients)  # noqa: B905 (a keyword doubles the cost of zip)
         ]
         if self._complex:
             for position, index in enumerate(range(len(tensors)) if chosen is None else chosen):
@@ -101,17 +103,15 @@ class TensorAdapter(Adapter):
         return given
 
     def _plain(self, tensor: Tensor, gradient: object) -> object:
-        """Return the array within a gradient, where that lets native code bind it."""
-        if type(gradient) is Tensor:
-            return gradient._data
-        if type(tensor._data) is not np.ndarray:
+        """Return a JAX gradient of a host array as a NumPy array, which native code can bind."""
+        if type(tensor._data) is not ndarray:
             return gradient
         if type(gradient) is not self._jax_type:
             if not jax.is_jax(gradient):
                 return gradient
             jax.refuse_tracer(gradient)
             self._jax_type = type(gradient)
-        return np.asarray(gradient)  # it shares the memory, if that is the host's
+        return asarray(gradient)  # it shares the memory, if that is the host's
 
     def clear(self, set_to_zero: bool) -> None:
         for tensor in self._tensors:

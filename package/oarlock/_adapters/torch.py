@@ -67,7 +67,7 @@ def unpacked(gradient: Foreign) -> object:
         raise TypeError("a gradient is a DTensor but its parameter is not; pass its full_tensor()")
     if gradient.is_sparse and gradient.sparse_dim() == 1:
         return SparseRows(gradient._indices()[0], gradient._values())
-    return gradient.to_dense().resolve_neg()
+    return gradient.to_dense().resolve_conj().resolve_neg()
 
 
 class TorchAdapter(FrameworkAdapter):

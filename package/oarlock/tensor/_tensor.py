@@ -208,8 +208,9 @@ class Tensor(Value):
     def grad(self) -> "Tensor | SparseRows | None":
         """The gradient that backward passes have accumulated, or None.
 
-        It is a Tensor, or :class:`~oarlock.SparseRows` for a sparse gradient. You may assign one: a
-        float array is not copied, and a wrong shape or device raises ``ValueError``.
+        It is a Tensor, or :class:`~oarlock.SparseRows` for a sparse gradient. You may assign one,
+        or a ``scipy.sparse`` matrix: a float array is not copied, and a wrong shape or device
+        raises ``ValueError``.
         """
         gradient = self._grad
         return gradient if gradient is None or type(gradient) is SparseRows else wrap(gradient)

@@ -222,3 +222,16 @@ def test_a_model_trains_on_the_gpu_as_on_the_cpu(offload):
             optimizer.clear_grad()
         weights.append(weight.numpy())
     assert_near(weights[1], weights[0])
+
+
+def test_a_nest_of_complex_arrays_steps_as_on_the_host():
+    def run(place):
+        start = np.arange(6, dtype=np.complex64).reshape(2, 3) * (1 - 2j)
+        z = devices.move(start.copy(), place).T
+        optimizer = ol.optimizer.Momentum(0.5, 0.5, {"l": [z]})
+        optimizer.apply_gradients({"l": [devices.move(start.T * 1j, place)]})
+        optimizer.apply_gradients({"l": [start.T.real.tolist()]})
+        optimizer.apply_gradients({"l": [ol.SparseRows([1], devices.move(start.T[:1], place))]})
+        return devices.move(z, "cpu").tolist()
+
+    assert run("gpu") == run("cpu")

@@ -262,6 +262,13 @@ def test_an_added_group_needs_its_gradients_too():
         optimizer.apply_gradients({"body": {"w": G}})
 
 
+def test_a_nest_that_fits_the_groups_in_two_ways_is_refused():
+    a, b, c = np.zeros(2), np.zeros(2), np.zeros(2)
+    optimizer = SGD(1.0, [{"params": [None, [a, None]]}, {"params": [b, [None, c]]}])
+    with pytest.raises(ValueError, match="in two ways"):
+        optimizer.apply_gradients([None, [G, None]])
+
+
 def test_a_refused_group_leaves_the_nest_as_it_was():
     w = np.zeros(2)
     optimizer = SGD(1.0, {"l": {"w": w}})

@@ -374,13 +374,15 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         --------
         >>> import oarlock as ol
         >>> w = ol.Parameter([[1.0, 2.0]])
-        >>> opt = ol.optimizer.SGD(0.1, parameters={"layer": {"w": w}})
+        >>> opt = ol.optimizer.SGD(0.1, parameters=[w])
         >>> opt.apply_gradients([(w, ol.to_tensor([[2.0, 4.0]]))])
         >>> w.numpy().round(4)
         array([[0.8, 1.6]], dtype=float32)
-        >>> opt.apply_gradients({"layer": {"w": ol.to_tensor([[2.0, 4.0]])}})
-        >>> w.numpy().round(4)
-        array([[0.6, 1.2]], dtype=float32)
+        >>> v = ol.Parameter([[1.0, 2.0]])
+        >>> opt = ol.optimizer.SGD(0.1, parameters={"layer": {"v": v}})
+        >>> opt.apply_gradients({"layer": {"v": ol.to_tensor([[2.0, 4.0]])}})
+        >>> v.numpy().round(4)
+        array([[0.8, 1.6]], dtype=float32)
         """
         given = self._nest.read(params_grads, self._stepper, "params_grads")
         if isinstance(given, Arranged):

@@ -218,8 +218,8 @@ class LBFGS(Optimizer):
     def stop_reason(self) -> str | None:
         """Why the last step ended, or None if none has.
 
-        It has converged if this is ``"tolerance_grad"``, ``"tolerance_change"`` or ``"rounding"``,
-        which means that the loss has too few digits to show any more progress. Another step goes on
+        It has converged if this is ``"tolerance_grad"``, ``"tolerance_change"`` or ``"rounding"``.
+        The last means that the loss has too few digits to show more progress. Another step goes on
         after ``"max_iter"`` or ``"max_eval"``. ``"zero_rate"`` means a learning rate of 0.
 
         The rest are failures, and come with a ``RuntimeWarning``: ``"not_finite"``;

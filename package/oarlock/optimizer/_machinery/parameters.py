@@ -147,12 +147,13 @@ class ParameterList:
             return pairs.chosen, self.adapter.unfrozen(pairs.chosen, pairs.gradients)
         by_id, indices, gradients = self.by_id, [], []
         for pair in pairs:
-            if type(pair) not in PAIR_TYPES or len(pair) != 2:
+            try:
+                parameter, gradient = pair if type(pair) in PAIR_TYPES else []
+            except ValueError:
                 raise TypeError(
                     "params_grads must be a list of (parameter, gradient) pairs, but holds a "
                     f"{type(pair).__name__}"
-                )
-            parameter, gradient = pair
+                ) from None
             indices.append(by_id.get(id(parameter), -1))
             gradients.append(gradient)
         chosen: Chosen = indices

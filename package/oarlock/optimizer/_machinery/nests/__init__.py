@@ -1,7 +1,6 @@
 """Parameters and gradients as nests of dicts, lists and tuples."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -51,10 +50,14 @@ def _fit(gradients: Iterable[tuple[int | None, Any]], parameters: ParameterList)
     )
 
 
-def _listed(pairs: Iterable[Any], label: str) -> Pairs:
+def _is_dict_or_leaf(value: object) -> bool:
+    return shapes.is_mapping(value) or devices.is_array(value) or is_scipy_sparse(value)
+
+
+def _listed(pairs: Iterator[Any], label: str) -> Pairs:
     unstarted = inspect.isgenerator(pairs) and pairs.gi_frame is not None
     result = list(pairs)
-    if not result and isinstance(pairs, Iterator) and not unstarted:
+    if not result and not unstarted:
         raise ValueError(
             f"{label} is an iterator that has been used up; make it anew for each step"
         )
@@ -102,7 +105,7 @@ class Nest:
         """Return each single nest that the groups make up."""
         wholes: list[Shape] = []
         with contextlib.suppress(shapes.Clash):
-            wholes.append(functools.reduce(shapes.overlaid, self.parts, None))
+            wholes.append(shapes.overlaid(self.parts))
         if len(self.parts) > 1:
             wholes.append(Row([item for part in self.parts for item in shapes.items_of(part)]))
         return wholes
@@ -118,13 +121,13 @@ class Nest:
             is_surely_pairs = id(first[0]) in parameters.by_id and not self._has_couples
             if is_surely_pairs:
                 return given
+        if hasattr(given, "__next__"):
+            return _listed(given, label)
         if shapes.is_row(given):
             if self._holds_pairs(given, parameters, label):
                 return list(given)  # type: ignore[arg-type]
-        elif isinstance(given, Iterable) and not (
-            shapes.is_mapping(given) or devices.is_array(given) or is_scipy_sparse(given)
-        ):
-            return _listed(given, label)
+        elif isinstance(given, Iterable) and not _is_dict_or_leaf(given):
+            return list(given)
         outline = self._outline
         if outline and (gradients := outline.gradients_in(given)) is not None:
             return Arranged(outline.chosen, gradients)

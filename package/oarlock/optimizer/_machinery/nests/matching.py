@@ -93,8 +93,8 @@ class Match:
     def _wrong_kind(self, given: object, path: Path, wanted: str) -> TypeError:
         cure = "" if path else "; pass a nest of their shape, or (parameter, gradient) pairs"
         return TypeError(
-            f"{self._label} has a {type(given).__name__} {_place(path)}, where the parameters "
-            f"have {wanted}{cure}"
+            f"{self._label} has the type {type(given).__name__} {_place(path)}, where the "
+            f"parameters have {wanted}{cure}"
         )
 
     def _leaf(self, index: int, given: object, path: Path, keys: Path) -> None:

@@ -85,17 +85,25 @@ class Clash(Exception):
     """Two shapes have different members in one place."""
 
 
-def overlaid(one: Shape, other: Shape) -> Shape:
-    """Return the nest of which two are parts, as when a model is split into groups."""
-    if one is None or other is None:
-        return other if one is None else one
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one | {key: overlaid(one.get(key), member) for key, member in other.items()}
-    if isinstance(one, Row) and isinstance(other, Row) and one.steps() == other.steps():
-        return dataclasses.replace(one, items=list(map(overlaid, one.items, other.items)))
-    if one != other:
+def overlaid(parts: Sequence[Shape]) -> Shape:
+    """Return the nest of which these are parts, as when a model is split into groups."""
+    present = [part for part in parts if part is not None]
+    if len(present) < 2:
+        return present[0] if present else None
+    dicts = [part for part in present if isinstance(part, dict)]
+    if len(dicts) == len(present):
+        members: dict[Hashable, list[Shape]] = {}
+        for part in dicts:
+            for key, member in part.items():
+                members.setdefault(key, []).append(member)
+        return {key: overlaid(each) for key, each in members.items()}
+    rows = [part for part in present if isinstance(part, Row)]
+    if len(rows) == len(present) and all(row.steps() == rows[0].steps() for row in rows):
+        columns = zip(*(row.items for row in rows), strict=True)
+        return dataclasses.replace(rows[0], items=list(map(overlaid, columns)))
+    if any(part != present[0] for part in present):
         raise Clash
-    return one
+    return present[0]
 
 
 def items_of(shape: Shape) -> list[Shape]:
