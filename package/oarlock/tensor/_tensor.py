@@ -26,6 +26,7 @@ from oarlock.tensor._convert import (
     own_copy,
     widen,
 )
+from oarlock.tensor._scipy import is_scipy_sparse, rows_of
 from oarlock.tensor._sparse import Gradient, SparseRows
 from oarlock.tensor._types import Index, Integers, TensorLike
 
@@ -207,8 +208,9 @@ class Tensor(Value):
     def grad(self) -> "Tensor | SparseRows | None":
         """The gradient that backward passes have accumulated, or None.
 
-        It is a Tensor, or :class:`~oarlock.SparseRows` for a sparse gradient. You may assign one: a
-        float array is not copied, and a wrong shape or device raises ``ValueError``.
+        It is a Tensor, or :class:`~oarlock.SparseRows` for a sparse gradient. You may assign one,
+        or a ``scipy.sparse`` matrix: a float array is not copied, and a wrong shape or device
+        raises ``ValueError``.
         """
         gradient = self._grad
         return gradient if gradient is None or type(gradient) is SparseRows else wrap(gradient)
@@ -223,8 +225,10 @@ class Tensor(Value):
         ):
             self._grad, self._grad_source = gradient, "given"
             return
+        if is_scipy_sparse(gradient):
+            gradient = rows_of("grad", gradient, data.shape, self.place)
         if isinstance(gradient, SparseRows):
-            values = gradient.values
+            values = as_array("grad", gradient.values)
             fits = data.ndim > 0 and values.shape[1:] == data.shape[1:]
         else:
             values = as_array("grad", gradient, float64)
