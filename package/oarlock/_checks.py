@@ -20,6 +20,14 @@ def _scalar(value: object) -> object:
     return value
 
 
+def shown(value: object) -> str:
+    """Describe a refused value. For a scheduler, clip or regularizer of Paddle's, name the cure."""
+    homes = {"paddle.optimizer.lr", "paddle.nn.clip", "paddle.regularizer"}
+    if homes.isdisjoint(cls.__module__ for cls in type(value).__mro__):
+        return reprlib.repr(value)
+    return f"Paddle's {type(value).__name__}, which is for the optimizers of oarlock.paddle"
+
+
 def real(
     name: str,
     value: object,
@@ -33,7 +41,7 @@ def real(
     if type(value) is not float:
         number = _scalar(value)
         if isinstance(number, bool) or not isinstance(number, numbers.Real | Decimal):
-            raise TypeError(f"{name} must be a number, not {reprlib.repr(value)}")
+            raise TypeError(f"{name} must be a number, not {shown(value)}")
         value = float(number)
     if not (above < value < below and at_least <= value <= at_most):
         bounds = {"at least": at_least, "above": above, "below": below, "at most": at_most}

@@ -13,22 +13,61 @@ from oarlock._adapters.frameworks import Foreign, FrameworkAdapter, clear_main_g
 from oarlock._dtypes import Array
 from oarlock._engine.record import picked
 from oarlock._runtime import lazy
+from oarlock.nn import clip
 from oarlock.tensor import SparseRows
-from oarlock.tensor._tensor import DEFAULT_SETTINGS, Settings
+from oarlock.tensor._tensor import Settings
+
+#: A parameter's need_clip, its regularizer, that one's coefficient, and its rate multiplier.
+Attributes = tuple[Any, Any, Any, Any]
+
+_UNSET: Attributes = (True, None, None, 1.0)
+_EMPTY: dict[str, Any] = {}
+#: By the module and name of a class of Paddle's, our own, and the attributes that it is made from.
+_COUNTERPARTS: dict[tuple[str, str], tuple[type, tuple[str, ...]]] = {
+    ("paddle.regularizer", "L1Decay"): (regularizer.L1Decay, ("_coeff",)),
+    ("paddle.regularizer", "L2Decay"): (regularizer.L2Decay, ("_coeff",)),
+    ("paddle.nn.clip", "ClipGradByValue"): (clip.ClipGradByValue, ("max", "min")),
+    ("paddle.nn.clip", "ClipGradByNorm"): (clip.ClipGradByNorm, ("clip_norm",)),
+    ("paddle.nn.clip", "ClipGradByGlobalNorm"): (clip.ClipGradByGlobalNorm, ("clip_norm",)),
+}
 
 
-def _penalty(given: Any) -> regularizer.Regularizer | None:
-    if given is None or isinstance(given, regularizer.Regularizer):
-        return given
-    for kind in (regularizer.L1Decay, regularizer.L2Decay):
-        if type(given) is getattr(sys.modules["paddle"].regularizer, kind.__name__):
-            return kind(given._coeff)
-    raise TypeError(f"a parameter's regularizer must be L1Decay or L2Decay, not {given!r}")
+def ours_for(value: object) -> object:
+    """Return our counterpart of one of Paddle's clips or regularizers, and all else as it is.
+
+    A subclass has none, nor has a clip that is patched or that sums its norm across ranks.
+    """
+    found = _COUNTERPARTS.get((type(value).__module__, type(value).__name__))
+    if found is None:
+        return value
+    attributes = vars(value)
+    if "_dygraph_clip" in attributes or attributes.get("should_comm_on_shard_dim"):
+        return value
+    counterpart, names = found
+    return counterpart(*(attributes[name] for name in names))
 
 
-def _checked(need_clip: object, penalty: object, rate: object) -> Settings:
-    factor = _checks.real("a parameter's learning_rate", rate, at_least=0)
-    return bool(need_clip), _penalty(penalty), factor
+def attributes_in(namespaces: list[dict[str, Any]]) -> list[Attributes]:
+    """Return what ParamAttr has set on some tensors, given the ``vars`` of each."""
+    return [
+        (
+            own.get("need_clip", True),
+            (penalty := own.get("regularizer")),
+            penalty and getattr(penalty, "_coeff", None),
+            (own.get("optimize_attr") or _EMPTY).get("learning_rate", 1.0),
+        )
+        for own in namespaces
+    ]
+
+
+def _checked(attributes: Attributes) -> Settings:
+    need_clip, given, _, rate = attributes
+    penalty = ours_for(given)
+    if not isinstance(penalty, regularizer.Regularizer | None):
+        raise TypeError(
+            f"a parameter's regularizer must be L1Decay or L2Decay, not {_checks.shown(given)}"
+        )
+    return bool(need_clip), penalty, _checks.real("a parameter's learning_rate", rate, at_least=0)
 
 
 def unpacked(gradient: Foreign) -> object:
@@ -52,10 +91,12 @@ class PaddleAdapter(FrameworkAdapter):
 
     def __init__(self) -> None:
         super().__init__()
-        #: The ``vars`` of each parameter, or None for a plain tensor.
-        self._attributes: list[dict[str, Any] | None] = []
+        #: The ``vars`` of each parameter.
+        self._namespaces: list[dict[str, Any]] = []
         #: The values that `_settings` was made from.
-        self._seen: list[tuple[object, object, object]] = []
+        self._seen: list[Attributes] = []
+        #: False where the caller puts those attributes in the arguments itself.
+        self.reads_attributes = True
 
     def _is_parameter(self, tensor: Foreign) -> bool:
         return hasattr(tensor, "optimize_attr")
@@ -74,12 +115,12 @@ class PaddleAdapter(FrameworkAdapter):
 
     def extend(self, parameters: Sequence[object]) -> None:
         super().extend(parameters)
-        self._attributes += [vars(p) if self._is_parameter(p) else None for p in parameters]
-        self._seen += [DEFAULT_SETTINGS] * len(parameters)
+        self._namespaces += map(vars, parameters)
+        self._seen += [_UNSET] * len(parameters)
 
     def replace(self, index: int, parameter: object) -> None:
         super().replace(index, parameter)
-        self._attributes[index] = vars(parameter) if self._is_parameter(parameter) else None
+        self._namespaces[index] = vars(parameter)
 
     def _check_dense(self, chosen: Chosen) -> None:
         if not all(map(self._library.Tensor.is_dense, picked(self._tensors, chosen))):
@@ -90,16 +131,13 @@ class PaddleAdapter(FrameworkAdapter):
         return super().arrays(chosen)
 
     def settings(self, chosen: Chosen = None) -> list[Settings]:
-        seen = [
-            (own["need_clip"], own["regularizer"], own["optimize_attr"].get("learning_rate", 1.0))
-            if own
-            else DEFAULT_SETTINGS
-            for own in picked(self._attributes, chosen)
-        ]
+        if not self.reads_attributes:
+            return super().settings(chosen)
+        seen = attributes_in(picked(self._namespaces, chosen))
         if seen != picked(self._seen, chosen):
             for index, values in zip(chosen or range(len(seen)), seen, strict=True):
                 if values != self._seen[index]:
-                    self._settings[index] = _checked(*values)
+                    self._settings[index] = _checked(values)
                     self._seen[index] = values
         return super().settings(chosen)
 

@@ -1,12 +1,36 @@
 """Gradient clipping, which an optimizer applies inside its step, leaving ``grad`` as it is."""
 
+import math
+from collections.abc import Iterable
+from typing import Any
+
 from oarlock import _checks
+from oarlock._dtypes import Array
+from oarlock._runtime import devices
+from oarlock.nn._pairs import Values
 
 __all__ = ["ClipGradByGlobalNorm", "ClipGradByNorm", "ClipGradByValue"]
 
 
+def _scaled(values: Values, norm: float, limit: float) -> Array:
+    with devices.using(devices.place_of(values.array)):
+        return values.array * (limit / norm if limit < norm < math.inf else 1.0)
+
+
 class Clip:
-    """The limits that a clip sets; the optimizer's kernel does the arithmetic."""
+    """The limits that a clip sets. In a step, the optimizer's kernel does the arithmetic."""
+
+    def __call__(self, params_grads: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        """Return new pairs with clipped copies of the gradients, less any that are None."""
+        pairs = [(parameter, grad) for parameter, grad in params_grads if grad is not None]
+        chosen = [at for at, pair in enumerate(pairs) if getattr(pair[0], "need_clip", True)]
+        gradients = [Values(*pairs[at]) for at in chosen]
+        for at, values, array in zip(chosen, gradients, self._clipped(gradients), strict=True):
+            pairs[at] = pairs[at][0], values.like(array)
+        return pairs
+
+    def _clipped(self, gradients: list[Values]) -> Iterable[Array]:
+        raise NotImplementedError
 
     def __repr__(self) -> str:
         limits = (f"{name}={value}" for name, value in vars(self).items())
@@ -18,7 +42,8 @@ class ClipGradByValue(Clip):
 
     .. math:: g \leftarrow \min(\max(g, a), b)
 
-    Pass it as an optimizer's ``grad_clip``.
+    Pass it as an optimizer's ``grad_clip``, or call it on a list of ``(parameter, gradient)``
+    pairs to get new pairs with clipped gradients.
 
     Parameters
     ----------
@@ -41,6 +66,8 @@ class ClipGradByValue(Clip):
     >>> opt.apply_gradients([(w, np.array([5.0, 0.25, -3.0]))])
     >>> w
     array([-1.  , -0.25,  1.  ])
+    >>> ol.nn.ClipGradByValue(1.0)([(w, np.array([5.0, 0.25, -3.0]))])[0][1]
+    array([ 1.  ,  0.25, -1.  ])
     """
 
     def __init__(self, max: float, min: float | None = None) -> None:
@@ -51,6 +78,12 @@ class ClipGradByValue(Clip):
             self.max = _checks.real("max", max)
             self.min = _checks.real("min", min, at_most=self.max)
 
+    def _clipped(self, gradients: list[Values]) -> Iterable[Array]:
+        for values in gradients:
+            with devices.using(devices.place_of(values.array)):
+                clipped = values.array.clip(self.min, self.max)
+            yield clipped
+
 
 class ClipGradByNorm(Clip):
     r"""Gradient clipping by norm: scale down each gradient whose own L2 norm is above a limit.
@@ -59,7 +92,8 @@ class ClipGradByNorm(Clip):
 
     If any gradient is not finite, the whole step is skipped, with a warning.
 
-    Pass it as an optimizer's ``grad_clip``.
+    Pass it as an optimizer's ``grad_clip``, or call it on a list of ``(parameter, gradient)``
+    pairs to get new pairs with clipped gradients.
 
     Parameters
     ----------
@@ -85,6 +119,9 @@ class ClipGradByNorm(Clip):
     def __init__(self, clip_norm: float) -> None:
         self.clip_norm = _checks.real("clip_norm", clip_norm, above=0)
 
+    def _clipped(self, gradients: list[Values]) -> Iterable[Array]:
+        return (_scaled(values, values.norm(), self.clip_norm) for values in gradients)
+
 
 class ClipGradByGlobalNorm(Clip):
     r"""Gradient clipping by global norm: scale all gradients by one factor to limit their L2 norm.
@@ -94,7 +131,8 @@ class ClipGradByGlobalNorm(Clip):
     The norm spans all parameter groups and is summed in float64, so it does not overflow. If any
     gradient is not finite, the whole step is skipped, with a warning.
 
-    Pass it as an optimizer's ``grad_clip``.
+    Pass it as an optimizer's ``grad_clip``, or call it on a list of ``(parameter, gradient)``
+    pairs to get new pairs with clipped gradients.
 
     Parameters
     ----------
@@ -119,3 +157,7 @@ class ClipGradByGlobalNorm(Clip):
 
     def __init__(self, clip_norm: float) -> None:
         self.clip_norm = _checks.real("clip_norm", clip_norm, above=0)
+
+    def _clipped(self, gradients: list[Values]) -> Iterable[Array]:
+        norm = math.hypot(*(values.norm() for values in gradients))
+        return (_scaled(values, norm, self.clip_norm) for values in gradients)

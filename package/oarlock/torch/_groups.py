@@ -1,12 +1,9 @@
 """From torch's ``param_groups``, which are the truth, to the records of an Oarlock optimizer."""
 
 import dataclasses
-import itertools
-import math
 import operator
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -15,12 +12,12 @@ from oarlock import _checks
 from oarlock._engine.record import Arguments, Record
 from oarlock.optimizer import Optimizer
 from oarlock.optimizer._machinery.checks import Check, non_negative
+from oarlock.optimizer._machinery.fronts import ParamGroup as ParamGroup
+from oarlock.optimizer._machinery.fronts import Renames as Renames
+from oarlock.optimizer._machinery.fronts import checked_arguments, current_value
+from oarlock.optimizer._machinery.fronts import members as members
+from oarlock.optimizer._machinery.fronts import same_objects as same_objects
 from oarlock.optimizer.lr import LRScheduler
-
-#: One of ``param_groups``: its parameters and its options.
-ParamGroup = dict[str, Any]
-#: For a key of a group, the arguments of the Oarlock optimizer that it stands for.
-Renames = Mapping[str, tuple[str, ...]]
 
 BETAS: dict[str, tuple[str, ...]] = {"betas": ("beta1", "beta2")}
 
@@ -38,15 +35,6 @@ _STEPPED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ABSENT = object()
 
 
-def _number(value: object) -> object:
-    """Return a value as it is now, which an edit in place of a tensor or a list does not change."""
-    if isinstance(value, torch.Tensor | np.ndarray):
-        if (size := math.prod(value.shape)) != 1:
-            raise ValueError(f"an option that is a tensor must have one element, not {size}")
-        return value.item()
-    return tuple(map(_number, value)) if isinstance(value, tuple | list) else value
-
-
 def _is_constant(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_constant, value))
@@ -58,11 +46,6 @@ def _is_idle(tensor: torch.Tensor) -> bool:
     has_memory = not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
     has_type = tensor.dtype in _STEPPED_TYPES or tensor.dtype.is_complex
     return tensor.grad is None and not (has_memory and has_type and tensor.layout == torch.strided)
-
-
-def members(groups: Iterable[ParamGroup]) -> Iterator[torch.Tensor]:
-    """Go through the ``params`` of all groups."""
-    return itertools.chain.from_iterable(group["params"] for group in groups)
 
 
 def _named_members(groups: list[ParamGroup]) -> list[dict[torch.Tensor, str | None]]:
@@ -86,11 +69,6 @@ def _named_members(groups: list[ParamGroup]) -> list[dict[torch.Tensor, str | No
     return found
 
 
-def same_objects(first: Sequence[object], second: Sequence[object]) -> bool:
-    """Say whether two lists hold the very same objects. Tensors compare by value under ``==``."""
-    return len(first) == len(second) and all(map(operator.is_, first, second))
-
-
 class Translation:
     """What the keys of a group mean to one Oarlock optimizer. All others are kept, and unread."""
 
@@ -106,16 +84,7 @@ class Translation:
         for key in self._refused:
             if keys.get(key):
                 raise ValueError(f"{key}={keys[key]} is not supported: {_REFUSED[key]}")
-        found: Arguments = {}
-        for key, value in keys.items():
-            if key not in self.names:
-                continue
-            names = self.names[key]
-            values = _number(value if len(names) > 1 else (value,))
-            if not isinstance(values, tuple) or len(values) != len(names):
-                raise TypeError(f"{key} must be {len(names)} numbers, not {reprlib.repr(value)}")
-            for name, each in zip(names, values, strict=True):
-                found[name] = self._checks[name](name if len(names) > 1 else key, each)
+        found = checked_arguments(keys, self.names, self._checks)
         if "maximize" in keys and "maximize" not in self.names:
             found["_maximize"] = _checks.flag("maximize", keys["maximize"])
         return found
@@ -123,7 +92,7 @@ class Translation:
 
 def rate_of(group: ParamGroup) -> float:
     """Return a group's checked learning rate."""
-    return non_negative("lr", _number(group["lr"]))
+    return non_negative("lr", current_value(group["lr"]))
 
 
 def _factored(rates: list[float]) -> tuple[float, list[float]]:
@@ -168,7 +137,7 @@ class Groups:
     def note(self, group: ParamGroup, indices: list[int]) -> Seen:
         """Describe a group with which the records at these indices agree."""
         objects = list(map(group.get, self.translation.keys, self._absent))
-        values = list(map(_number, objects))
+        values = list(map(current_value, objects))
         constant = all(map(_is_constant, objects))
         return Seen(list(group["params"]), indices, rate_of(group), objects, values, constant)
 

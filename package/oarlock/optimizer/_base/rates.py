@@ -1,16 +1,14 @@
 """The methods of an optimizer that concern its learning rate."""
 
-import reprlib
-
+from oarlock import _checks
+from oarlock.optimizer._base.paddle_names import PaddleNames
 from oarlock.optimizer._machinery.checks import non_negative
 from oarlock.optimizer.lr import LRScheduler
 
 Rate = float | LRScheduler
 
 
-class RateMethods:
-    _rate: Rate
-
+class RateMethods(PaddleNames):
     def get_lr(self) -> float:
         """Return the learning rate that the next step will use.
 
@@ -81,5 +79,5 @@ class RateMethods:
         0.5
         """
         if not isinstance(scheduler, LRScheduler):
-            raise TypeError(f"scheduler must be an LRScheduler, not {reprlib.repr(scheduler)}")
+            raise TypeError(f"scheduler must be an LRScheduler, not {_checks.shown(scheduler)}")
         self._rate = scheduler

@@ -5,8 +5,9 @@ from collections.abc import Callable, Hashable, Sized
 from typing import TypeVar
 
 from oarlock import _checks
+from oarlock._adapters.paddle import ours_for
 from oarlock._engine.record import Limits
-from oarlock.nn.clip import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
+from oarlock.nn.clip import Clip, ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
 from oarlock.regularizer import L2Decay, Regularizer
 
 Check = Callable[[str, object], object]
@@ -93,6 +94,7 @@ def hashable(name: str, value: object) -> Hashable:
 
 def penalty(name: str, value: object) -> Regularizer | None:
     """Check a weight decay that is added to the gradient."""
+    value = ours_for(value)
     if value is None or isinstance(value, Regularizer):
         return value
     return L2Decay(non_negative(name, value))
@@ -100,6 +102,7 @@ def penalty(name: str, value: object) -> Regularizer | None:
 
 def decoupled(name: str, value: object) -> float:
     """Check a weight decay that the rule applies itself."""
+    value = ours_for(value)
     if isinstance(value, Regularizer):
         raise TypeError(
             f"this optimizer's {name} is decoupled from the gradient, so it must be a number, not "
@@ -108,15 +111,30 @@ def decoupled(name: str, value: object) -> float:
     return 0.0 if value is None else non_negative(name, value)
 
 
-def clip(name: str, value: object) -> Limits:
-    """Check a way of clipping."""
+def limits_of(value: object) -> Limits | None:
+    """Return the limits of a clip, or None for anything that the kernels cannot apply."""
     if value is None:
         return Limits()
+    value = ours_for(value)
+    if type(value).__call__ is not Clip.__call__:
+        return None
     if isinstance(value, ClipGradByValue):
         return Limits(value.min, value.max)
     if isinstance(value, ClipGradByNorm | ClipGradByGlobalNorm):
         return Limits(norm=value.clip_norm, joint=isinstance(value, ClipGradByGlobalNorm))
+    return None
+
+
+def clip(name: str, value: object) -> Limits:
+    """Check a way of clipping."""
+    if (limits := limits_of(value)) is not None:
+        return limits
+    if isinstance(value, Clip):
+        raise TypeError(
+            f"{name} is applied by compiled code, which cannot run {type(value).__name__}'s own "
+            "__call__; call it yourself, and pass its result to apply_gradients"
+        )
     raise TypeError(
         f"{name} must be a ClipGradByValue, ClipGradByNorm or ClipGradByGlobalNorm from "
-        f"oarlock.nn, or None, not {reprlib.repr(value)}"
+        f"oarlock.nn, or None, not {_checks.shown(value)}"
     )

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -158,22 +158,34 @@ def _torch_rate(pairs: list[tuple[Record, Any, Any]]) -> float:
     return base
 
 
-def _paddle_step(record: Record, slots: dict[str, Any]) -> int:
-    """Take out the powers beta ** (step + 1), which are all that Paddle keeps of the count."""
-    counts: dict[tuple[float, str], float] = {}
+def exponent_of(powers: Iterable[tuple[float, float]]) -> tuple[int, bool]:
+    """Return the n of some pairs (beta, beta ** n), and whether they all have the same.
+
+    Such powers are all that Paddle keeps of a count. The largest beta keeps it the longest.
+    """
+    exact = []
     least = 1.0
+    for beta, power in sorted(powers):
+        if power > 1e-30 and beta:  # below this, float32 is about to lose it
+            exact.append(math.log(power) / math.log(beta))
+        elif beta:
+            least = max(least, math.log(1e-30) / math.log(beta) + 1)
+    agree = not exact or math.isclose(exact[0], exact[-1], rel_tol=0.01, abs_tol=0.1)
+    return round(exact[-1] if exact else least), agree
+
+
+def _paddle_step(record: Record, slots: dict[str, Any]) -> int:
+    """Take out the powers beta ** (step + 1), and return the step."""
+    powers = []
     for name in ("beta1", "beta2"):
         power, beta = slots.pop(f"{name}_pow_acc", None), record.arguments.get(name)
         if power is not None and beta:
-            power = float(devices.move(as_array(name, power, float64), "cpu").flat[0])
-            if power > 1e-30:  # below this, float32 is about to lose it
-                counts[beta, name] = math.log(power) / math.log(np.float32(beta)) - 1
-            else:
-                least = max(least, math.log(1e-30) / math.log(beta))
-    exact = [count for _, count in sorted(counts.items())]
-    if exact and not math.isclose(exact[0], exact[-1], rel_tol=0.01, abs_tol=0.1):
+            power = devices.move(as_array(name, power, float64), "cpu").flat[0]
+            powers.append((float(np.float32(beta)), float(power)))
+    exponent, agree = exponent_of(powers)
+    if not agree:
         raise ValueError("the saved run has other values of beta1 and beta2; use the same")
-    return round(exact[-1] if exact else least)
+    return exponent - 1 if powers else 1
 
 
 def _as_created(names: list[str]) -> dict[str, list[str]]:
@@ -184,7 +196,7 @@ def _as_created(names: list[str]) -> dict[str, list[str]]:
     return patterns
 
 
-def _paddle_owners(names: list[str], records: list[Record]) -> dict[Any, Record]:
+def paddle_owners(names: list[str], records: list[Record]) -> dict[Any, Record]:
     """Return the record for each saved name.
 
     Paddle numbers its names through the process, so a model built later has others. It saves them
@@ -222,11 +234,11 @@ def _paddle_state(state_dict: Any, records: list[Record]) -> dict[str, Any]:
         elif key not in _PADDLE_EXTRAS:
             raise ValueError(
                 f"state_dict has the unexpected {key!r}; of Paddle's optimizers, only Adam, AdamW "
-                "and Momentum can be continued"
+                "and Momentum can be continued here; oarlock.paddle continues the others"
             )
     for name, master in state_dict.get("master_weights", {}).items():
         saved.setdefault(name, {})["master"] = master
-    owners = _paddle_owners(list(saved), records)
+    owners = paddle_owners(list(saved), records)
     state: dict[str, Any] = {record.key: {"step": 0} for record in records}
     for name, slots in saved.items():
         step = _paddle_step(owners[name], slots)
