@@ -1,6 +1,7 @@
 """The adapter of Paddle's tensors."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from oarlock.tensor._tensor import Settings
 Attributes = tuple[Any, Any, Any, Any]
 
 _UNSET: Attributes = (True, None, None, 1.0)
+_MAIN_GRADS = itertools.repeat("main_grad")
 _EMPTY: dict[str, Any] = {}
 #: By the module and name of a class of Paddle's, our own, and the attributes that it is made from.
 _COUNTERPARTS: dict[tuple[str, str], tuple[type, tuple[str, ...]]] = {
@@ -142,9 +144,10 @@ class PaddleAdapter(FrameworkAdapter):
         return super().settings(chosen)
 
     def gradients(self) -> list[object]:
+        buffers = map(dict.get, self._namespaces, _MAIN_GRADS)  # `main_grad` of each, but sooner
         held = [
-            None if p.stop_gradient and not bare else p.grad if (g := main_grad(p)) is None else g
-            for p, bare in self._members
+            None if p.stop_gradient and not bare else p.grad if g is None else g
+            for (p, bare), g in zip(self._members, buffers, strict=True)
         ]
         return [g if g is None or g.is_dense() else unpacked(g) for g in held]
 

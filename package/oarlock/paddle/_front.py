@@ -1,10 +1,11 @@
 """What every class here adds to its namesake in ``paddle.optimizer``."""
 
 import collections
+import functools
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, ClassVar, NoReturn, TypeAlias
+from typing import Any, ClassVar, NoReturn, ParamSpec, TypeAlias, TypeVar
 
 import paddle
 
@@ -25,6 +26,8 @@ GradClip: TypeAlias = "paddle.nn.clip.ClipGradBase | Clip | None"
 #: A number, or a tensor that holds one.
 Scalar: TypeAlias = "float | paddle.Tensor"
 StateDict = dict[str, Any]
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 #: The arguments of a constructor that are Oarlock's own, wherever Paddle's class lacks them.
 OPTIONS = ("lazy_mode", "multi_precision", "master_bits", "moment_bits", "ema_decay", "offload")
@@ -39,8 +42,24 @@ def check_eager() -> None:
     if not paddle.in_dynamic_mode():
         raise RuntimeError(
             "the optimizers of oarlock.paddle run only in eager (dynamic graph) mode; for a static "
-            "program use paddle.optimizer, or with paddle.jit.to_static keep the step outside"
+            "program use paddle.optimizer, or keep the step out of to_static(full_graph=True)"
         )
+
+
+def eagerly(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Refuse a method in static mode, and keep ``paddle.jit.to_static`` from tracing into it."""
+
+    @functools.wraps(method)
+    def untraced(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        check_eager()
+        tracer = paddle.base.core.set_eval_frame(None)
+        try:
+            return method(*arguments, **keywords)
+        finally:
+            paddle.base.core.set_eval_frame(tracer)
+
+    paddle.jit.marker.force_dynamic(untraced)
+    return untraced
 
 
 def _is_scheduler(rate: object) -> bool:
@@ -260,6 +279,7 @@ class Front(paddle.optimizer.Optimizer):  # type: ignore[misc]
             raise RuntimeError("a scheduler gives the rate; step it, or call set_lr_scheduler")
         self._learning_rate = non_negative("value", value)
 
+    @eagerly
     def clear_grad(self, set_to_zero: bool = True) -> None:
         set_to_zero = _checks.flag("set_to_zero", set_to_zero)
         for parameter in members(self._all_groups()):

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 
 from oarlock.optimizer._machinery.fronts import ParamGroup, members
-from oarlock.paddle._front import check_eager
+from oarlock.paddle._front import eagerly
 from oarlock.paddle._groups import listed
 from oarlock.paddle._records import gradient_of
 from oarlock.paddle._settings import Pairs
@@ -25,8 +25,8 @@ class Fused(Stateful):
         """The number of steps that a clip by norm or a scaler skipped for a NaN or Inf gradient."""
         return self._core.skipped_steps
 
+    @eagerly
     def step(self) -> None:
-        check_eager()
         is_overridden = type(self)._apply_optimize is not Fused._apply_optimize
         if not (is_overridden or "_apply_optimize" in vars(self)):
             self._optimize(None)
@@ -50,6 +50,7 @@ class Fused(Stateful):
             found += listed(by_name[item] if isinstance(item, str) else item)
         return found
 
+    @eagerly
     def backward(
         self,
         loss: paddle.Tensor,
@@ -58,7 +59,6 @@ class Fused(Stateful):
         no_grad_set: Iterable[Any] | None = None,
         callbacks: object = None,
     ) -> Pairs:
-        check_eager()
         if callbacks:
             raise ValueError("callbacks are for static programs; use Tensor.register_hook")
         if parameters:
@@ -71,6 +71,7 @@ class Fused(Stateful):
         left_out = set(map(id, self._resolved(no_grad_set)))
         return [pair for pair in pairs if id(pair[0]) not in left_out]
 
+    @eagerly
     def minimize(
         self,
         loss: paddle.Tensor,
@@ -78,7 +79,6 @@ class Fused(Stateful):
         parameters: Iterable[Any] | None = None,
         no_grad_set: Iterable[Any] | None = None,
     ) -> tuple[list[object], Pairs]:
-        check_eager()
         if not isinstance(loss, paddle.Tensor):
             raise TypeError(f"loss must be a Tensor, not {type(loss).__name__}")
         pairs = self.backward(loss, startup_program, parameters, no_grad_set)
@@ -87,14 +87,15 @@ class Fused(Stateful):
         operations = self._apply_optimize(loss, startup_program=startup_program, params_grads=pairs)
         return operations, pairs
 
+    @eagerly
     def apply_gradients(self, params_grads: Iterable[tuple[Any, Any]]) -> list[object]:
-        check_eager()
         pairs = list(params_grads)
         if not pairs and isinstance(params_grads, Iterator):
             raise ValueError("params_grads is an empty iterator; if it was used up, make it anew")
         self._optimize(pairs)
         return []
 
+    @eagerly
     def _apply_optimize(
         self,
         loss: object,
@@ -102,7 +103,6 @@ class Fused(Stateful):
         params_grads: Pairs | ParamGroup,
         param_group_idx: int = 0,
     ) -> list[object]:
-        check_eager()
         if isinstance(params_grads, Mapping):
             self._optimize(list(params_grads.get("params", ())), params_grads)
         else:

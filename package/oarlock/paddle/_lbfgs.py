@@ -9,7 +9,7 @@ import paddle
 from oarlock import optimizer
 from oarlock._adapters.paddle import ours_for
 from oarlock.optimizer._machinery.fronts import ParamGroup, members, same_objects
-from oarlock.paddle._front import Decay, Front, GradClip, Parameters, Rate, StateDict, check_eager
+from oarlock.paddle._front import Decay, Front, GradClip, Parameters, Rate, StateDict, eagerly
 
 #: The attributes that are arguments of the core.
 _LIMITS = (
@@ -119,8 +119,8 @@ class LBFGS(Front, paddle.optimizer.LBFGS):  # type: ignore[misc]
         assert self._core is not None
         return self._core
 
+    @eagerly
     def step(self, closure: Callable[[], Any]) -> Any:
-        check_eager()
         if self._get_auxiliary_var("found_inf") is not None:
             raise RuntimeError("LBFGS computes its own gradients, so a scaler cannot step it")
         if not callable(closure):

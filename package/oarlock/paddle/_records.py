@@ -16,6 +16,7 @@ from oarlock.optimizer import Optimizer
 from oarlock.optimizer._machinery.fronts import same_objects
 from oarlock.optimizer._machinery.stepper import Stepper
 from oarlock.paddle._groups import listed
+from oarlock.paddle._param_attr import ParamAttrs
 from oarlock.tensor._tensor import Settings
 
 #: The arguments that a front adds to the core's, as a new record has them.
@@ -70,9 +71,9 @@ class Records:
         self.core = _core_class(rule)(1.0, offload=offload)  # type: ignore[arg-type]
         #: The lists of parameters that the records were made for.
         self._lists: list[list[paddle.Tensor]] = []
-        #: For each record, which of those lists has it, and the ``vars`` of its parameter.
+        #: For each record, which of those lists has it.
         self.numbers: list[int] = []
-        self.namespaces: list[dict[str, object]] = []
+        self.param_attrs = ParamAttrs([])
         #: The parameters that get no record until they have a gradient: integers, lazy ones.
         self._idle: list[paddle.Tensor] = []
         #: By name, the state of parameters that have left the lists. Paddle keeps it too.
@@ -123,12 +124,12 @@ class Records:
                     continue
                 state = old[id(tensor)].state if id(tensor) in old else _resumed(parked, tensor)
                 common = self.core._stepper.common
-                key = f"{len(records)} ({tensor.name})"
+                key = str(len(records))  # it seeds the rounding, so a rebuilt model must have it too
                 records.append(Record(tensor, tensor.name, key, blank, blank, common, state))
         self.core._start_over(records)
         self._lists = lists
         self.numbers = [owners[id(record.parameter)] for record in records]
-        self.namespaces = [vars(record.parameter) for record in records]
+        self.param_attrs = ParamAttrs([record.parameter for record in records])
         self._idle = idle
         self._parked = {name: state for name, state in parked.items() if state.step}
         self._sizes = {id(blank): len(records)}

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import paddle
 
-from oarlock._adapters.paddle import Attributes, attributes_in, ours_for
+from oarlock._adapters.paddle import Attributes, ours_for
 from oarlock._engine.record import Arguments, Limits
 from oarlock.optimizer._machinery import checks
 from oarlock.optimizer._machinery.fronts import (
@@ -219,7 +219,7 @@ class Following(Front):
             (self.regularization, getattr(self.regularization, "_coeff", None)),
             options,
             [Limits() if self._calls_clips else limits[id(clip)] for clip in clips],
-            attributes_in(self._records.namespaces),
+            self._records.param_attrs.all(),
             self._answers(options, list if is_hooked else stepping),
         )
         if reading != self._reading:
@@ -258,7 +258,7 @@ class Following(Front):
         group = self._followed_groups[records.numbers[index]] if group is None else group
         defaults = {key: getattr(self, name) for key, name in self._attribute_names.items()}
         options = self._options_of(group, self._options_in(defaults))
-        (attributes,) = attributes_in([records.namespaces[index]])
+        attributes = records.param_attrs.of(index)
         answer = self._ask(parameter, options)
         was_unfused, self._is_unfused = self._is_unfused, True
         try:

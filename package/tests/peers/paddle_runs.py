@@ -24,6 +24,8 @@ OPTIONS = {
 }
 # Paddle's float64 kernels hold their options in float32.
 TOLERANCE = 10 * np.finfo(np.float32).eps
+#: Its Adam takes 1 - beta2 from that, which at 0.999 is off by 1e-5. These are exact in float32.
+BETAS = {"beta1": 0.875, "beta2": 0.9921875}
 X = np.random.default_rng(0).normal(size=(16, 4))
 Y = X[:, :1] * X[:, 1:2]
 

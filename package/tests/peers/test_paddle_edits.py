@@ -9,6 +9,7 @@ import paddle
 import pytest
 
 from tests.peers.paddle_runs import (
+    BETAS,
     OPTIONS,
     OURS,
     THEIRS,
@@ -32,7 +33,7 @@ def edited(name, edit, *, grouped=False, **options):
     def job(library):
         network = model()
         parameters = groups_of(network, {}, {}) if grouped else network.parameters()
-        given = copy.deepcopy(options)
+        given = copy.deepcopy(options) | (BETAS if name.startswith("Adam") else {})
         optimizer = getattr(library, name)(0.05, parameters=parameters, **given)
         train(network, optimizer, 3)
         names = {"opt": optimizer, "net": network, "w": network[0].weight}
@@ -94,8 +95,8 @@ FIRST = "for p in net[0].parameters(): "
         ),
         (
             "Adam",
-            "opt._get_accumulator('beta1_pow_acc', w).fill_(0.9)\n"
-            "opt._get_accumulator('beta2_pow_acc', w).fill_(0.999)",
+            "opt._get_accumulator('beta1_pow_acc', w).fill_(0.875)\n"
+            "opt._get_accumulator('beta2_pow_acc', w).fill_(0.9921875)",
             {},
         ),
         ("AdamW", "opt._weight_decay = 0.5", {}),

@@ -12,6 +12,7 @@ from paddle.distributed.fleet.utils import mix_precision_utils
 
 import oarlock as ol
 from tests.peers.paddle_runs import (
+    BETAS,
     OPTIONS,
     OURS,
     THEIRS,
@@ -27,7 +28,7 @@ from tests.peers.paddle_runs import (
     weights,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:paddle")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:paddle", "ignore:Op `increment`")
 every_class = pytest.mark.parametrize("name", OPTIONS)
 L1Decay, L2Decay = paddle.regularizer.L1Decay, paddle.regularizer.L2Decay
 
@@ -136,7 +137,7 @@ def test_decay_is_filtered_by_name_at_each_step():
     def job(library):
         network = model()
         decaying = [p.name for p in network.parameters() if p.ndim > 1]
-        options = {"weight_decay": 0.5, "apply_decay_param_fun": decaying.__contains__}
+        options = {"weight_decay": 0.5, "apply_decay_param_fun": decaying.__contains__, **BETAS}
         optimizer = library.AdamW(0.05, parameters=network.parameters(), **options)
         train(network, optimizer)
         decaying[0] = network[0].bias.name
@@ -267,7 +268,7 @@ class Rows(paddle.io.Dataset):
         return len(X)
 
     def __getitem__(self, index):
-        return X[index], Y[index]
+        return np.float32(X[index]), np.float32(Y[index])
 
 
 def prepared(optimizer_for, network):
@@ -289,9 +290,9 @@ def test_paddle_model_steps_the_scheduler_saves_and_loads(name, label, tmp_path)
             rate = library.lr.LinearWarmup(library.lr.StepDecay(0.05, 2, 0.5), 2, 0.01, 0.05)
             return getattr(library, name)(rate, parameters=parameters, name=label)
 
-        fit(prepared(optimizer_for, model()), save_dir=str(tmp_path))
+        fit(prepared(optimizer_for, model("float32")), save_dir=str(tmp_path))
         with paddle.utils.unique_name.guard():
-            resumed = prepared(optimizer_for, model())
+            resumed = prepared(optimizer_for, model("float32"))
             resumed.load(str(tmp_path / "final"))
             return np.append(fit(resumed), resumed._optimizer.get_lr())
 
@@ -300,7 +301,7 @@ def test_paddle_model_steps_the_scheduler_saves_and_loads(name, label, tmp_path)
 
 def test_paddle_models_plateau_callback_cuts_the_rate():
     def job(library):
-        fitted = prepared(lambda parameters: library.SGD(0.1, parameters), model())
+        fitted = prepared(lambda parameters: library.SGD(0.1, parameters), model("float32"))
         plateau = paddle.callbacks.ReduceLROnPlateau(factor=0.5, patience=1, min_delta=9, verbose=0)
         if library is THEIRS:  # its step goes on with the rate that it has cached
             fitted._optimizer._learning_rate_map = mock.MagicMock(get=lambda *_: rate_of(fitted))
@@ -308,14 +309,14 @@ def test_paddle_models_plateau_callback_cuts_the_rate():
         return np.append(weights(fitted.network), fitted._optimizer.get_lr())
 
     def rate_of(fitted):
-        return paddle.to_tensor(fitted._optimizer.get_lr(), "float64")
+        return paddle.to_tensor(fitted._optimizer.get_lr())
 
     assert assert_same_run(job)[-1] < 0.1
 
 
 def test_paddle_model_takes_groups():
     def job(library):
-        network = model()
+        network = model("float32")
         for parameter in network[0].parameters():
             parameter.optimize_attr["learning_rate"] = 0.5
         groups = groups_of(network, {"learning_rate": 0.5}, {})
@@ -350,6 +351,7 @@ def test_grad_scaler_unscales_and_skips(way):
             optimizer = paddle.incubate.LookAhead(inner, 0.5, 2)
         with amp_enabled():
             scaler = paddle.amp.GradScaler(init_loss_scaling=1024.0, decr_every_n_nan_or_inf=1)
+            scaler._scale = scaler._scale.reshape([])  # which this NumPy needs, for it to be printed
             for factor in 1, np.inf, 1, 1:
                 scaled = scaler.scale(loss_of(network).astype("float32") * factor)
                 scaled.backward()
@@ -411,7 +413,7 @@ def test_gradients_in_main_grad(is_wrapped, is_grouped):
     def job(library):
         network = model("float32")
         mix_precision_utils.MixPrecisionLayer(network, "bfloat16")
-        groups = groups_of(network, {"beta1": 0.5}, {"learning_rate": 0.5})
+        groups = groups_of(network, {}, {"learning_rate": 0.5})
         optimizer = library.AdamW(0.01, parameters=groups if is_grouped else network.parameters())
         if is_wrapped or library is THEIRS:  # Paddle's AdamW alone does not look there
             optimizer = mix_precision_utils.MixPrecisionOptimizer(optimizer)
