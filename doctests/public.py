@@ -10,15 +10,17 @@ from pathlib import Path
 from types import ModuleType
 
 import oarlock
-from doctests import torch_stand_in
+from doctests import stand_in
 from oarlock import _docstrings
 
 ROOT = Path(__file__).parents[1]
-#: The module whose names share one page, since PyTorch documents their methods.
-TORCH = "oarlock.torch"
+TORCH, PADDLE = "oarlock.torch", "oarlock.paddle"
+#: The modules whose names share one page, since their framework documents their methods.
+FRONTS = (TORCH, PADDLE)
 
-with torch_stand_in.if_absent():
-    importlib.import_module(TORCH)
+with stand_in.if_absent("torch", "optim"), stand_in.if_absent("paddle", "optimizer"):
+    for _front in FRONTS:
+        importlib.import_module(_front)
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Name:
         """The page that shows it, in the folder ``api``."""
         if self.owner:
             return self.owner.page
-        return TORCH if self.parent == TORCH else self.path
+        return self.parent if self.parent in FRONTS else self.path
 
     @property
     def docstring(self) -> str:
@@ -85,7 +87,7 @@ def names() -> list[Name]:
 def members(name: Name) -> list[Name]:
     """A class's public methods and properties, its own first, then the inherited ones."""
     found = _docstrings.members(name.value)
-    if name.page == TORCH:  # only those that it describes itself
+    if name.page in FRONTS:  # only those that it describes itself
         own = vars(name.value)
         found = [each for each in found if each in own and own[each].__doc__]
     return [Name(f"{name.path}.{each}", getattr(name.value, each), name) for each in found]
@@ -111,9 +113,9 @@ def optimizers() -> list[Name]:
     return _subclasses("oarlock.optimizer.Optimizer")
 
 
-def torch_optimizers() -> list[Name]:
-    """Every class of ``oarlock.torch``."""
-    return [name for name in names() if name.page == TORCH and inspect.isclass(name.value)]
+def front_optimizers(*modules: str) -> list[Name]:
+    """Every class of some of `FRONTS`."""
+    return [name for name in names() if name.page in modules and inspect.isclass(name.value)]
 
 
 def schedulers() -> list[Name]:

@@ -7,7 +7,7 @@ import pytest
 from bs4 import BeautifulSoup
 from sphinx.util.inventory import InventoryFile
 
-from docs._ext import torch_page
+from docs._ext import front_pages
 from docs._ext.usage import Usage
 from docs.build import LANGUAGES
 from doctests import examples, pages, public
@@ -103,7 +103,7 @@ def test_every_parameter_links_to_an_anchor_of_its_own(articles, language):
         for each in (name, *public.members(name)):
             section = _docstrings.sections(each.docstring).get("Parameters", "")
             for entry in _docstrings.entries("Parameters", section):
-                is_shared = each.page == public.TORCH and torch_page.is_shared(entry)
+                is_shared = each.page in public.FRONTS and front_pages.is_shared(each.page, entry)
                 for word in re.findall(r"\w+", entry.name):
                     assert (f"#{each.page if is_shared else each.path}.{word}", word) in links
 

@@ -9,9 +9,9 @@ import re
 import numpy as np
 import pytest
 
-from doctests import formulas, public, torch_classes
+from doctests import formulas, front_classes, public
 
-CLASSES = public.torch_optimizers()
+CLASSES = public.front_optimizers(public.TORCH)
 EXECUTED = formulas.executed(CLASSES)
 #: Settings that the usual ones do not reach.
 FURTHER = {
@@ -42,7 +42,7 @@ def torch():
 @functools.cache
 def with_formula(name):
     """A class that says that its rule is another's, with that one's description before its own."""
-    if not (same := torch_classes.same_rule(name)):
+    if not (same := front_classes.same_rule(name)):
         return name
     docstring = f"{same.docstring}\n\n{name.docstring}"
     return public.Name(name.path, type(name.short, (name.value,), {"__doc__": docstring}))
@@ -93,7 +93,7 @@ def problems(name, formula):
 
 @each_of(EXECUTED)
 def test_a_class_prints_its_formula_or_names_the_class_that_does(name):
-    assert bool(formulas.printed(name)) != bool(torch_classes.same_rule(name))
+    assert bool(formulas.printed(name)) != bool(front_classes.same_rule(name))
 
 
 @pytest.mark.peer
@@ -115,13 +115,13 @@ def test_flipping_any_one_sign_fails(name):
 @pytest.mark.peer
 @each_of(CLASSES)
 def test_it_has_the_arguments_of_its_namesake_and_the_options_in_the_table(name):
-    assert torch_classes.is_in_torch(name) == hasattr(torch().optim, name.short)
-    if torch_classes.is_in_torch(name):
+    assert front_classes.is_in_torch(name) == hasattr(torch().optim, name.short)
+    if front_classes.is_in_torch(name):
         ours, theirs = (
             {word: each.default for word, each in inspect.signature(cls).parameters.items()}
             for cls in (name.value, getattr(torch().optim, name.short))
         )
-        added = {option: ours[option] for option in torch_classes.options(name)}
+        added = {option: ours[option] for option in front_classes.options(name)}
         assert ours == theirs | added
 
 
@@ -133,4 +133,4 @@ def test_its_state_has_the_keys_in_the_table(name):
     keys = set()
     for shape in [(2, 3)] if name.short == "Muon" else [(2, 3), (3,)]:
         keys |= run(name, keywords, np.ones(shape), np.ones((2, *shape)))[1].keys()
-    assert keys == set(torch_classes.state_keys(name))
+    assert keys == set(front_classes.state_keys(name))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sphinx.application import Sphinx
 
-from docs._ext import torch_page
+from docs._ext import front_pages
 from doctests import inherited, public
 from oarlock import _docstrings
 
@@ -18,6 +18,7 @@ TITLES = {
     "oarlock.optimizer.lr": "Learning rate schedulers",
     "oarlock.optimizer.functional": "Functional updates",
     "oarlock.torch": "PyTorch optimizers",
+    "oarlock.paddle": "Paddle optimizers",
     "oarlock.regularizer": "Regularizers",
     "oarlock.amp": "Mixed precision",
     "oarlock.io": "Samplers",
@@ -76,8 +77,8 @@ def _module_page(module: str, names: list[public.Name], own: list[public.Name]) 
         + f".. module:: {module}\n\n.. rst-class:: module\n\n``{module}``\n\n"
         + f"{inspect.getdoc(sys.modules[module]) or ''}\n\n"
     )
-    if module == public.TORCH:
-        sections = torch_page.sections(_describe).items()
+    if module in public.FRONTS:
+        sections = front_pages.sections(module, _describe).items()
         return opening + "".join(_heading(title, "-") + text for title, text in sections)
     return opening + OVERVIEWS.get(module, "") + _table(names) + _toctree([x.path for x in own])
 
@@ -129,6 +130,6 @@ def adapt_example(
 def setup(app: Sphinx) -> None:
     app.setup_extension("docs._ext.advice")
     app.setup_extension("docs._ext.porting")
-    app.setup_extension("docs._ext.torch_page")
+    app.setup_extension("docs._ext.front_pages")
     app.connect("autodoc-process-docstring", adapt_example, priority=100)
     app.connect("builder-inited", write_pages)

@@ -48,8 +48,8 @@ class LayOutEntries(SphinxPostTransform):
 
     def run(self) -> None:
         self.links = {name.short for name in public.names() if name.short[0].isupper()}
-        if self.env.docname == f"api/{public.TORCH}":
-            self.links -= {"Optimizer", "Tensor"}  # there they are PyTorch's
+        if self.env.docname.removeprefix("api/") in public.FRONTS:
+            self.links -= {"LRScheduler", "Optimizer", "Tensor"}  # there they are the framework's
         self.anchors = set(signatures.names())
         for section in list(self.document.findall(nodes.container)):
             if "entries" in section["classes"]:

@@ -17,7 +17,7 @@ def link_names(app: Sphinx, doctree: nodes.document) -> None:
     if app.env.docname != GUIDE:
         return
     (base,) = (name for name in public.names() if name.short == "Optimizer")
-    ours = [name for name in public.names() if name.page != public.TORCH]
+    ours = [name for name in public.names() if name.page not in public.FRONTS]
     paths = {name.short: name.path for name in (*ours, *public.members(base))}
     for row in doctree.findall(nodes.row):
         for code in list(row[0].findall(nodes.literal)):

@@ -74,7 +74,7 @@ def _relatives(name: public.Name) -> dict[str, list[public.Name]]:
     if name.owner:
         original = signatures.inherited_from(name)
         return {say("Inherited from"): [original] if original else []}
-    if name.page == public.TORCH:  # they are all on its page
+    if name.page in public.FRONTS:  # they are all on its page
         return {}
     usage = Usage()
     usage.read(name.docstring)

@@ -114,6 +114,10 @@ class Front(paddle.optimizer.Optimizer):  # type: ignore[misc]
         default gradients are not clipped.
     name : str, optional
         A name that becomes part of each key of the state dict, as in Paddle.
+    multi_precision : bool, default False
+        Master weights for mixed precision. If True, each float16 or bfloat16 parameter is updated
+        with the precision of ``master_bits``. If False, it is updated directly, with stochastic
+        rounding.
     """
 
     #: The Oarlock optimizer that takes the steps.

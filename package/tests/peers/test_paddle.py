@@ -47,13 +47,17 @@ def parameter(array, dtype="float32"):
 def test_an_mlp_follows_paddles_optimizer_for_100_steps(name):
     ours, theirs = mlp(), mlp()
     for library, model in (ol, ours), (paddle, theirs):
-        if name != "AdamW":
-            model[2].weight.regularizer = paddle.regularizer.L2Decay(0.05)
+        regularized = model[2].weight
+        regularized.regularizer = paddle.regularizer.L2Decay(0.05)
+        options = {}
+        if name == "AdamW" and library is paddle:  # ours leaves out the decay, as the guide says
+            options["apply_decay_param_fun"] = regularized.name.__ne__
         optimizer = getattr(library.optimizer, name)(
             0.01 if name == "Momentum" else 0.003,
             parameters=model.parameters(),
             weight_decay=0.01,
             grad_clip=library.nn.ClipGradByGlobalNorm(0.5),
+            **options,
         )
         losses = train(model, optimizer, 100)
         assert losses[-1] < losses[0] / 2
@@ -187,3 +191,99 @@ def test_another_runs_state_is_refused(name, options, message):
     train(model, theirs, 2)
     with pytest.raises(ValueError, match=message):
         ol.optimizer.Adam(parameters=model.parameters()).set_state_dict(theirs.state_dict())
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [
+        paddle.nn.ClipGradByValue(0.02, -0.01),
+        paddle.nn.ClipGradByNorm(0.1),
+        paddle.nn.ClipGradByGlobalNorm(0.1),
+    ],
+    ids=lambda clip: type(clip).__name__,
+)
+def test_paddles_clips_and_regularizers_are_taken(clip):
+    ours, theirs = mlp(), mlp()
+    for library, model in (ol, ours), (paddle, theirs):
+        decay = paddle.regularizer.L1Decay(0.01)
+        train(model, library.optimizer.SGD(0.1, model.parameters(), decay, grad_clip=clip), 10)
+    assert_alike(ours, theirs, 10)
+
+
+def test_a_regularizers_coefficient_is_seen_in_mid_run():
+    p = parameter(np.ones(1))
+    p.regularizer = paddle.regularizer.L2Decay(0.5)
+    optimizer = ol.optimizer.SGD(1.0, parameters=[p])
+    optimizer.apply_gradients([(p, np.zeros(1))])
+    p.regularizer._coeff = 0.25
+    optimizer.apply_gradients([(p, np.zeros(1))])
+    assert p.item() == 0.375
+
+
+class OwnClip(paddle.nn.ClipGradByNorm):
+    pass
+
+
+class OwnDecay(paddle.regularizer.L2Decay):
+    pass
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda p: ol.optimizer.SGD(paddle.optimizer.lr.StepDecay(0.1, 1), [p]),
+        lambda p: ol.optimizer.SGD(0.1, [p]).set_lr_scheduler(paddle.optimizer.lr.NoamDecay(1, 1)),
+        lambda p: ol.optimizer.lr.LinearWarmup(paddle.optimizer.lr.StepDecay(0.1, 1), 2, 0, 0.1),
+        lambda p: ol.optimizer.SGD(0.1, [p], grad_clip=OwnClip(1.0)),
+        lambda p: ol.optimizer.SGD(0.1, [p], OwnDecay(1.0)),
+        lambda p: setattr(p, "regularizer", OwnDecay(1.0)) or ol.optimizer.SGD(0.1, [p]),
+        lambda p: paddle.incubate.LookAhead(ol.optimizer.SGD(0.1, [p])),
+    ],
+)
+def test_what_needs_paddles_own_interface_points_to_it(call):
+    with pytest.raises((TypeError, AttributeError), match=r"oarlock\.paddle"):
+        call(parameter(np.ones(1)))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:paddle")
+def test_paddle_model_works_with_a_constant_rate_and_refuses_our_scheduler(tmp_path):
+    def prepared(library, rate):
+        model = paddle.Model(mlp())
+        optimizer = library.optimizer.Adam(rate, parameters=model.parameters())
+        model.prepare(optimizer, paddle.nn.MSELoss())
+        return model
+
+    def fit(model, **options):
+        rows = paddle.io.TensorDataset(list(map(paddle.to_tensor, normal([(8, 8), (8, 1)], 0))))
+        model.fit(rows, batch_size=4, shuffle=False, verbose=0, **options)
+
+    first, ours, theirs = prepared(ol, 0.01), prepared(ol, 0.5), prepared(paddle, 0.01)
+    fit(first, save_dir=str(tmp_path))
+    ours.load(str(tmp_path / "final"))
+    fit(ours)
+    fit(theirs, epochs=2)
+    assert_alike(ours.network, theirs.network, 4)
+    ours._optimizer._learning_rate = 0.25  # as ReduceLROnPlateau does
+    assert ours._optimizer.get_lr() == 0.25
+    with pytest.raises(TypeError, match=r"oarlock\.paddle"):
+        fit(prepared(ol, ol.optimizer.lr.StepDecay(0.1, 1)))
+
+
+@pytest.mark.parametrize("name", ["ClipGradByValue", "ClipGradByNorm", "ClipGradByGlobalNorm"])
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_our_clips_are_called_on_pairs_as_paddles_are(name, is_sparse):
+    model = mlp()
+    tables = [paddle.nn.Embedding(4, 8, sparse=sparse) for sparse in (is_sparse, False)]
+    for table in tables:
+        table.weight.set_value(normal([(4, 8)], 0)[0])
+        model.clear_gradients()
+        model(table(paddle.to_tensor([1, 1, 3]))).sum().backward()
+    shared = [(model[0].weight, None), *((p, p.grad) for p in model.parameters())]
+    ours, theirs = (
+        getattr(library.nn, name)(0.1)([*shared, (table.weight, table.weight.grad)])
+        for library, table in zip((ol, paddle), tables, strict=True)
+    )
+    assert [id(p) for p, _ in ours[:-1]] == [id(p) for p, _ in theirs[:-1]]
+    for (_, one), (_, other) in zip(ours, theirs, strict=True):
+        assert (type(one), one.dtype) == (type(other), other.dtype)
+        np.testing.assert_allclose(one.numpy(), other.numpy(), rtol=4 * EPS, atol=EPS)

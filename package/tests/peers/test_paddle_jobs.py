@@ -499,6 +499,34 @@ def test_lbfgs(search):
     assert_same_run(job)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:paddle")
+def test_a_step_inside_a_function_that_is_traced():
+    def job(library):
+        network = model("float32")
+        optimizer = library.Momentum(0.1, parameters=network.parameters())
+
+        @paddle.jit.to_static
+        def train_on(inputs):
+            network(inputs).square().mean().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+
+        for _ in range(2):
+            train_on(paddle.to_tensor(np.float32(X)))
+        return weights(network)
+
+    assert_same_run(job)
+
+
+def test_rescale_grad_works_on_a_cpu():
+    def job(library):
+        network = model()
+        rate, options = (0.1, {"rescale_grad": 0.25}) if library is OURS else (0.025, {})
+        return train(network, library.Momentum(rate, parameters=network.parameters(), **options))
+
+    assert_same_run(job)
+
+
 def test_static_mode_is_refused():
     network = model()
     optimizer = OURS.SGD(0.1, network.parameters())

@@ -250,6 +250,108 @@ def unknown_key(library, p):
     return stepped(library.optimizer.SGD(0.1, [{"params": [p], "lr": 0.5}]), (p, 1))
 
 
+def group_rate(library, p):
+    p.optimize_attr["learning_rate"] = 0.5
+    return stepped(library.optimizer.SGD(0.1, [{"params": [p], "learning_rate": 2.0}]), (p, 1))
+
+
+def plain_group(library, p):
+    p.optimize_attr["learning_rate"] = 0.5
+    p.regularizer = library.regularizer.L2Decay(3.0)
+    return stepped(library.optimizer.SGD(0.1, [{"params": [p]}]), (p, 1))
+
+
+def group_without_decay(library, p):
+    return stepped(library.optimizer.SGD(0.1, [{"params": [p], "weight_decay": None}], 1.0), (p, 1))
+
+
+def adamw_regularizer(library, p):
+    p.regularizer = library.regularizer.L2Decay(0.5)
+    return stepped(library.optimizer.AdamW(0.1, parameters=[p], weight_decay=1.0), (p, 0))
+
+
+def lamb_group_decay(library, p):
+    groups = [{"params": [p], "weight_decay": 0.0}]
+    return stepped(library.optimizer.Lamb(0.1, 0.5, parameters=groups), (p, 0))
+
+
+def rprop_multiplier(library, p):
+    p.optimize_attr["learning_rate"] = 0.5
+    return stepped(library.optimizer.Rprop(0.1, parameters=[p]), (p, 1))
+
+
+def lr_ratio(library, p):
+    optimizer = library.optimizer.AdamW(0.1, parameters=[p], weight_decay=0, lr_ratio=lambda _: 0.5)
+    return stepped(optimizer, (p, 1))
+
+
+def rescaled(library, p):
+    return stepped(library.optimizer.Momentum(0.1, parameters=[p], rescale_grad=0.5), (p, 1))
+
+
+def decay_callback(library, p):
+    p.name, asked = "p", []
+    options = {"apply_decay_param_fun": lambda name: not asked.append(name)}
+    optimizer = library.optimizer.AdamW(parameters=[p], **options)
+    for _ in range(3):
+        stepped(optimizer, (p, 1))
+    return len(asked)
+
+
+def changed_clip(library, p):
+    clip = library.nn.ClipGradByNorm(1.0)
+    optimizer = library.optimizer.SGD(0.1, [p], grad_clip=clip)
+    clip.clip_norm = 0.5
+    return stepped(optimizer, (p, 2))
+
+
+def low_precision_moment(library, _):
+    p = parameter(library, [1.0], "float32")
+    optimizer = library.optimizer.AdamW(parameters=[p], use_lowprecision_moment=True)
+    stepped(optimizer, (p, 1))
+    return "bfloat16" in str(optimizer.state_dict())
+
+
+def lbfgs_minimum(library, parameters, **options):
+    optimizer = library.optimizer.LBFGS(parameters=[{"params": [p]} for p in parameters], **options)
+
+    def closure():
+        optimizer.clear_grad()
+        loss = sum(((p - 3) * (p - 3)).sum() for p in parameters)
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    return [round(p.item(), 4) for p in parameters]
+
+
+def lbfgs_decay(library, p):
+    return lbfgs_minimum(library, [p], weight_decay=1.0)
+
+
+def lbfgs_groups(library, p):
+    return lbfgs_minimum(library, [p, parameter(library, [1.0])])
+
+
+def in_main_grad(library, _):
+    p = parameter(paddle, [1.0])
+    p.main_grad = paddle.ones([1], "float64")
+    library.optimizer.Adam(0.1, parameters=[p]).step()
+    return round(p.item(), 4)
+
+
+def no_grad_set(library, p):
+    q = parameter(library, [1.0])
+    loss = (p + q).sum()
+    loss.backward()
+    library.optimizer.SGD(0.1, [p, q]).minimize(loss, no_grad_set=[p])
+    return round(p.item(), 4)
+
+
+def paddles_scheduler(library, p):
+    return stepped(library.optimizer.SGD(paddle.optimizer.lr.StepDecay(0.1, 1), [p]), (p, 1))
+
+
 def negative_rate(library, p):
     return stepped(library.optimizer.SGD(-0.1, [p]), (p, 1))
 
@@ -323,6 +425,22 @@ DEPARTURES = {
     "minimize": (minimize, 1, 0.9),
     "A parameter listed twice": (twice, [0.8], [0.9]),
     "An unknown group key": (unknown_key, [0.9], ValueError),
+    "A group's `learning_rate": (group_rate, [0.8], [0.9]),
+    "A group that sets neither": (plain_group, [0.9], [0.8]),
+    "weight_decay=None": (group_without_decay, [0.8], [0.9]),
+    "A parameter's own regularizer": (adamw_regularizer, [0.8], [0.9]),
+    "A group's `weight_decay": (lamb_group_decay, [0.9], [1.0]),
+    "A rate multiplier": (rprop_multiplier, [0.9], [0.95]),
+    "lr_ratio": (lr_ratio, NotImplementedError, [0.95]),
+    "rescale_grad": (rescaled, [0.9], [0.95]),
+    "The callback": (decay_callback, 3, 1),
+    "A clip that is changed": (changed_clip, [0.95], [0.9]),
+    "use_lowprecision_moment": (low_precision_moment, False, True),
+    "weight_decay` in": (lbfgs_decay, [3.0], [2.0]),
+    "Several groups": (lbfgs_groups, [1.0, 3.0], [3.0, 3.0]),
+    "A gradient in `main_grad": (in_main_grad, 1.0, 0.9),
+    "no_grad_set": (no_grad_set, 0.9, 1.0),
+    "One of Paddle's schedulers": (paddles_scheduler, [0.9], TypeError),
     "A negative rate": (negative_rate, [1.1], ValueError),
     "Small bfloat16": (small_updates, [1], [0.8984]),
     "Global-norm clipping of groups": (clipped_groups, [0, 0], [0.4, 0.2]),

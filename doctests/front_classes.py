@@ -1,15 +1,16 @@
-"""What the table of ``oarlock.torch`` says of each class, read from the class without torch."""
+"""What the tables of ``oarlock.torch`` and ``oarlock.paddle`` say of each class, read from it."""
 
 import inspect
 import re
 
 from doctests import public
 from doctests.public import Name
+from oarlock.paddle import _front as paddle_front
 from oarlock.torch._front import _OWN
 from oarlock.torch._lbfgs import state as lbfgs_state
 
-#: The options that Oarlock adds to PyTorch's.
-OPTIONS = _OWN
+#: The options that Oarlock adds to each framework's.
+OPTIONS = {public.TORCH: _OWN, public.PADDLE: paddle_front.OPTIONS}
 
 _SAME_RULE = re.compile(r"rule\s+is\s+that\s+of\s+:class:`~?([\w.]+)`")
 
@@ -27,12 +28,15 @@ def same_rule(name: Name) -> Name | None:
 
 def options(name: Name) -> list[str]:
     """Those of Oarlock's options that it takes."""
-    return [option for option in OPTIONS if option in inspect.signature(name.value).parameters]
+    taken = inspect.signature(name.value).parameters
+    return [option for option in OPTIONS[name.page] if option in taken]
 
 
 def state_keys(name: Name) -> list[str]:
     """Every key that the state of a float32 parameter can have."""
     cls = name.value
+    if name.page == public.PADDLE:
+        return [] if name.short == "LBFGS" else cls._format.names
     if name.short == "LBFGS":  # its state is not in slots
         return [*lbfgs_state.COUNTS, *lbfgs_state._PROGRESS]
     # A core may leave some parameters to another rule, which its own file then holds.

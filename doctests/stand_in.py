@@ -1,4 +1,4 @@
-"""Just enough of torch to import ``oarlock.torch`` and read its docstrings and signatures."""
+"""Just enough of torch or Paddle to import our module for it, and read its docstrings."""
 
 import contextlib
 import importlib.util
@@ -24,14 +24,16 @@ class _Anything(ModuleType):
 
 
 @contextlib.contextmanager
-def if_absent() -> Iterator[None]:
-    """Stand in for a torch that is not installed, and then leave, so that no example can use it."""
-    if importlib.util.find_spec("torch"):
+def if_absent(framework: str, optimizers: str) -> Iterator[None]:
+    """Stand in for a framework that is not installed, and then leave, so no example can use it."""
+    if importlib.util.find_spec(framework):
         yield
         return
-    torch = _Anything("torch")
-    sys.modules.update({"torch": torch, "torch.optim": torch.optim})
+    module = _Anything(framework)
+    modules = {framework: module, f"{framework}.{optimizers}": getattr(module, optimizers)}
+    sys.modules.update(modules)
     try:
         yield
     finally:
-        del sys.modules["torch"], sys.modules["torch.optim"]
+        for name in modules:
+            del sys.modules[name]
