@@ -19,7 +19,9 @@ PYTHON_LANGUAGES = frozenset({"default", "ipython", "py", "py3", "pycon", "pytho
 PYTHON_LINE = re.compile(r"^\s*(>>>|import \w|from [\w.]+ import )", re.MULTILINE)
 
 _FLOAT = re.compile(r"((?<![\w.])-?\d+(?:\.\d*(?:e[-+]?\d+)?|e[-+]?\d+)(?![\w.]))")
-_PEER = re.compile(r"^\s*(import|from) ((oarlock\.)?(torch|paddle)|jax|optax|mpi4py)\b", re.MULTILINE)
+_PEER = re.compile(
+    r"^\s*(import|from) ((oarlock\.)?(torch|paddle)|jax|optax|mpi4py)\b", re.MULTILINE
+)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,10 @@ class _Anything(ModuleType):
     def __getattr__(self, name: str) -> object:
         if name.startswith("__"):
             raise AttributeError(name)
-        is_class = name[0].isupper()
-        value = type(name, (), {"__module__": self.__name__}) if is_class else _Anything(name)
+        if name[0].isupper():
+            value = type(name, (), {"__module__": self.__name__})
+        else:
+            value = _Anything(f"{self.__name__}.{name}")
         setattr(self, name, value)
         return value
 

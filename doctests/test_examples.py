@@ -10,6 +10,7 @@ PEER = [
     pytest.mark.peer,
     pytest.mark.filterwarnings("ignore::FutureWarning:lightning.*"),
     pytest.mark.filterwarnings("ignore::UserWarning:lightning.*"),
+    pytest.mark.filterwarnings("ignore:To copy construct:UserWarning:paddle.*"),  # its Model.fit
 ]
 
 

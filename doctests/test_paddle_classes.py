@@ -27,7 +27,10 @@ def test_it_names_the_class_that_takes_its_steps(name):
 @each_of(CLASSES)
 def test_it_has_the_arguments_of_its_namesake_in_order_and_then_the_options(name):
     ours, theirs = (
-        [(each.name, each.kind, each.default) for each in inspect.signature(cls).parameters.values()]
+        [
+            (each.name, each.kind, each.default)
+            for each in inspect.signature(cls).parameters.values()
+        ]
         for cls in (name.value, getattr(paddle().optimizer, name.short))
     )
     assert ours[: len(theirs)] == theirs

@@ -86,7 +86,9 @@ def test_a_name_of_pytorchs_leads_first_to_ours(page, address, language):
 
 def test_every_name_and_member_comes_first_for_its_full_name(page, address):
     answers = {name.path: f"api/{name.page}.html" for name in public.names()}
-    answers |= {x.path: f"api/{x.page}.html#{x.path}" for x in public.front_optimizers(*public.FRONTS)}
+    answers |= {
+        x.path: f"api/{x.page}.html#{x.path}" for x in public.front_optimizers(*public.FRONTS)
+    }
     for name in public.names():
         for member in public.members(name):
             query = member.path if name.page in public.FRONTS else f"{name.short}.{member.short}"

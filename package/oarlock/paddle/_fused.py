@@ -132,7 +132,7 @@ class Fused(Stateful):
                 pairs = self._held_pairs()
             self._follow(self._held_pairs if pairs is None else pairs.copy)
             rate = self._rate_of_step()
-            self._ledger.settle()
+            self._take_edits()
             if self._found_inf():
                 self._core._stepper.count_skip()
                 return

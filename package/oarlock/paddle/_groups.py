@@ -16,6 +16,10 @@ _FOREIGN = frozenset(
     {"lr", "betas", "eps", "nesterov", "maximize", "regularizer", "regularization", "offload"}
     | {"beta1", "beta2", "epsilon", "rho", "momentum", "use_nesterov", "centered", "amsgrad"}
     | {"lamb_weight_decay", "lr_ratio", "apply_decay_param_fun", "lazy_mode", "need_clip"}
+    | {"batch_num", "etas", "learning_rate_range", "rescale_grad", "momentum_decay", "always_adapt"}
+    | {"initial_accumulator_value", "exclude_from_weight_decay_fn", "use_lowprecision_moment"}
+    | {"max_iter", "max_eval", "tolerance_grad", "tolerance_change", "history_size"}
+    | {"line_search_fn", "multi_precision", "master_bits", "moment_bits", "ema_decay"}
 )
 _ABSENT = object()
 

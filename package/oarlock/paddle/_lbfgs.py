@@ -141,12 +141,14 @@ class LBFGS(Front, paddle.optimizer.LBFGS):  # type: ignore[misc]
     def state_dict(self) -> StateDict:
         saved = self._current_core().state_dict()
         del saved["learning_rate"]
-        return saved | self._saved_rate()
+        return {"state": dict(self.state), "history": saved} | self._saved_rate()
 
     def _load_state(self, state_dict: StateDict) -> None:
-        if "kind" not in state_dict:
+        if state_dict.keys() != {"state", "history"}:
             raise ValueError(
                 "state_dict is not from oarlock.paddle.LBFGS; Paddle's own cannot be continued, so "
                 "start with an empty history"
             )
-        self._current_core().set_state_dict(state_dict)
+        evaluations = int(state_dict["state"]["func_evals"])
+        self._current_core().set_state_dict(state_dict["history"])
+        self._evaluations = evaluations

@@ -124,7 +124,7 @@ class Records:
                     continue
                 state = old[id(tensor)].state if id(tensor) in old else _resumed(parked, tensor)
                 common = self.core._stepper.common
-                key = str(len(records))  # it seeds the rounding, so a rebuilt model must have it too
+                key = str(len(records))  # it seeds the rounding, so it must not be a name
                 records.append(Record(tensor, tensor.name, key, blank, blank, common, state))
         self.core._start_over(records)
         self._lists = lists

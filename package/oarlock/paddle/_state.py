@@ -61,9 +61,18 @@ class Stateful(Following):
     def _started(self) -> list[Record]:
         """Return the records that have state, with all edits taken. The caller holds the lock."""
         self._follow()
-        self._ledger.settle()
+        self._take_edits()
         self._core._stepper.synchronize()
         return list(filter(_pdopt.is_started, self._records.all))
+
+    def _may_add_accumulators(self) -> bool:
+        return bool(self._own_accumulators) or self._is_hooked()
+
+    def _take_edits(self) -> None:
+        """Have the state take whatever a program has put in Paddle's mappings."""
+        if self._accumulators_holder and not self._may_add_accumulators():
+            self._load_state(dict(self._accumulators_holder))
+        self._ledger.settle()
 
     def _own_tensors(self) -> dict[str, paddle.Tensor]:
         columns = self._own_accumulators.values()
@@ -97,7 +106,7 @@ class Stateful(Following):
         masters = state_dict.pop("master_weights", {})
         names = [*self._format.names, "step", "ema"]
         saved, others = _pdopt.parsed(state_dict, self._prefix(), names)
-        if others and not (self._own_accumulators or self._is_hooked()):
+        if others and not self._may_add_accumulators():
             raise ValueError(
                 f"state_dict has the unexpected {reprlib.repr(list(others))}; build the same "
                 "optimizer, with the same options and name, as the one that saved it"

@@ -5,12 +5,17 @@ import pytest
 
 import oarlock as ol
 
-CLIPS = [ol.nn.ClipGradByValue(2.0, -1.0), ol.nn.ClipGradByNorm(2.5), ol.nn.ClipGradByGlobalNorm(6.5)]
+CLIPS = [
+    ol.nn.ClipGradByValue(2.0, -1.0),
+    ol.nn.ClipGradByNorm(2.5),
+    ol.nn.ClipGradByGlobalNorm(6.5),
+]
 #: What each makes of the gradients [3, -4] and [12], whose norms are 5, 12 and together 13.
 RESULTS = [([2, -1], [2]), ([1.5, -2], [2.5]), ([1.5, -2], [6])]
+CASES = list(zip(CLIPS, RESULTS, strict=True))
 
 
-@pytest.mark.parametrize(("clip", "expected"), zip(CLIPS, RESULTS, strict=True), ids=repr)
+@pytest.mark.parametrize(("clip", "expected"), CASES, ids=repr)
 @pytest.mark.parametrize("dtype", [ol.float64, ol.float32, ol.float16, ol.bfloat16])
 @pytest.mark.parametrize("kind", [np.array, ol.to_tensor])
 def test_it_returns_clipped_copies_of_the_same_kind(clip, expected, dtype, kind):
@@ -20,11 +25,13 @@ def test_it_returns_clipped_copies_of_the_same_kind(clip, expected, dtype, kind)
     pairs = clip(iter([*zip(parameters, gradients, strict=True), (parameters[0], None)]))
     assert [id(parameter) for parameter, _ in pairs] == list(map(id, parameters))
     assert [gradient.tolist() for _, gradient in pairs] == [*expected, [100]]
-    assert {(type(each), each.dtype) for _, each in pairs} == {(type(gradients[0]), np.dtype(dtype))}
+    assert {(type(each), each.dtype) for _, each in pairs} == {
+        (type(gradients[0]), np.dtype(dtype))
+    }
     assert gradients[0].tolist() == [3, -4]
 
 
-@pytest.mark.parametrize(("clip", "expected"), zip(CLIPS, RESULTS, strict=True), ids=repr)
+@pytest.mark.parametrize(("clip", "expected"), CASES, ids=repr)
 def test_a_repeated_sparse_row_is_added_up_first(clip, expected):
     sparse = ol.SparseRows([2, 0, 2], np.array([[-1.0], [3.0], [-3.0]]))
     (_, rows), (_, scalar) = clip([(np.zeros((3, 1)), sparse), (np.zeros(()), np.array(12.0))])

@@ -43,7 +43,9 @@ def model(dtype="float64", *, attributes=False, rename=False):
     random = np.random.default_rng(1)
     for parameter in network.parameters():
         parameter.set_value(random.normal(0, 0.5, parameter.shape).astype(np.float32))
-    return network.astype(dtype)
+    network.to(dtype=dtype)  # its astype leaves the parameters as they are
+    assert {each.dtype for each in network.parameters()} == {getattr(paddle, dtype)}
+    return network
 
 
 def loss_of(network):

@@ -61,7 +61,7 @@ FIRST = "for p in net[0].parameters(): "
         ("SGD", "opt.set_lr_scheduler(THEIRS.lr.StepDecay(0.1, 1, 0.5))", {}),
         ("SGD", "opt._learning_rate = THEIRS.lr.StepDecay(0.1, 1, 0.5)", {}),
         ("SGD", "opt._global_learning_rate().fill_(0.25)", {}),
-        ("SGD", "opt._grad_clip = paddle.nn.ClipGradByNorm(0.01)", {}),
+        ("SGD", "opt._grad_clip = paddle.nn.ClipGradByValue(0.01)", {}),
         ("SGD", "opt._grad_clip = None", CLIP),
         ("SGD", "opt._grad_clip.clip_norm = 0.01", CLIP),
         ("SGD", "w.need_clip = False", CLIP),
@@ -245,6 +245,29 @@ def test_an_edit_that_cannot_be_obeyed_is_refused_before_any_step(name, edit, er
     with pytest.raises(error, match=message):
         exec(f"{edit}; opt.step()", {"opt": optimizer, "w": network[0].weight})
     assert (weights(network) == before).all()
+
+
+def test_state_that_is_put_in_the_holder_is_loaded():
+    def job(library):
+        network = model()
+        first = library.Momentum(0.05, parameters=network.parameters())
+        train(network, first)
+        with paddle.utils.unique_name.guard():
+            second = library.Momentum(0.05, parameters=network.parameters())
+            second._accumulators_holder = first.state_dict()
+            return train(network, second)
+
+    assert_same_run(job)
+
+
+def test_lbfgs_refuses_what_it_cannot_obey():
+    for group, options, message in [
+        ({"max_iter": 3}, {}, "cannot obey"),
+        ({"learning_rate": 0.5}, {}, "one rate"),
+        ({}, CLIP, "no grad_clip"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            OURS.LBFGS(parameters=groups_of(model(), group, {}), **options)
 
 
 def test_a_base_whose_methods_would_be_hidden_is_refused():

@@ -1,6 +1,7 @@
 """Paddle programs on oarlock.paddle, each beside the same run on Paddle's own optimizer."""
 
 import contextlib
+import importlib
 import inspect
 import re
 from unittest import mock
@@ -71,7 +72,7 @@ def test_groups_overwrite_param_attr(name, decay):
         first = {"learning_rate": 0.3, "weight_decay": decay, **OPTIONS[name]}
         for key in ("amsgrad", "batch_num", "etas"):  # Paddle ignores these in a group
             first.pop(key, None)
-        groups = groups_of(network, first, {"grad_clip": paddle.nn.ClipGradByNorm(0.1)})
+        groups = groups_of(network, first, {"grad_clip": paddle.nn.ClipGradByValue(0.1)})
         options = {"weight_decay": 0.1} if takes(name, "weight_decay") else {}
         return train(network, getattr(library, name)(0.01, parameters=groups, **options))
 
@@ -101,7 +102,7 @@ class Cubic(paddle.regularizer.L2Decay):
 )
 def test_clips_and_regularizers(name, options):
     def job(library):
-        network = model(attributes=True)
+        network = model("float32", attributes=True)  # Paddle's clip by norm has no float64
         optimizer = getattr(library, name)(0.05, parameters=network.parameters(), **options)
         return train(network, optimizer)
 
@@ -191,7 +192,7 @@ def test_a_subclass_that_sets_each_rate_in_append_optimize_op(is_grouped):
         network = model(attributes=True)
         groups = groups_of(network, {"weight_decay": 0.3, "beta1": 0.5}, {"learning_rate": 0.5})
         parameters = groups if is_grouped else network.parameters()
-        clip = paddle.nn.ClipGradByNorm(0.2)
+        clip = paddle.nn.ClipGradByValue(0.1)
         return train(network, LayerWise(0.05, parameters=parameters, grad_clip=clip))
 
     assert_same_run(job)
@@ -332,11 +333,11 @@ def amp_enabled():
     tracer = mock.Mock(_expected_place=place)
     with contextlib.ExitStack() as stack:
         for name in ("paddle.amp.grad_scaler", "paddle.amp.auto_cast"):
-            module = inspect.importlib.import_module(name)
-            stack.enter_context(mock.patch.object(module, "_dygraph_tracer", lambda: tracer))
+            module = importlib.import_module(name)
+            stack.enter_context(mock.patch.object(module, "_dygraph_tracer", return_value=tracer))
         stack.enter_context(mock.patch.object(module.amp_global_state(), "amp_dtype", "float16"))
         stack.enter_context(
-            mock.patch.object(module, "_is_custom_device_bfloat16_supported", lambda: True)
+            mock.patch.object(module, "_is_custom_device_bfloat16_supported", return_value=True)
         )
         yield
 
@@ -351,7 +352,7 @@ def test_grad_scaler_unscales_and_skips(way):
             optimizer = paddle.incubate.LookAhead(inner, 0.5, 2)
         with amp_enabled():
             scaler = paddle.amp.GradScaler(init_loss_scaling=1024.0, decr_every_n_nan_or_inf=1)
-            scaler._scale = scaler._scale.reshape([])  # which this NumPy needs, for it to be printed
+            scaler._scale = scaler._scale.reshape([])  # or its message fails on a new NumPy
             for factor in 1, np.inf, 1, 1:
                 scaled = scaler.scale(loss_of(network).astype("float32") * factor)
                 scaled.backward()
@@ -370,7 +371,7 @@ def test_grad_scaler_unscales_and_skips(way):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_decorate_turns_master_weights_on(dtype):
     # Paddle has no 16-bit AdamW for a CPU, so its run is in float32, on the same gradients.
-    network, reference = model("float32"), model(dtype).astype("float32")
+    network, reference = model("float32"), model("float32")
     ours = OURS.AdamW(1e-4, parameters=network.parameters())
     theirs = THEIRS.AdamW(1e-4, parameters=reference.parameters())
     with amp_enabled():

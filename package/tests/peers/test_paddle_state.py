@@ -228,6 +228,7 @@ def test_lbfgs_resumes_its_own_state_and_refuses_paddles(tmp_path):
     networks[1].set_state_dict(networks[0].state_dict())
     second.set_state_dict(through_file(first.state_dict(), tmp_path))
     assert (stepped(networks[1], second) == stepped(networks[0], first)).all()
+    assert second.state_dict()["state"] == {"func_evals": 6}
     stepped(networks[2], theirs)
     with pytest.raises(ValueError, match="cannot be continued"):
         second.set_state_dict(theirs.state_dict())

@@ -250,13 +250,20 @@ def unknown_key(library, p):
     return stepped(library.optimizer.SGD(0.1, [{"params": [p], "lr": 0.5}]), (p, 1))
 
 
+def halve_rate(library, p):
+    if library is ol:
+        p.learning_rate = 0.5
+    else:
+        p.optimize_attr["learning_rate"] = 0.5
+
+
 def group_rate(library, p):
-    p.optimize_attr["learning_rate"] = 0.5
+    halve_rate(library, p)
     return stepped(library.optimizer.SGD(0.1, [{"params": [p], "learning_rate": 2.0}]), (p, 1))
 
 
 def plain_group(library, p):
-    p.optimize_attr["learning_rate"] = 0.5
+    halve_rate(library, p)
     p.regularizer = library.regularizer.L2Decay(3.0)
     return stepped(library.optimizer.SGD(0.1, [{"params": [p]}]), (p, 1))
 
@@ -276,7 +283,7 @@ def lamb_group_decay(library, p):
 
 
 def rprop_multiplier(library, p):
-    p.optimize_attr["learning_rate"] = 0.5
+    halve_rate(library, p)
     return stepped(library.optimizer.Rprop(0.1, parameters=[p]), (p, 1))
 
 
@@ -299,7 +306,7 @@ def decay_callback(library, p):
 
 
 def changed_clip(library, p):
-    clip = library.nn.ClipGradByNorm(1.0)
+    clip = library.nn.ClipGradByGlobalNorm(1.0)
     optimizer = library.optimizer.SGD(0.1, [p], grad_clip=clip)
     clip.clip_norm = 0.5
     return stepped(optimizer, (p, 2))
