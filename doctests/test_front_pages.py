@@ -12,7 +12,16 @@ from doctests import public
 
 # Headings of one word that mean the same wherever they stand. The catalog has one translation
 # for each message, so a word with two meanings must give way to a phrase on one of its pages.
-ONE_MEANING = {"Case", "Checkpoints", "Command", "Oarlock", "Optimizers", "Schedulers", "Write"}
+ONE_MEANING = {
+    "Case",
+    "Paddle",
+    "Checkpoints",
+    "Command",
+    "Oarlock",
+    "Optimizers",
+    "Schedulers",
+    "Write",
+}
 
 
 def ratio(tag):

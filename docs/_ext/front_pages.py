@@ -14,7 +14,7 @@ from doctests import docstrings, front_classes, public
 from oarlock import _docstrings
 from oarlock.optimizer import Optimizer
 from oarlock.paddle import _front as paddle_front
-from oarlock.paddle._fused import Fused
+from oarlock.paddle._fused import FusedFront
 from oarlock.torch import _front as torch_front
 
 
@@ -52,7 +52,7 @@ Some keys appear only with the option or the shape that needs them, and master w
     ),
     public.PADDLE: Text(
         base=paddle_front.Front,
-        with_members=Fused,
+        with_members=FusedFront,
         heading="The classes beside Paddle's",
         opening="""\
 Each class is a subclass of its namesake in ``paddle.optimizer``, and takes the same arguments, with

@@ -4,11 +4,11 @@ import paddle
 
 from oarlock import optimizer
 from oarlock.paddle._front import Decay, GradClip, Parameters, Rate
-from oarlock.paddle._fused import Fused
+from oarlock.paddle._fused import FusedFront
 from oarlock.paddle._pdopt import Format, Moment
 
 
-class Adadelta(Fused, paddle.optimizer.Adadelta):  # type: ignore[misc]
+class Adadelta(FusedFront, paddle.optimizer.Adadelta):  # type: ignore[misc]
     r"""Paddle's Adadelta: scale each step by the ratio of past updates to past gradients.
 
     Its rule is that of :class:`oarlock.optimizer.Adadelta`.

@@ -6,11 +6,11 @@ import paddle
 
 from oarlock import optimizer
 from oarlock.paddle._front import Decay, GradClip, Parameters, Rate
-from oarlock.paddle._fused import Fused
+from oarlock.paddle._fused import FusedFront
 from oarlock.paddle._pdopt import Format, Moment
 
 
-class Adagrad(Fused, paddle.optimizer.Adagrad):  # type: ignore[misc]
+class Adagrad(FusedFront, paddle.optimizer.Adagrad):  # type: ignore[misc]
     r"""Paddle's Adagrad: divide each step by the root of all past squared gradients.
 
     Its rule is that of :class:`oarlock.optimizer.Adagrad`.
@@ -42,7 +42,7 @@ class Adagrad(Fused, paddle.optimizer.Adagrad):  # type: ignore[misc]
     _core_type = optimizer.Adagrad
     _keys = ("epsilon", "initial_accumulator_value", "lazy_mode")
     _renames = MappingProxyType(
-        {**Fused._renames, "initial_accumulator_value": "initial_accumulator_value"}
+        {**FusedFront._renames, "initial_accumulator_value": "initial_accumulator_value"}
     )
     _format = Format((Moment("moment", "moment", "master"),))
 

@@ -4,13 +4,13 @@ import paddle
 
 from oarlock import optimizer
 from oarlock.paddle._front import Decay, GradClip, Parameters, Rate, Scalar
-from oarlock.paddle._fused import Fused
+from oarlock.paddle._fused import FusedFront
 from oarlock.paddle._pdopt import POWERS, Format, Moment
 
 FORMAT = Format(tuple(Moment(slot.name, slot.name) for slot in optimizer.Adam.slots), POWERS)
 
 
-class Adam(Fused, paddle.optimizer.Adam):  # type: ignore[misc]
+class Adam(FusedFront, paddle.optimizer.Adam):  # type: ignore[misc]
     r"""Paddle's Adam: scale each step by the gradient's first two moments.
 
     Its rule is that of :class:`oarlock.optimizer.Adam`.

@@ -4,11 +4,11 @@ import paddle
 
 from oarlock import optimizer
 from oarlock.paddle._front import Decay, GradClip, Parameters, Rate
-from oarlock.paddle._fused import Fused
+from oarlock.paddle._fused import FusedFront
 from oarlock.paddle._pdopt import Count, Format, Moment
 
 
-class Adamax(Fused, paddle.optimizer.Adamax):  # type: ignore[misc]
+class Adamax(FusedFront, paddle.optimizer.Adamax):  # type: ignore[misc]
     r"""Paddle's Adamax: Adam with the infinity norm in place of the second moment.
 
     Its rule is that of :class:`oarlock.optimizer.Adamax`.

@@ -9,11 +9,11 @@ from oarlock import optimizer
 from oarlock.optimizer._machinery.checks import decoupled
 from oarlock.paddle._adam import FORMAT
 from oarlock.paddle._front import GradClip, Parameters, Rate, Scalar
-from oarlock.paddle._fused import Fused
+from oarlock.paddle._fused import FusedFront
 from oarlock.paddle._settings import GroupOptions
 
 
-class AdamW(Fused, paddle.optimizer.AdamW):  # type: ignore[misc]
+class AdamW(FusedFront, paddle.optimizer.AdamW):  # type: ignore[misc]
     r"""Paddle's AdamW: Adam with decoupled weight decay, which shrinks the weights directly.
 
     Its rule is that of :class:`oarlock.optimizer.AdamW`.

@@ -6,11 +6,11 @@ import paddle
 
 from oarlock import optimizer
 from oarlock.paddle._front import Decay, GradClip, Parameters, Rate
-from oarlock.paddle._fused import Fused
+from oarlock.paddle._fused import FusedFront
 from oarlock.paddle._pdopt import Count, Format, Moment
 
 
-class ASGD(Fused, paddle.optimizer.ASGD):  # type: ignore[misc]
+class ASGD(FusedFront, paddle.optimizer.ASGD):  # type: ignore[misc]
     r"""Paddle's ASGD: step along the mean of the last gradients.
 
     Its rule is that of :class:`oarlock.optimizer.ASGD`.
@@ -43,7 +43,7 @@ class ASGD(Fused, paddle.optimizer.ASGD):  # type: ignore[misc]
 
     _core_type = optimizer.ASGD
     _keys = ("batch_num", "lazy_mode")
-    _renames = MappingProxyType({**Fused._renames, "batch_num": "_n"})
+    _renames = MappingProxyType({**FusedFront._renames, "batch_num": "_n"})
     _format = Format(
         (
             Moment("d", "sum", "parameter", is_always_kept=True),

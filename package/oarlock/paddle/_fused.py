@@ -14,7 +14,7 @@ from oarlock.paddle._settings import Pairs
 from oarlock.paddle._state import Stateful
 
 
-class Fused(Stateful):
+class FusedFront(Stateful):
     """The base of every class but LBFGS."""
 
     #: The tensor that `_global_learning_rate` has given out, and the value that it was given.
@@ -27,7 +27,7 @@ class Fused(Stateful):
 
     @eagerly
     def step(self) -> None:
-        is_overridden = type(self)._apply_optimize is not Fused._apply_optimize
+        is_overridden = type(self)._apply_optimize is not FusedFront._apply_optimize
         if not (is_overridden or "_apply_optimize" in vars(self)):
             self._optimize(None)
         elif not self._is_grouped():

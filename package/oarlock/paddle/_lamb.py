@@ -8,12 +8,12 @@ import paddle
 from oarlock import optimizer
 from oarlock.optimizer._machinery.fronts import ParamGroup
 from oarlock.paddle._front import GradClip, Parameters, Rate
-from oarlock.paddle._fused import Fused
+from oarlock.paddle._fused import FusedFront
 from oarlock.paddle._pdopt import POWERS, Format, Moment
 from oarlock.paddle._settings import GroupOptions
 
 
-class Lamb(Fused, paddle.optimizer.Lamb):  # type: ignore[misc]
+class Lamb(FusedFront, paddle.optimizer.Lamb):  # type: ignore[misc]
     r"""Paddle's Lamb: Adam with a trust ratio for each parameter.
 
     Its rule is that of :class:`oarlock.optimizer.Lamb`.
@@ -46,7 +46,7 @@ class Lamb(Fused, paddle.optimizer.Lamb):  # type: ignore[misc]
     _keys = ("lamb_weight_decay", "beta1", "beta2", "epsilon", "always_adapt")
     _callback_keys = ("exclude_from_weight_decay_fn",)
     _decay_key = "lamb_weight_decay"
-    _renames = MappingProxyType({**Fused._renames, "always_adapt": "always_adapt"})
+    _renames = MappingProxyType({**FusedFront._renames, "always_adapt": "always_adapt"})
     _format = Format((Moment("moment1", "moment1"), Moment("moment2", "moment2")), POWERS)
 
     def __init__(

@@ -6,13 +6,13 @@ from oarlock import optimizer
 from oarlock.optimizer._machinery.checks import non_negative
 from oarlock.optimizer._machinery.fronts import ParamGroup
 from oarlock.paddle._front import Decay, GradClip, Parameters, Rate
-from oarlock.paddle._fused import Fused
+from oarlock.paddle._fused import FusedFront
 from oarlock.paddle._groups import as_regularizer
 from oarlock.paddle._pdopt import Format, Moment
 from oarlock.paddle._settings import GroupOptions
 
 
-class Momentum(Fused, paddle.optimizer.Momentum):  # type: ignore[misc]
+class Momentum(FusedFront, paddle.optimizer.Momentum):  # type: ignore[misc]
     r"""Paddle's Momentum: gradient descent with a velocity.
 
     Its rule is that of :class:`oarlock.optimizer.Momentum`.

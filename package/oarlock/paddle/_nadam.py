@@ -5,7 +5,7 @@ import paddle
 from oarlock import optimizer
 from oarlock._engine.record import Arguments
 from oarlock.paddle._front import Decay, GradClip, Parameters, Rate
-from oarlock.paddle._fused import Fused
+from oarlock.paddle._fused import FusedFront
 from oarlock.paddle._pdopt import Count, Format, Moment
 
 _DECAY_BASE = 0.96
@@ -22,7 +22,7 @@ def _momentum_product(step: int, arguments: Arguments) -> float:
     return product
 
 
-class NAdam(Fused, paddle.optimizer.NAdam):  # type: ignore[misc]
+class NAdam(FusedFront, paddle.optimizer.NAdam):  # type: ignore[misc]
     r"""Paddle's NAdam: Adam with Nesterov momentum.
 
     Its rule is that of :class:`oarlock.optimizer.NAdam`.

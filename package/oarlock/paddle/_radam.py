@@ -6,7 +6,7 @@ import paddle
 from oarlock import optimizer
 from oarlock._engine.record import Arguments
 from oarlock.paddle._front import Decay, GradClip, Parameters, Rate
-from oarlock.paddle._fused import Fused
+from oarlock.paddle._fused import FusedFront
 from oarlock.paddle._pdopt import Count, Format, Moment
 
 
@@ -16,7 +16,7 @@ def _shortfall(step: int, arguments: Arguments) -> float:
     return step * power / (1 - power) if step else 1.0
 
 
-class RAdam(Fused, paddle.optimizer.RAdam):  # type: ignore[misc]
+class RAdam(FusedFront, paddle.optimizer.RAdam):  # type: ignore[misc]
     r"""Paddle's RAdam: Adam whose adaptive rate is rectified in the first steps.
 
     Its rule is that of :class:`oarlock.optimizer.RAdam`.

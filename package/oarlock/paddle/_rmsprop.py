@@ -4,11 +4,11 @@ import paddle
 
 from oarlock import optimizer
 from oarlock.paddle._front import Decay, GradClip, Parameters, Rate
-from oarlock.paddle._fused import Fused
+from oarlock.paddle._fused import FusedFront
 from oarlock.paddle._pdopt import Format, Moment
 
 
-class RMSProp(Fused, paddle.optimizer.RMSProp):  # type: ignore[misc]
+class RMSProp(FusedFront, paddle.optimizer.RMSProp):  # type: ignore[misc]
     r"""Paddle's RMSProp: divide each step by the root of a moving average of squared gradients.
 
     Its rule is that of :class:`oarlock.optimizer.RMSProp`.

@@ -8,12 +8,12 @@ from oarlock import optimizer
 from oarlock._engine.record import Arguments
 from oarlock.optimizer._machinery.fronts import ParamGroup
 from oarlock.paddle._front import GradClip, Parameters
-from oarlock.paddle._fused import Fused
+from oarlock.paddle._fused import FusedFront
 from oarlock.paddle._pdopt import Format, Moment
 from oarlock.paddle._settings import GroupOptions
 
 
-class Rprop(Fused, paddle.optimizer.Rprop):  # type: ignore[misc]
+class Rprop(FusedFront, paddle.optimizer.Rprop):  # type: ignore[misc]
     r"""Paddle's Rprop: give each weight a step size that grows while its gradient keeps its sign.
 
     Its rule is that of :class:`oarlock.optimizer.Rprop`.

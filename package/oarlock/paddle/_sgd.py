@@ -4,10 +4,10 @@ import paddle
 
 from oarlock import optimizer
 from oarlock.paddle._front import Decay, GradClip, Parameters, Rate
-from oarlock.paddle._fused import Fused
+from oarlock.paddle._fused import FusedFront
 
 
-class SGD(Fused, paddle.optimizer.SGD):  # type: ignore[misc]
+class SGD(FusedFront, paddle.optimizer.SGD):  # type: ignore[misc]
     r"""Paddle's SGD: stochastic gradient descent.
 
     Its rule is that of :class:`oarlock.optimizer.SGD`.
