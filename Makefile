@@ -70,7 +70,7 @@ test-newest: .venvs/newest/ready ## Run the core tests on the newest Python and 
 
 test-peers: .venvs/peers/ready ## Run the tests and examples that need PyTorch, Paddle or MPI
 	$(call in,peers) pytest package/tests/peers
-	$(call in,peers) pytest doctests/test_examples.py doctests/test_torch_classes.py -m peer
+	$(call in,peers) pytest doctests/test_examples.py doctests/test_torch_classes.py doctests/test_paddle_classes.py -m peer
 
 test-ptx: .venvs/ptx/ready ## Compile the CUDA kernels, which needs no card
 	$(call in,ptx) pytest package/tests/ptx
