@@ -19,7 +19,8 @@ packages.oldest := -e ".[test]" $(OLDEST)
 packages.newest := -e ".[test]"
 packages.browser := -e ".[docs,test]" playwright axe-playwright-python
 packages.peers := -e ".[mpi,test]" $(PEERS) mpich $(TRAINERS)
-packages.bench := -e . $(PEERS) deepspeed==0.20.4 safetensors scipy
+packages.bench := -e . $(PEERS) deepspeed==0.20.4 safetensors scipy \
+	bitsandbytes==0.51.0 torchao==0.18.0
 packages.ptx := -e ".[test]" "numba-cuda[cu13]>=0.30.4,<0.31" $(CUDA)
 packages.gpu := -e ".[cuda,test]" $(filter torch%,$(PEERS))
 packages.bench-gpu := -e ".[cuda]" $(filter-out paddle%,$(PEERS)) "jax[cuda13]"

@@ -19,6 +19,8 @@ extensions = [
     "docs._ext.docstrings",
     "docs._ext.engine",
     "docs._ext.formulas",
+    "docs._ext.language",
+    "docs._ext.memory",
     "docs._ext.messages",
     "docs._ext.optimizers",
     "docs._ext.outline",
