@@ -20,8 +20,16 @@ STEPS = 12
 SCALES = (1.0, 1e-3, 1e-7)
 TOLERANCE = 1e-10
 
+#: Unusual numbers that `_unusual` would choose out of range, or where they would change nothing.
+UNUSUAL = {
+    "Adafactor": {"learning_rate": 0.4, "epsilon1": 1e-4, "epsilon2": 0.9, "clip_threshold": 1.1},
+    "Prodigy": {"beta3": 0.8, "d0": 0.01, "d_coef": 30.0, "growth_rate": 1.5},
+    "ScheduleFreeAdamW": {"warmup_steps": 4},
+}
+
 MATH = re.compile(r"^\.\. math::(.*(?:\n(?: .*)?$)*)", re.MULTILINE)
 _ROLE = re.compile(r":math:`([^`]+)`")
+_DERIVED = re.compile(r"By\s+default\s+:math:`([^`]+=[^`]+)`")
 
 
 def executed(names: list[Name]) -> list[Name]:
@@ -58,6 +66,15 @@ def symbols(name: Name) -> dict[str, list[str]]:
     return found
 
 
+def derived(name: Name) -> dict[str, str]:
+    """The assignment, such as ``b = 2 a``, that a parameter's description gives for None."""
+    return {
+        entry.name: found[1]
+        for entry in docstrings.parameters(name)
+        if (found := _DERIVED.search(entry.description))
+    }
+
+
 def arguments(name: Name, keywords: dict[str, Any]) -> dict[str, Any]:
     """The keywords and the other parameters' defaults, with zero for None."""
     call = inspect.signature(name.value).bind_partial(**keywords)
@@ -72,8 +89,11 @@ def scope_of(name: Name, keywords: dict[str, Any]) -> dict[str, Any]:
     scope = {
         symbol: values.get(word, word in values.values()) for word, symbol in options(name).items()
     }
+    given = inspect.signature(name.value).bind_partial(**keywords)
+    given.apply_defaults()
     for word, parts in symbols(name).items():
-        scope.update(zip(parts, values[word] if parts[1:] else [values[word]], strict=True))
+        if word not in derived(name) or given.arguments[word] is not None:
+            scope.update(zip(parts, values[word] if parts[1:] else [values[word]], strict=True))
     return scope
 
 
@@ -103,6 +123,7 @@ def settings(name: Name) -> Iterator[dict[str, Any]]:
         for word, parameter in inspect.signature(name.value).parameters.items()
     }
     unusual = {word: _unusual(defaults[word], i) for i, word in enumerate(symbols(name))}
+    unusual |= {word: x for word, x in UNUSUAL.get(name.short, {}).items() if word in defaults}
     flags = options(name)
     for numbers in ({}, unusual):
         for choice in itertools.product((False, True), repeat=len(flags)):
@@ -135,11 +156,12 @@ def _trajectory(name: Name, setting: int, scale: float) -> tuple[np.ndarray, np.
 
 def first_state(name: Name, scope: dict[str, Any]) -> trees.Program:
     """State starts at zero, unless the text says otherwise in the form ``v_0 = 1``."""
-    program = [(state, 0.0) for state in sorted(latex.assigned(printed(name)) - {"p", *scope})]
+    program = [(state, 0.0) for state in sorted(latex.assigned(printed(name)) - {"p", "g", *scope})]
     for role in _ROLE.findall(name.docstring):
-        if start := re.fullmatch(r"(\S+)_0 (=.+)", role):
+        if start := re.fullmatch(r"((?:\\hat )?\S+)_0 (=.+)", role):
             program += latex.parse("".join(start.groups()), scope)
-    return program
+    defaults = (each for text in derived(name).values() for each in latex.parse(text, scope))
+    return program + [(symbol, tree) for symbol, tree in defaults if symbol not in scope]
 
 
 def first_miss(

@@ -35,6 +35,13 @@ _FUNCTIONS = {
     r"\min": "min",
     r"\operatorname{clip}": "clip",
     r"\operatorname{sign}": "sign",
+    # These take a whole tensor.
+    r"\operatorname{colmean}": "column mean",
+    r"\operatorname{mean}": "mean",
+    r"\operatorname{ndim}": "ndim",
+    r"\operatorname{rms}": "rms",
+    r"\operatorname{rowmean}": "row mean",
+    r"\operatorname{sum}": "total",
 }
 _BRACKETS = {
     "(": (")", None),
@@ -176,6 +183,8 @@ class _Reader:
             return ["sqrt", self.factor()]
         if token == r"\begin{cases}":
             return self.cases()
+        if token == r"\infty":  # which JSON has no number for
+            return ["infinity"]
         if token in _CONSTANTS or token[0].isdigit():
             return float(_CONSTANTS.get(token, token))
         raise FormulaError(f"cannot evaluate {token}")

@@ -7,8 +7,8 @@ import pytest
 from docs._ext import problems
 from doctests import formulas, latex, public, schedules, trees
 
-# RMSProp uses its mean gradient only squared, so this one flip changes nothing.
-SAME_MEANING = r"\rho a - (1 - \rho) g"
+# RMSProp and Prodigy use only the size of a sum of gradients, so these flips change nothing.
+SAME_MEANING = (r"\rho a - (1 - \rho) g", r"\beta_3 s - ")
 
 EXECUTED = formulas.executed([*public.optimizers(), *public.schedulers()])
 every_formula = pytest.mark.parametrize("name", EXECUTED, ids=lambda name: name.short)
@@ -34,7 +34,7 @@ def test_flipping_any_one_sign_fails(name):
     formula = formulas.printed(name)
     for sign in re.finditer(r"(?<= )[-+](?= )", formula):
         flipped = formula[: sign.start()] + "+-"[sign[0] == "+"] + formula[sign.end() :]
-        assert is_caught(name, flipped) or SAME_MEANING in flipped, flipped
+        assert is_caught(name, flipped) or any(each in flipped for each in SAME_MEANING), flipped
 
 
 @pytest.mark.parametrize(
@@ -62,6 +62,8 @@ def test_moving_or_dropping_an_epsilon_fails(name):
         (r"\prod_{i=1}^{a} (i + 1) + \prod_{i=1}^{0} i", 25),
         (r"\sum_i [b \ge m_i]", 2),
         (r"\begin{cases} 1 & a > b \\ 2 & \text{otherwise} \end{cases}", 2),
+        (r"\operatorname{sum}(v) + \operatorname{mean}(v) \operatorname{ndim}(v)", 10.5),
+        (r"\operatorname{rms}(v / v) + \min(a, \infty)", 4),
         (r"\lVert v \rVert \operatorname{sign}(a - b)", -5),
     ],
 )

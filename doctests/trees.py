@@ -32,6 +32,7 @@ OPERATIONS = {
     "not": np.logical_not,
     "if": np.where,
     "undefined": lambda: np.nan,
+    "infinity": lambda: np.inf,
     "negative": np.negative,
     "abs": np.abs,
     "ceil": np.ceil,
@@ -45,6 +46,12 @@ OPERATIONS = {
     "norm": np.linalg.norm,
     "sign": np.sign,
     "sqrt": np.sqrt,
+    "total": np.sum,
+    "mean": np.mean,
+    "row mean": lambda values: np.mean(values, -1, keepdims=True),
+    "column mean": lambda values: np.mean(values, -2, keepdims=True) if values.ndim > 1 else values,
+    "ndim": np.ndim,
+    "rms": lambda values: np.sqrt(np.mean(np.square(values))),
 }
 _SERIES = {"sum": (np.add, 0.0), "product": (np.multiply, 1.0)}
 _PYTHON_OPERATORS = {

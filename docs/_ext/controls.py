@@ -122,6 +122,8 @@ def controls(call: Call) -> Iterator[Control]:
     values = call.values
     choices = [word for word in options if word not in values]
     for parameter, value in values.items():
+        if parameter in formulas.derived(call.name) and parameter not in call.keywords:
+            continue  # it follows from the others
         if parameter in options:
             stops = [Stop(repr(on), {options[parameter]: int(on)}) for on in (False, True)]
             yield Control(parameter, "switch", stops, int(value))

@@ -21,6 +21,7 @@ const Trees = (() => {
     not: (a) => !a,
     if: (condition, value, otherwise) => (condition ? value : otherwise),
     undefined: () => NaN,
+    infinity: () => Infinity,
     negative: (a) => -a,
     clip: (a, low, high) => min(max(a, low), high),
     abs, ceil, cos, exp, floor, log, max, min, sign, sqrt,
@@ -43,12 +44,23 @@ const Trees = (() => {
     return total;
   }
 
+  const elements = (tree, scope) => [evaluate(tree, scope)].flat();
+  const total = (numbers) => numbers.reduce((a, b) => a + b);
+  const mean = (numbers) => total(numbers) / numbers.length;
+
+  // The weights of a picture are a vector, which counts as one row.
   const forms = {
     length: ([name], scope) => scope[name].length,
     item: ([name, index], scope) => scope[name][evaluate(index, scope)],
     call: ([name, value], scope) =>
       evaluate(scope[name].body, { [scope[name].argument]: evaluate(value, scope) }),
-    norm: ([vector], scope) => Math.hypot(...[evaluate(vector, scope)].flat()),
+    norm: ([vector], scope) => Math.hypot(...elements(vector, scope)),
+    total: ([vector], scope) => total(elements(vector, scope)),
+    mean: ([vector], scope) => mean(elements(vector, scope)),
+    "row mean": ([vector], scope) => mean(elements(vector, scope)),
+    "column mean": ([vector], scope) => evaluate(vector, scope),
+    ndim: ([vector], scope) => Number(Array.isArray(evaluate(vector, scope))),
+    rms: ([vector], scope) => sqrt(mean(elements(vector, scope).map((each) => each * each))),
     sum: (operands, scope) => series("+", 0, operands, scope),
     product: (operands, scope) => series("*", 1, operands, scope),
   };

@@ -113,6 +113,14 @@ def torch_step(step, mode, dtype="float32"):
     return _stepping(step, parameters, lambda seed: _tensors(step, seed, dtype), call)
 
 
+def torch_optimizer(step, kind, **options):
+    """Return an optimizer in torch's style, over float32 parameters that have gradients."""
+    parameters = [tensor.requires_grad_() for tensor in _tensors(step, 0, "float32")]
+    for parameter, gradient in zip(parameters, _tensors(step, 1, "float32"), strict=True):
+        parameter.grad = gradient
+    return kind(parameters, lr=1e-3, **options)
+
+
 def torch_with_masters(step):
     """The usual recipe: widen the gradients, clip, step float32 copies and round them back."""
     import torch

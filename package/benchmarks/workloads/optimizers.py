@@ -67,6 +67,34 @@ def other(optimizer, model):
     return Workload(f"{optimizer}, {model}", setups, (Step(optimizer, model),), target)
 
 
+def their_schedule_free(step, foreach):
+    import schedulefree
+
+    optimizer = _steps.torch_optimizer(step, schedulefree.AdamWScheduleFree, foreach=foreach)
+    optimizer.train()
+    return optimizer.step
+
+
+def optax_schedule_free(step):
+    import optax
+
+    rule = optax.contrib.schedule_free_adamw(1e-3)
+    return _steps.jitted_rule(rule, step.arrays(0), step.arrays(1))
+
+
+def schedule_free(model):
+    theirs = {
+        "schedulefree single": partial(their_schedule_free, foreach=False),
+        "schedulefree foreach": partial(their_schedule_free, foreach=True),
+    }
+    setups, target = {"oarlock": _steps.ours, "optax": optax_schedule_free, **theirs}, {}
+    if model == "25M":
+        setups |= limit(2)
+        target = dict.fromkeys(theirs, 4) | {"limit": 0.9}
+    step = Step("ScheduleFreeAdamW", model)
+    return Workload(f"ScheduleFreeAdamW, {model}", setups, (step,), target)
+
+
 MASTERS = {"torch fused": _steps.torch_with_masters}
 LEAN = {"multi_precision": False, "use_lowprecision_moment": True}
 
@@ -87,4 +115,5 @@ WORKLOADS = [
     narrow("master weights", MASTERS, None, "float16"),
     narrow("bfloat16 moments", {"torch fused float32": FUSED["torch fused"]}, 1.6, options=LEAN),
     *(other(optimizer, model) for optimizer in SLOTS for model in ("tiny", "25M")),
+    *map(schedule_free, ("tiny", "25M")),
 ]

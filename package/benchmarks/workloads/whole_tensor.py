@@ -1,4 +1,4 @@
-"""The optimizers whose step depends on whole tensors: Lamb, Muon and LBFGS."""
+"""The optimizers whose step depends on whole tensors: Lamb, Adafactor, Prodigy, Muon and LBFGS."""
 
 from functools import partial
 
@@ -44,6 +44,18 @@ def optax_muon(shapes):
 
     rule = optax.contrib.muon(1e-3, weight_decay=0.1)
     return _steps.jitted_rule(rule, _normal(shapes, 0), _normal(shapes, 1))
+
+
+def their_prodigy(step):
+    import prodigyopt
+
+    return _steps.torch_optimizer(step, prodigyopt.Prodigy).step
+
+
+def optax_prodigy(step):
+    import optax
+
+    return _steps.jitted_rule(optax.contrib.prodigy(), step.arrays(0), step.arrays(1))
 
 
 def _quadratic(size):
@@ -132,11 +144,24 @@ def optax_lbfgs(size, iterations, search):
 
 
 _LAMB = {"oarlock": _steps.ours, "optax": _steps.optax_step, "paddle": _steps.paddle_step}
+_ADAFACTOR = {"oarlock": _steps.ours, "optax": _steps.optax_step} | {
+    f"torch {mode}": partial(_steps.torch_step, mode=mode) for mode in ("single", "foreach")
+}
+_PRODIGY = {"oarlock": _steps.ours, "prodigyopt": their_prodigy, "optax": optax_prodigy}
 _MUON = {"oarlock": our_muon, "torch": torch_muon, "optax": optax_muon}
 _LBFGS = {"oarlock": our_lbfgs, "torch": torch_lbfgs, "optax": optax_lbfgs, "scipy": scipy_lbfgs}
 
 WORKLOADS = [
     *(Workload(f"Lamb, {model}", _LAMB, (Step("Lamb", model),), 1) for model in ("tiny", "25M")),
+    Workload("Adafactor, tiny", _ADAFACTOR, (Step("Adafactor", "tiny"),)),
+    Workload(
+        "Adafactor, 25M",
+        _ADAFACTOR,
+        (Step("Adafactor", "25M"),),
+        {"torch single": 8, "torch foreach": 8},
+    ),
+    Workload("Prodigy, tiny", _PRODIGY, (Step("Prodigy", "tiny"),)),
+    Workload("Prodigy, 25M", _PRODIGY, (Step("Prodigy", "25M"),), {"prodigyopt": 3}),
     *(Workload(f"Muon, {name}", _MUON, (shapes,), 1) for name, shapes in MATRICES.items()),
     Workload("LBFGS, 1,000 weights, 100 iterations", _LBFGS, (1000, 100, "strong_wolfe"), 1),
     Workload("LBFGS, 100,000 weights, 50 iterations", _LBFGS, (10**5, 50, "strong_wolfe"), 1),

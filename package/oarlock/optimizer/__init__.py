@@ -4,6 +4,7 @@ from oarlock._engine.declarations import Reduction, Slot, Transform
 from oarlock.optimizer import functional as functional
 from oarlock.optimizer import lr as lr
 from oarlock.optimizer._adadelta import Adadelta
+from oarlock.optimizer._adafactor import Adafactor
 from oarlock.optimizer._adagrad import Adagrad
 from oarlock.optimizer._adam import Adam
 from oarlock.optimizer._adamax import Adamax
@@ -16,9 +17,11 @@ from oarlock.optimizer._lion import Lion
 from oarlock.optimizer._momentum import Momentum
 from oarlock.optimizer._muon import Muon
 from oarlock.optimizer._nadam import NAdam
+from oarlock.optimizer._prodigy import Prodigy
 from oarlock.optimizer._radam import RAdam
 from oarlock.optimizer._rmsprop import RMSProp
 from oarlock.optimizer._rprop import Rprop
+from oarlock.optimizer._schedule_free import ScheduleFreeAdamW
 from oarlock.optimizer._sgd import SGD
 
 __all__ = [
@@ -26,6 +29,7 @@ __all__ = [
     "LBFGS",
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
@@ -36,10 +40,12 @@ __all__ = [
     "Muon",
     "NAdam",
     "Optimizer",
+    "Prodigy",
     "RAdam",
     "RMSProp",
     "Reduction",
     "Rprop",
+    "ScheduleFreeAdamW",
     "Slot",
     "Transform",
 ]

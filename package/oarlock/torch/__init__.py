@@ -16,9 +16,11 @@ from oarlock.torch._lbfgs import LBFGS
 from oarlock.torch._lion import Lion
 from oarlock.torch._muon import Muon
 from oarlock.torch._nadam import NAdam
+from oarlock.torch._prodigy import Prodigy
 from oarlock.torch._radam import RAdam
 from oarlock.torch._rmsprop import RMSprop
 from oarlock.torch._rprop import Rprop
+from oarlock.torch._schedule_free import ScheduleFreeAdamW
 from oarlock.torch._sgd import SGD
 
 __all__ = [
@@ -35,8 +37,10 @@ __all__ = [
     "Lion",
     "Muon",
     "NAdam",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Rprop",
+    "ScheduleFreeAdamW",
     "step_in_backward",
 ]

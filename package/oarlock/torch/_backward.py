@@ -38,6 +38,11 @@ def _check(optimizer: Front) -> None:
     core._stepper.refresh(core._describe)
     for record in core._stepper.records:
         _check_record(record)
+    if not optimizer._steps_apart:
+        raise ValueError(
+            f"step_in_backward cannot run {type(optimizer).__name__}, which counts the steps of "
+            "whole groups"
+        )
     if optimizer._has_own_step():
         raise ValueError("step_in_backward would go around the optimizer's own step()")
     if optimizer._optimizer_step_pre_hooks:

@@ -1,8 +1,9 @@
 """The ``torch.optim.Optimizer`` that every class here is, around any Oarlock optimizer."""
 
 import collections
+import contextlib
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -92,6 +93,10 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
     _state_keys: Mapping[str, str] = MappingProxyType({})
     #: Whether ``state`` has a "step", which that of torch's SGD lacks.
     _counts_steps = True
+    #: Whether a step is the sum of one for each parameter, as far as this class goes.
+    _steps_apart = True
+    #: The keys of a group that hold state, each with its value before the first step.
+    _group_state: Mapping[str, object] = MappingProxyType({})
     #: What a program has assigned to `_step_supports_amp_scaling`.
     _chosen_scaling: bool | None = None
 
@@ -104,6 +109,7 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
         """Take a subclass's ``locals()``: ``params``, torch's defaults and Oarlock's options."""
         unlisted = ("self", "__class__", "params", *_OWN)
         defaults = {name: value for name, value in arguments.items() if name not in unlisted}
+        defaults |= self._group_state
         self._own = {name: arguments[name] for name in _OWN if name in arguments}
         self._attach(self._new_core(defaults))
         super().__init__(arguments["params"], defaults)
@@ -189,6 +195,7 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
         if self._groups.has_same_parameters(self.param_groups):
             self._groups.follow_options(self.param_groups)
             return
+        self._core._stepper.check_not_averaging("a change of the parameters in param_groups")
         with signals.deferred():
             self._rebuild()
             self._mirror.forget()
@@ -213,8 +220,24 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
         """Make ``state`` fit to be saved, even by the handler of a signal that came in a step."""
         stepper = self._core._stepper
         with stepper.lock:
+            stepper.check_not_averaging("saving, loading or copying the optimizer")
             stepper.synchronize()
             self._publish()
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Put the averaged weights in the parameters for a ``with`` block, to evaluate or export.
+
+        It is :meth:`oarlock.optimizer.Optimizer.averaged`, and needs ``ema_decay`` unless the rule
+        has an average of its own.
+        """
+        optimizer = self._unwrapped()
+        with contextlib.ExitStack() as block:
+            with self._core._stepper.lock:
+                optimizer._follow()
+                block.enter_context(self._core.averaged())
+                optimizer._publish()
+            yield
 
     def step(self, closure: Closure | None = None) -> Any:
         """Update each parameter that has a gradient.
@@ -240,18 +263,23 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
     @torch._disable_dynamo  # type: ignore[untyped-decorator]
     def _take_step(self) -> None:
         with self._core._stepper.lock:
+            self._core._stepper.check_not_averaging("a step")
             self._follow()
-            stepper = self._core._stepper
-            scale = getattr(self, "grad_scale", None)
             try:
-                if getattr(self, "found_inf", False):
-                    stepper.count_skip()
-                elif scale is not None:
-                    self._core._update(unscale=1 / float(scale))
-                elif stepper.records:
-                    self._core.step()
+                self._step_core()
             finally:  # a warning may be an error
                 self._publish()
+
+    def _step_core(self) -> None:
+        """Have the core, which follows the groups and the state, take a step or skip it."""
+        stepper = self._core._stepper
+        scale = getattr(self, "grad_scale", None)
+        if getattr(self, "found_inf", False):
+            stepper.count_skip()
+        elif scale is not None:
+            self._core._update(unscale=1 / float(scale))
+        elif stepper.records:
+            self._core.step()
 
     def _step_alone(self, index: int) -> None:
         """Update the parameter of one record from its gradient, once `_follow_groups` has run."""
@@ -364,7 +392,8 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
             entry = self.state.get(record.parameter)
             if not entry or (is_our_kind and self._mirror.keys_of(record).isdisjoint(entry)):
                 continue
-            needed = [self._state_keys.get(s.name, s.name) for s in record.slots if not s.fallback]
+            slots = [s for s in record.slots if not s.fallback and s.per != "optimizer"]
+            needed = [self._state_keys.get(slot.name, slot.name) for slot in slots]
             if missing := [key for key in needed if key not in entry]:
                 raise ValueError(
                     f"the saved state of parameter {record.key} has {list(entry)} and lacks "

@@ -309,6 +309,7 @@ class Wrapped(Front):
         return groups
 
     def _load(self, state_dict: StateDict) -> None:
+        self._core._stepper.check_not_averaging("load_state_dict")
         self._follow()
         if "param_groups" in state_dict:
             self._load_with_groups(state_dict)

@@ -51,6 +51,8 @@ Paddle 3.3.1's constructors, where ``lr`` stands for ``learning_rate=0.001``::
 
 Paddle has neither Lion nor Muon. Their options are those of ``lion`` and ``muon`` below; Muon's
 ``beta1``, ``beta2`` and ``epsilon`` are for the AdamW that updates whatever is not a matrix.
+Adafactor, ScheduleFreeAdamW and Prodigy have the conventions of PyTorch, ``schedulefree`` and
+``prodigyopt``.
 """
 
 import math
@@ -239,6 +241,96 @@ def muon(
     return p * (1 - rate * weight_decay) - rate * gain * (left * singular) @ right
 
 
+def adafactor(
+    p,
+    g,
+    s,
+    t,
+    rate,
+    beta2_decay=-0.8,
+    epsilon1=2.0**-52,
+    epsilon2=1e-3,
+    clip_threshold=1.0,
+    weight_decay=0.0,
+):
+    def rms(x):
+        return np.linalg.norm(x) / math.sqrt(x.size)
+
+    new = t**beta2_decay
+    if p.ndim < 2:
+        v = s["v"] = (1 - new) * s["v"] + new * g**2
+    else:
+        s["rows"] = (1 - new) * s["rows"] + new * np.mean(g**2, axis=-1, keepdims=True)
+        s["columns"] = (1 - new) * s["columns"] + new * np.mean(g**2, axis=-2, keepdims=True)
+        v = s["rows"] @ s["columns"] / np.maximum(s["rows"].mean(-2, keepdims=True), epsilon1)
+    u = g / np.sqrt(np.maximum(v, epsilon1**2))
+    size = max(epsilon2, rms(p)) * min(rate, t**-0.5)
+    return p * (1 - rate * weight_decay) - size * u / max(1, rms(u) / clip_threshold)
+
+
+def schedule_free_adamw(
+    p,
+    g,
+    s,
+    t,
+    rate,
+    beta1=0.9,
+    beta2=0.999,
+    epsilon=1e-8,
+    weight_decay=0.0,
+    warmup_steps=0,
+    r=0.0,
+    weight_lr_power=2.0,
+):
+    """Keep every z, of which x is a weighted mean. Both are measured from the first weights."""
+    if t == 1:
+        s.update(start=p, zs=[], weights=[], rates=[])
+    s["rates"].append(rate * min(1, t / warmup_steps) if warmup_steps else rate)
+    s["weights"].append(t**r * max(s["rates"]) ** weight_lr_power)
+    _, v = _moments(g, s, t, 0.0, beta2)
+    s["z"] = s["z"] - s["rates"][-1] * (g / (np.sqrt(v) + epsilon) + weight_decay * p)
+    s["zs"].append(s["z"])
+    x = np.average(s["zs"], axis=0, weights=s["weights"])
+    s["x"] = s["start"] + x
+    return s["start"] + (beta1 * x + (1 - beta1) * s["z"])
+
+
+def prodigy(
+    p,
+    g,
+    s,
+    t,
+    rate,
+    beta1=0.9,
+    beta2=0.999,
+    beta3=None,
+    epsilon=1e-8,
+    weight_decay=0.0,
+    decouple=True,
+    use_bias_correction=False,
+    safeguard_warmup=False,
+    d0=1e-6,
+    d_coef=1.0,
+    growth_rate=math.inf,
+):
+    """It is given all the parameters as one vector."""
+    if t == 1:
+        s.update(start=p, d=d0, d_max=d0)
+    beta3 = math.sqrt(beta2) if beta3 is None else beta3
+    if not decouple:
+        g, weight_decay = g + weight_decay * p, 0.0
+    if use_bias_correction:
+        rate *= math.sqrt(1 - beta2**t) / (1 - beta1**t)
+    d = s["d"]
+    s["r"] = beta3 * s["r"] + rate * d**2 * (g @ (s["start"] - p))
+    s["s"] = beta3 * s["s"] + (1 if safeguard_warmup else rate) * d**2 * g
+    s["d_max"] = max(s["d_max"], d_coef * s["r"] / np.linalg.norm(s["s"], 1))
+    s["d"] = s["d_max"] if d == d0 else min(s["d_max"], growth_rate * d)
+    _moments(d * g, s, t, beta1, beta2)
+    m = s["m"] if beta1 else s["d"] * g
+    return p - rate * d * (m / (np.sqrt(s["v"]) + s["d"] * epsilon) + weight_decay * p)
+
+
 RULES = {
     "SGD": sgd,
     "Momentum": momentum,
@@ -255,8 +347,11 @@ RULES = {
     "Lamb": lamb,
     "Lion": lion,
     "Muon": muon,
+    "Adafactor": adafactor,
+    "ScheduleFreeAdamW": schedule_free_adamw,
+    "Prodigy": prodigy,
 }
-DECOUPLED = ("AdamW", "Lion", "Muon")
+DECOUPLED = ("AdamW", "Lion", "Muon", "Adafactor", "ScheduleFreeAdamW", "Prodigy")
 _CALLBACKS = ("apply_decay_param_fun", "exclude_from_weight_decay_fn", "lr_ratio")
 
 
@@ -299,12 +394,27 @@ def penalty(p, option):
     return coeff * {"L1Decay": np.sign(p), "L2Decay": p}[kind]
 
 
+def _descend_together(options, weights, steps, rate):
+    def joined(arrays):
+        return np.concatenate([arrays[name].ravel() for name in weights])
+
+    ends = np.cumsum([weight.size for weight in weights.values()])
+    p, state, history = joined(weights), defaultdict(float), []
+    for t, grads in enumerate(steps, 1):
+        p = prodigy(p, joined(grads), state, t, rate_at(rate, t), **options)
+        parts = zip(weights.items(), np.split(p, ends[:-1]), strict=True)
+        history.append({name: part.reshape(weight.shape) for (name, weight), part in parts})
+    return history
+
+
 def descend(optimizer, options, weights, steps, scale=1.0):
     """Return the weights, by name, after each of ``steps``, which are gradients by name."""
     options = dict(options)
     rate, clip = options.pop("learning_rate"), options.pop("grad_clip", None)
     decay = 0.0 if optimizer in DECOUPLED else options.pop("weight_decay", 0.0)
     rescale = options.pop("rescale_grad", 1.0)
+    if optimizer == "Prodigy":
+        return _descend_together(options, weights, [clipped(g, clip, scale) for g in steps], rate)
     states = {name: defaultdict(float) for name in weights}
     weights, history = dict(weights), []
     for t, grads in enumerate(steps, 1):
@@ -382,6 +492,8 @@ _PENALTIES = {
 }
 _BETAS = {"betas": {"beta1": 0.7, "beta2": 0.8}, "epsilon": {"epsilon": 1e-3}}
 _AMSGRAD = {"amsgrad": {"amsgrad": True, "beta2": 0.6}}
+#: With these Prodigy's estimate rises in several steps, though the gradients are random.
+_RISING = {"d0": 0.01, "d_coef": 200.0}
 _VARIANTS = {
     "Adam": {
         **_SHARED,
@@ -456,6 +568,36 @@ _VARIANTS = {
         "iteration": {"ns_coefficients": [1.875, -1.25, 0.375], "ns_steps": 3},
         "ns_epsilon": {"ns_epsilon": 0.5},
         "match_adamw": {"adjust_lr_fn": "match_rms_adamw"},
+    },
+    "Adafactor": {
+        **_SHARED,
+        **_DECAY,
+        "beta2_decay": {"beta2_decay": -0.4},
+        "epsilons": {"epsilon1": 1e-2, "epsilon2": 2.0},
+        "clip_threshold": {"clip_threshold": 1.25},
+        "large_rate": {"learning_rate": 0.5},
+    },
+    "ScheduleFreeAdamW": {
+        **_SHARED,
+        **_DECAY,
+        **_BETAS,
+        "warmup": {"warmup_steps": 3},
+        "weighting": {"warmup_steps": 5, "r": 0.5, "weight_lr_power": 1.0},
+    },
+    "Prodigy": {
+        name: _RISING | options
+        for name, options in {
+            **_SHARED,
+            **_DECAY,
+            **_BETAS,
+            "rising": {},
+            "beta3": {"beta3": 0.5},
+            "no_momentum": {"beta1": 0.0, "d_coef": 20.0},
+            "coupled": {"weight_decay": 0.25, "decouple": False},
+            "bias_correction": {"use_bias_correction": True},
+            "safeguard": {"safeguard_warmup": True, "d_coef": 3000.0},
+            "growth_rate": {"growth_rate": 1.125},
+        }.items()
     },
 }
 

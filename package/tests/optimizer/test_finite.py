@@ -45,7 +45,7 @@ def test_only_the_element_with_a_bad_gradient_keeps_its_weight_and_state(cls, dt
     assert_identical(found, expected)
 
 
-@pytest.mark.parametrize("cls", [Lamb, Muon])
+@pytest.mark.parametrize("cls", [Lamb, Muon, ol.optimizer.Adafactor])
 @each_dtype
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_whole_tensor_rule_leaves_out_the_tensor_and_steps_the_others(cls, dtype, bad):

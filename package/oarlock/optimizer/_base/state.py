@@ -5,6 +5,7 @@ from typing import Any
 
 from oarlock import _checks
 from oarlock._runtime import devices, signals
+from oarlock.optimizer._base.average import AverageMethods
 from oarlock.optimizer._base.rates import Rate
 from oarlock.optimizer._machinery import checkpoint, identity, open_state
 from oarlock.optimizer._machinery.parameters import Describer
@@ -12,7 +13,7 @@ from oarlock.optimizer._machinery.stepper import Stepper
 from oarlock.tensor._types import TensorLike
 
 
-class StateMethods:
+class StateMethods(AverageMethods):
     _rate: Rate
     _stepper: Stepper
     _describe: Describer
@@ -98,6 +99,7 @@ class StateMethods:
             raise TypeError(f"new must be a tensor or an array, not {type(new).__name__}")
         stepper = self._stepper
         with stepper.lock:
+            stepper.check_not_averaging("replace_parameter")
             index = stepper.find("old", old)
             stepper.synchronize()
             record = stepper.records[index]
@@ -157,6 +159,7 @@ class StateMethods:
         """
         rate, stepper = self._rate, self._stepper
         with stepper.lock:
+            stepper.check_not_averaging("state_dict")
             state = checkpoint.snapshot(stepper, copy=_checks.flag("copy", copy))
         pace = {"LR_Scheduler": rate.state_dict()} if callable(rate) else {"learning_rate": rate}
         kind, settings = identity.kind_of(type(self)), identity.settings_of(stepper.records)
@@ -198,6 +201,7 @@ class StateMethods:
         >>> resumed.get_lr(), list(resumed.state_dict()["state"]["w"])
         (0.1, ['step', 'velocity'])
         """
+        self._stepper.check_not_averaging("set_state_dict")
         with signals.deferred():
             self._rate = checkpoint.restore(
                 state_dict, type(self), self._stepper, self._describe, self._rate

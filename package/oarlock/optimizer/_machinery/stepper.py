@@ -71,6 +71,8 @@ class Stepper(ParameterList):
         #: The indices of the records whose parameter or arrays of state may be other objects,
         #: until whoever shows those objects clears it.
         self.touched: set[int] = set()
+        #: How many `averaged` blocks are open.
+        self.averaging = 0
         #: By the first index of a group, each dict that holds a copy of its settings.
         self._copies: dict[int, list[Arguments]] = {}
         self._executor: Executor | None = None
@@ -79,8 +81,17 @@ class Stepper(ParameterList):
         _steppers.add(self)
 
     def __reduce__(self) -> tuple[type, tuple[list[Record], int]]:
+        self.check_not_averaging("copying the optimizer")
         self.synchronize()
         return Stepper, (self.records, self.skipped)
+
+    def check_not_averaging(self, action: str) -> None:
+        """Refuse an action that would take the averages for the weights of the training."""
+        if self.averaging:
+            raise RuntimeError(
+                f"{action} is refused inside averaged(), where the parameters hold their averages "
+                "in place of the weights being trained; leave the block first"
+            )
 
     def _changed(self, indices: Iterable[int]) -> None:
         self._copies.clear()
@@ -154,10 +165,12 @@ class Stepper(ParameterList):
             present = [at for at, gradient in enumerate(gradients) if gradient is not None]
             gradients = picked(gradients, present)
             chosen = present if chosen is None else picked(chosen, present)
-        if not gradients:
-            return 0
         adapter = self.adapter
         with self.lock:
+            if self.averaging:
+                self.check_not_averaging("a step")
+            if not gradients:
+                return 0
             while True:
                 executor = self._executor
                 current = adapter.settings(chosen) == picked(self.described_with, chosen)

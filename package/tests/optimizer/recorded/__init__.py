@@ -5,9 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.optimizer import reference
+
 NOT_RECORDED = {
     "AdamW-lr_ratio": "Paddle refuses lr_ratio on the CPU",
     "Momentum-rescale": "Paddle ignores rescale_grad on the CPU",
+} | {
+    case.id: "peers/test_newer_rules.py runs the peer itself"
+    for case in reference.CASES
+    if case.optimizer in ("Adafactor", "Prodigy", "ScheduleFreeAdamW")
 }
 
 ROSENBROCK_START = (-1.2, 1.0, -0.5, 0.8)

@@ -1,0 +1,199 @@
+"""The method of an optimizer that puts an average of the weights in their place."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from oarlock._dtypes import Array
+from oarlock._engine.record import Arguments, Record
+from oarlock._runtime import devices, signals
+from oarlock.optimizer._machinery.open_state import LiveState
+from oarlock.optimizer._machinery.parameters import Describer
+from oarlock.optimizer._machinery.stepper import Stepper
+from oarlock.tensor._convert import convert
+
+#: (weights, state, settings) -> the weights to evaluate
+Average = Callable[[Array, Mapping[str, Array], Arguments], Array]
+
+
+class _Lent(NamedTuple):
+    """A parameter that holds its average."""
+
+    weights: Array
+    #: That of the average, by which a write to it shows.
+    checksum: Array
+
+
+class _StateOn(Mapping[str, Array]):
+    """A parameter's slots on one device, each fetched only if it is read."""
+
+    def __init__(self, state: LiveState, place: str) -> None:
+        self._state = state
+        self._place = place
+
+    def __getitem__(self, name: str) -> Array:
+        value = self._state[name]
+        return value if isinstance(value, int) else devices.move(value, self._place)  # type: ignore[return-value]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._state)
+
+    def __len__(self) -> int:
+        return len(self._state)
+
+
+def write(target: Array, values: Array) -> None:
+    """Copy values from any device into an array, rounded to its type."""
+    place = devices.place_of(target)
+    with devices.using(place):
+        target[...] = devices.move(convert(values, target.dtype), place)
+
+
+def copy_beside_state(record: Record) -> Array:
+    """Return a copy of a parameter, which goes to the host if its state is offloaded."""
+    moved = devices.move(record.array, record.state_place)
+    return devices.copy(moved, "K") if moved is record.array else moved
+
+
+def _checksum(array: Array) -> Array:
+    with devices.using(devices.place_of(array)):
+        checksum: Array = array.view(f"uint{8 * array.itemsize}").sum(dtype=np.uint64)
+    return checksum
+
+
+def _restore(stepper: Stepper, lent: Mapping[int, _Lent]) -> list[str]:
+    """Give parameters their weights back, and return the keys of those that had been changed."""
+    if not lent:
+        return []
+    changed = []
+    chosen = list(lent)
+    with stepper.adapter.in_order():
+        # A parameter may have been moved or cast, so its record's array will not do.
+        for index, array in zip(chosen, stepper.adapter.arrays(chosen), strict=True):
+            weights, checksum = lent[index]
+            if int(_checksum(array)) != int(checksum):
+                changed.append(stepper.records[index].key)
+            if array.shape == weights.shape:
+                write(array, weights)
+    stepper.adapter.written(chosen)
+    return changed
+
+
+class AverageMethods:
+    _stepper: Stepper
+    _describe: Describer
+    #: While a block is open, by their indices.
+    _lent: dict[int, _Lent]
+    #: What a subclass defines if its rule has an average of its own.
+    average_of: ClassVar[Average | None] = None
+
+    def _own_average(self, index: int) -> Array:
+        """Return what `average_of` gives for a record that is up to date, and has state."""
+        record, average_of = self._stepper.records[index], type(self).average_of
+        assert average_of is not None
+        assert record.update is not None
+        place = devices.place_of(record.array)
+        state = _StateOn(LiveState(self._stepper, self._describe, index), place)
+        with devices.using(place):
+            weights = devices.move(record.exact_weights(), place)
+            average = average_of(weights, state, record.arguments | record.update.settings)
+        if np.shape(average) != record.array.shape or average is None:
+            raise ValueError(
+                f"average_of must return an array of the shape of parameter {record.key}, "
+                f"{list(record.array.shape)}, not {getattr(average, 'shape', type(average))}"
+            )
+        return devices.mark(average, place)
+
+    def _average(self, index: int) -> Array | None:
+        """Return a parameter's average, or None if that is the parameter as it stands."""
+        record = self._stepper.records[index]
+        if not (record.state.step or record.state.opened):
+            return None
+        if record.options.ema_decay is None and self.average_of is None:
+            return None
+        record.fit_state()
+        if record.options.ema_decay is not None:
+            return record.state.arrays["ema"]
+        return self._own_average(index)
+
+    def _check_has_average(self) -> None:
+        records, name = self._stepper.records, type(self).__name__
+        if not records:
+            raise ValueError("the optimizer has no parameters; pass parameters= when making it")
+        if records[0].update is None:
+            raise TypeError(f"{name} keeps no average of the weights")
+        if self.average_of is None and all(each.options.ema_decay is None for each in records):
+            raise RuntimeError(
+                f"this {name} keeps no average of the weights; build it with ema_decay, such as "
+                "ema_decay=0.999"
+            )
+
+    def _lend(self) -> None:
+        """Put each average in its parameter. `_lent` says what to undo, also after an error."""
+        stepper = self._stepper
+        lent = self._lent = {}
+        stepper.synchronize()
+        stepper.refresh(self._describe)
+        self._check_has_average()
+        with stepper.adapter.in_order():
+            for index, record in enumerate(stepper.records):
+                if (average := self._average(index)) is not None:
+                    weights = copy_beside_state(record)
+                    write(record.array, average)
+                    lent[index] = _Lent(weights, _checksum(record.array))
+        if lent:
+            stepper.adapter.written(list(lent))
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Put the averaged weights in the parameters for a ``with`` block, to evaluate or export.
+
+        The average is the exponential moving average (EMA) that ``ema_decay`` keeps, or without
+        one the rule's own, as in :class:`ScheduleFreeAdamW`. A parameter that has no average, or
+        has not been stepped, is left alone. The others are copied, and get their weights back bit
+        for bit however the block ends; a change to them inside it is discarded, with a warning.
+
+        Raises
+        ------
+        RuntimeError
+            If the optimizer keeps no average. Inside the block, also on a step, on saving, loading
+            or copying the optimizer, and on :meth:`replace_parameter`.
+
+        Examples
+        --------
+        >>> import oarlock as ol
+        >>> w = ol.Parameter([[1.0, 2.0]])
+        >>> opt = ol.optimizer.SGD(0.1, parameters=[w], ema_decay=0.5)
+        >>> (w * w).sum().backward()
+        >>> opt.step()
+        >>> with opt.averaged():
+        ...     print(w.numpy().round(4))
+        [[0.9 1.8]]
+        >>> w.numpy().round(4)
+        array([[0.8, 1.6]], dtype=float32)
+        """
+        stepper = self._stepper
+        changed = []
+        is_open = False
+        try:
+            with stepper.lock, signals.deferred():
+                is_open = True
+                stepper.averaging += 1
+                if stepper.averaging == 1:  # an inner block has nothing to do
+                    self._lend()
+            yield
+        finally:
+            with stepper.lock, signals.deferred():
+                stepper.averaging -= is_open
+                if is_open and not stepper.averaging:
+                    changed = _restore(stepper, vars(self).pop("_lent"))
+        if changed:
+            warnings.warn(
+                f"parameter {changed[0]} was changed inside averaged(), and has its earlier "
+                "weights back; change it outside the block",
+                RuntimeWarning,
+                stacklevel=3,
+            )
