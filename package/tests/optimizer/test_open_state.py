@@ -34,10 +34,11 @@ def started(cls, dtype=np.float32, **options):
 def test_an_edit_has_the_effect_of_loading_an_edited_checkpoint(cls, how):
     (optimizer, weights), (twin, expected) = started(cls), started(cls)
     saved, live = twin.state_dict(), optimizer.state_of("a")
-    assert_identical(dict(live), saved["state"]["a"])
+    arrays = saved["state"]["a"] | saved.get("common", {})
+    assert_identical(dict(live), arrays)
     live["step"] = saved["state"]["a"]["step"] = 7
     for name in live.keys() - {"step"}:
-        saved["state"]["a"][name] *= 0.5
+        arrays[name] *= 0.5
         if how == "write":
             np.multiply(live[name], 0.5, out=live[name])
         else:
