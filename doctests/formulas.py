@@ -93,7 +93,8 @@ def scope_of(name: Name, keywords: dict[str, Any]) -> dict[str, Any]:
     given.apply_defaults()
     for word, parts in symbols(name).items():
         if word not in derived(name) or given.arguments[word] is not None:
-            scope.update(zip(parts, values[word] if parts[1:] else [values[word]], strict=True))
+            items = values[word] if parts[1:] else [values[word]]
+            scope.update(zip(parts, (0.0 if x is None else x for x in items), strict=True))
     return scope
 
 
@@ -161,7 +162,7 @@ def first_state(name: Name, scope: dict[str, Any]) -> trees.Program:
         if start := re.fullmatch(r"((?:\\hat )?\S+)_0 (=.+)", role):
             program += latex.parse("".join(start.groups()), scope)
     defaults = (each for text in derived(name).values() for each in latex.parse(text, scope))
-    return program + [(symbol, tree) for symbol, tree in defaults if symbol not in scope]
+    return program + [(symbol, ["default", symbol, tree]) for symbol, tree in defaults]
 
 
 def first_miss(

@@ -17,6 +17,8 @@ _STEP_WITH_CLOSURE = r""">>> def closure():
 ...     loss.backward()
 ...     return loss
 >>> loss = opt.step(closure)"""
+#: Arguments without which one step would be too small to show.
+_FURTHER = {"Prodigy": ", d0=1.0"}
 _PROMPT = re.compile(r"^(?=>>> )", re.MULTILINE)
 
 
@@ -56,6 +58,9 @@ def docstring(member: public.Name) -> str:
     """The member's docstring, with an example that uses the optimizer whose member it is."""
     description, session = _PROMPT.split(member.docstring, maxsplit=1)
     session = _CONSTRUCTOR.sub(member.owner.short, session)
+    session = session.replace(
+        ", parameters=", _FURTHER.get(member.owner.short, "") + ", parameters="
+    )
     if not takes_closure(member.owner):
         return description + _with_output(session, refusal=())
     # Such an optimizer refuses every other way to take a step, and its page should say so.

@@ -74,7 +74,7 @@ def test_a_page_says_when_to_choose_it_and_repeats_the_porting_guide(site, langu
     code = {each.get_text() for each in found.select("code")}
     assert code >= {call for row in defaults for call in (row.ours, row.theirs)}
     has_counterpart = any(each.startswith("torch.optim.") for each in code)
-    assert has_counterpart == (name.short not in ("Lamb", "Lion"))
+    assert has_counterpart == (name.short not in ("Lamb", "Lion", "Prodigy", "ScheduleFreeAdamW"))
     for link in found.select("a"):
         guide, anchor = link["href"].split(".html#")
         assert read(site, language, f"api/{guide}").find(id=anchor)

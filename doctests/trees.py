@@ -74,6 +74,8 @@ def _value(tree: Tree, scope: Mapping[str, Any]) -> Any:
             if scope.get(name) is None:
                 raise FormulaError(f"{name} is neither assigned nor the symbol of a parameter")
             return scope[name]
+        case ["default", name, value]:
+            return evaluate(value, scope) if scope.get(name) is None else scope[name]
         case ["length", name]:
             return len(scope[name])
         case ["item", name, index]:

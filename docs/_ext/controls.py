@@ -80,6 +80,8 @@ def _numbers(call: Call, parameter: str, item: int | None, start: float) -> list
 
     if "float" not in str(inspect.signature(call.name.value).parameters[parameter].annotation):
         offered = range(1, (_SMALL_COUNT if start < _SMALL_COUNT else schedules.EPOCHS) + 1)
+    elif start < 0:
+        offered = [-each or 0.0 for each in _FRACTIONS]
     elif accepts(0.95) and not accepts(1.5):
         offered = _FRACTIONS
     else:
@@ -102,6 +104,14 @@ def _sliders(call: Call, parameter: str, symbols: list[str]) -> Iterator[Control
         yield Control(parameter, "slider", stops, numbers.index(start), item, brackets)
 
 
+def _optional_slider(call: Call, parameter: str, symbol: str) -> Control:
+    """A slider that ends at None, for which the formula works the value out."""
+    accepted = (x for x in (0.9, 1.1) if call.having(parameter, None, x).is_accepted)
+    values = [*_numbers(call, parameter, None, next(accepted)), None]
+    stops = [Stop(repr(each), {symbol: each}) for each in values]
+    return Control(parameter, "slider", stops, len(stops) - 1)
+
+
 def _function_menu(name: public.Name, parameter: str, symbol: str) -> Control:
     stops = []
     for line in schedules.lines(name):
@@ -122,8 +132,6 @@ def controls(call: Call) -> Iterator[Control]:
     values = call.values
     choices = [word for word in options if word not in values]
     for parameter, value in values.items():
-        if parameter in formulas.derived(call.name) and parameter not in call.keywords:
-            continue  # it follows from the others
         if parameter in options:
             stops = [Stop(repr(on), {options[parameter]: int(on)}) for on in (False, True)]
             yield Control(parameter, "switch", stops, int(value))
@@ -136,6 +144,8 @@ def controls(call: Call) -> Iterator[Control]:
             yield Control(parameter, "menu", stops, offered.index(value))
         elif parameter in symbols and callable(value):
             yield _function_menu(call.name, parameter, *symbols[parameter])
+        elif parameter in formulas.derived(call.name):
+            yield _optional_slider(call, parameter, *symbols[parameter])
         elif parameter in symbols:
             yield from _sliders(call, parameter, symbols[parameter])
 

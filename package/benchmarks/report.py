@@ -17,7 +17,7 @@ from benchmarks import FASTEST, LIMIT, OURS, Workload, library
 Row: TypeAlias = dict[str, Any]
 
 _PACKAGES = {"numpy", "numba", "torch", "paddlepaddle", "jax", "optax", "deepspeed"}
-_PACKAGES |= {"scipy", "safetensors"}
+_PACKAGES |= {"scipy", "safetensors", "schedulefree", "prodigyopt"}
 _GPU_PACKAGES = {"numba-cuda", "cupy-cuda12x", "cupy-cuda13x"}
 
 

@@ -50,6 +50,7 @@ const Trees = (() => {
 
   // The weights of a picture are a vector, which counts as one row.
   const forms = {
+    default: ([name, value], scope) => scope[name] ?? evaluate(value, scope),
     length: ([name], scope) => scope[name].length,
     item: ([name, index], scope) => scope[name][evaluate(index, scope)],
     call: ([name, value], scope) =>

@@ -201,7 +201,9 @@ def jitted_rule(rule, weights, gradients, keeps_masters=False, repeats=1):
         return masters, state, [m.astype(w.dtype) for m, w in zip(masters, rounded, strict=False)]
 
     compiled = jax.jit(update, donate_argnums=0, keep_unused=True)
-    box = [(masters, rule.init(masters), weights if keeps_masters else [])]
+    # Some rules keep the weights in their state, and one buffer cannot be donated twice.
+    state = jax.tree.map(jax.numpy.copy, rule.init(masters))
+    box = [(masters, state, weights if keeps_masters else [])]
 
     def call():
         for _ in range(repeats):

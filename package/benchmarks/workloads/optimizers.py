@@ -95,6 +95,35 @@ def schedule_free(model):
     return Workload(f"ScheduleFreeAdamW, {model}", setups, (step,), target)
 
 
+def our_switch(step, front):
+    """Put the averaged weights in the parameters, and take them out again."""
+    import oarlock.torch
+
+    optimizer = _steps.torch_optimizer(step, oarlock.torch.ScheduleFreeAdamW)
+    optimizer.train()
+    optimizer.step()
+
+    def block():
+        with optimizer.averaged():
+            pass
+
+    return (lambda: (optimizer.eval(), optimizer.train())) if front else block
+
+
+def their_switch(step, front):
+    import schedulefree
+
+    optimizer = _steps.torch_optimizer(step, schedulefree.AdamWScheduleFree)
+    optimizer.train()
+    optimizer.step()
+    return lambda: (optimizer.eval(), optimizer.train())
+
+
+def switch(name, front):
+    setups = {"oarlock": our_switch, "schedulefree": their_switch}
+    return Workload(f"ScheduleFreeAdamW, 25M, {name}", setups, (Step("", "25M"), front))
+
+
 MASTERS = {"torch fused": _steps.torch_with_masters}
 LEAN = {"multi_precision": False, "use_lowprecision_moment": True}
 
@@ -116,4 +145,6 @@ WORKLOADS = [
     narrow("bfloat16 moments", {"torch fused float32": FUSED["torch fused"]}, 1.6, options=LEAN),
     *(other(optimizer, model) for optimizer in SLOTS for model in ("tiny", "25M")),
     *map(schedule_free, ("tiny", "25M")),
+    switch("averaged()", front=False),
+    switch("eval() and train()", front=True),
 ]

@@ -141,9 +141,9 @@ class Prodigy(Optimizer):
     ...     opt = ol.optimizer.Prodigy(parameters=[w])
     ...     for _ in range(300):
     ...         opt.apply_gradients([(w, w - target)])
-    ...     print(f"{w[0]:.3g} with d = {opt.state_of(w)['d']:.1g}")
-    0.01 with d = 0.002
-    100 with d = 2e+01
+    ...     print(f"{w[0]:.3g} with d = {opt.state_of(w)['d']:.2g}")
+    0.01 with d = 0.0038
+    100 with d = 47
 
     References
     ----------

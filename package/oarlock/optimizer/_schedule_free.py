@@ -182,5 +182,8 @@ class ScheduleFreeAdamW(Optimizer):
 
     @staticmethod
     def average_of(weights: Array, state: Mapping[str, Array], settings: Arguments) -> Array:
-        beta1: float = settings["beta1"]
-        return weights + (1 - 1 / beta1) * (state["z"] - weights)
+        z = state["z"]
+        weights -= z
+        weights /= settings["beta1"]
+        weights += z
+        return weights

@@ -1,24 +1,11 @@
 """PyTorch's Adafactor."""
 
 from types import MappingProxyType
-from typing import cast
-
-import torch
 
 from oarlock import optimizer
-from oarlock._engine.record import Arguments
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._base import Shaped
 from oarlock.torch._front import Front, Params, Scalar
 from oarlock.torch._groups import ParamGroup
-
-
-class Core(optimizer.Adafactor):
-    def settings_for(self, parameter: Shaped, settings: Arguments) -> Arguments:
-        if settings["epsilon1"] is None:
-            epsilon = torch.finfo(cast("torch.Tensor", parameter).dtype).eps
-            settings = settings | {"epsilon1": epsilon}
-        return super().settings_for(parameter, settings)
 
 
 class Adafactor(Front):
@@ -33,8 +20,8 @@ class Adafactor(Front):
         moment falls.
     eps : tuple of float, default (None, 0.001)
         The lower bounds :math:`(\epsilon_1, \epsilon_2)` on the divisor and on the RMS of the
-        weights, each at least 0. If the first is None, it is the machine epsilon of the parameter's
-        dtype.
+        weights, each at least 0. If the first is None, it is the machine epsilon of float32, or
+        of float64 for a float64 parameter.
     d : float, default 1.0
         The clipping threshold :math:`d`, at least 1: the largest RMS of a step's direction.
     weight_decay : float, default 0.0
@@ -61,7 +48,7 @@ class Adafactor(Front):
     (torch.Size([200, 1]), torch.Size([1, 300]))
     """
 
-    _core_type = Core
+    _core_type = optimizer.Adafactor
     _renames = MappingProxyType({"eps": ("epsilon1", "epsilon2"), "d": ("clip_threshold",)})
 
     def __init__(

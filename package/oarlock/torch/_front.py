@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -225,20 +225,15 @@ class Front(torch.optim.Optimizer):  # type: ignore[misc]
             stepper.synchronize()
             self._publish()
 
-    @contextlib.contextmanager
-    def averaged(self) -> Iterator[None]:
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
         """Put the averaged weights in the parameters for a ``with`` block, to evaluate or export.
 
         It is :meth:`oarlock.optimizer.Optimizer.averaged`, and needs ``ema_decay`` unless the rule
         has an average of its own.
         """
-        optimizer = self._unwrapped()
-        with contextlib.ExitStack() as block:
-            with self._core._stepper.lock:
-                optimizer._follow()
-                block.enter_context(self._core.averaged())
-                optimizer._publish()
-            yield
+        with self._core._stepper.lock:
+            self._unwrapped()._follow()
+        return self._core.averaged()
 
     def step(self, closure: Closure | None = None) -> Any:
         """Update each parameter that has a gradient.

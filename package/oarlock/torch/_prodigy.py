@@ -98,7 +98,7 @@ class Prodigy(Front):
     ...     w.grad = w.detach() - 100
     ...     opt.step()
     >>> round(w.item()), round(opt.param_groups[0]["d"])
-    (100, 20)
+    (100, 47)
     """
 
     _core_type = optimizer.Prodigy

@@ -16,6 +16,7 @@ from oarlock.nn.clip import Clip
 from oarlock.optimizer._base.average import copy_beside_state, write
 from oarlock.optimizer._machinery.checks import Check, non_negative
 from oarlock.optimizer._schedule_free import Coefficients, coefficients_with
+from oarlock.tensor._convert import convert
 from oarlock.torch._front import Front, Params, Scalar
 from oarlock.torch._groups import BETAS, ParamGroup, rate_of
 from oarlock.torch._state import _like_parameter, tensor_over
@@ -66,10 +67,14 @@ def _z(record: Record) -> Array:
 
 
 def _average(record: Record) -> Array:
-    place = devices.place_of(record.array)
-    with devices.using(place):
-        weights = devices.move(record.exact_weights(), place)
-        return _Rule.average_of(weights, {"z": _z(record)}, record.arguments)
+    with devices.using(devices.place_of(record.array)):
+        return _Rule.average_of(record.exact_weights(), {"z": _z(record)}, record.arguments)
+
+
+def _trained(record: Record, average: Array) -> Array:
+    wide = convert(average, record.real)
+    trained: Array = wide + (1 - record.arguments["beta1"]) * (_z(record) - wide)
+    return trained
 
 
 class ScheduleFreeAdamW(Front):
@@ -226,14 +231,14 @@ class ScheduleFreeAdamW(Front):
 
     def _resume(self, record: Record) -> None:
         """Undo `_pause`. Weights that were not kept, or do not fit, follow from the average."""
-        average = devices.copy(record.array, "K")
         kept = self.state[record.parameter].pop(_TRAINED, None)
-        with devices.using(devices.place_of(average)):
-            wide = average.astype(record.real)
-            trained = wide + (1 - record.arguments["beta1"]) * (_z(record) - wide)
-            if kept is None or kept.shape != record.parameter.shape:
-                write(record.array, trained)
+        with devices.using(devices.place_of(record.array)):
+            if kept is None or plain(kept).shape != record.array.shape:
+                write(record.array, _trained(record, record.array))
                 return
+            average = record.array.copy("K")
             write(record.array, devices.adopt(plain(kept)))
-            is_kept = _average(record).astype(average.dtype) == average
-            write(record.array, devices.namespace(wide).where(is_kept, record.array, trained))
+            is_changed = convert(_average(record), average.dtype) != average
+            if is_changed.any():
+                where = devices.namespace(average).where
+                write(record.array, where(is_changed, _trained(record, average), record.array))

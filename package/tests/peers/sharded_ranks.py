@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import oarlock as ol
 import oarlock.torch
-from oarlock.optimizer import SGD, AdamW, Lamb, Muon
+from oarlock.optimizer import SGD, AdamW, Lamb, Muon, Prodigy
 from tests.optimizer.staged import STAGED, Cumulative, Factored, RowAdagrad
 
 STEPS = 3
@@ -131,6 +131,34 @@ def fsdp(cls, mesh_shape=None, **options):
         train(model, cls(0.05, parameters=model.parameters(), **options), range(STEPS), share)
         for model, share in runs
     ]
+
+
+def fsdp_averages(cls, **options):
+    """Return the averaged weights, the outputs that they give, and the weights a step later."""
+    found = []
+    for model, share in (sharded_model(), own_share()), (new_model(), slice(None)):
+        optimizer = cls(model.parameters(), 0.05, **options)
+        reshard = getattr(model, "reshard", list)
+        getattr(optimizer, "train", list)()
+        train(model, optimizer, BEFORE, share)
+        with optimizer.averaged(), torch.no_grad():
+            averages = [*map(whole, model.parameters()), model(*normal([(8, 4)], 9))]
+        reshard()
+        for switch in "eval", "train":
+            getattr(optimizer, switch, list)()
+            averages += map(whole, model.parameters())
+        found.append(averages + train(model, optimizer, AFTER, share))
+    return found
+
+
+def prodigy(params, lr):
+    return oarlock.torch.Prodigy(params, lr, d0=0.1, d_coef=50.0)
+
+
+def schedule_free(params, lr):
+    optimizer = oarlock.torch.ScheduleFreeAdamW(params, lr)
+    optimizer.train()
+    return optimizer
 
 
 def other_gradient_placements():
@@ -308,6 +336,9 @@ OURS, THEIRS = oarlock.torch.AdamW, torch.optim.AdamW
 PAIRS = {
     **{cls.__name__: partial(beside_whole, cls, grad_clip=CLIP) for cls in [*STAGED, AdamW, Lamb]},
     "Muon": partial(beside_whole, Muon),
+    "Prodigy": partial(beside_whole, Prodigy, d0=0.1, d_coef=50.0),
+    "fsdp EMA": partial(fsdp_averages, OURS, ema_decay=0.5),
+    "fsdp schedule-free": partial(fsdp_averages, oarlock.torch.ScheduleFreeAdamW),
     "clip by norm": partial(beside_whole, SGD, grad_clip=ol.nn.ClipGradByNorm(0.5)),
     "complex": partial(beside_whole, Lamb, dtype=torch.complex128, grad_clip=CLIP),
     "skip": partial(beside_whole, AdamW, spoil=0, grad_clip=CLIP),
@@ -331,6 +362,8 @@ PAIRS = {
     "checkpoint of Lamb": partial(resumed_fsdp, *[oarlock.torch.Lamb] * 3),
     "checkpoint of Muon": partial(resumed_fsdp, *[oarlock.torch.Muon] * 3),
     "checkpoint of Adafactor": partial(resumed_fsdp, *[oarlock.torch.Adafactor] * 3),
+    "checkpoint of Prodigy": partial(resumed_fsdp, *[prodigy] * 3),
+    "checkpoint of schedule-free": partial(resumed_fsdp, *[schedule_free] * 3),
     "checkpoint of rows and columns": partial(resumed_fsdp, *[factored] * 3),
     "checkpoint of a history": partial(resumed_fsdp, *[with_history] * 3),
     "checkpoint of master weights": resumed_in_bfloat16,

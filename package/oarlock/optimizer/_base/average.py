@@ -8,15 +8,13 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from oarlock._dtypes import Array
-from oarlock._engine.record import Arguments, Record
+from oarlock._engine.record import Record
+from oarlock._engine.storage import EMA
 from oarlock._runtime import devices, signals
 from oarlock.optimizer._machinery.open_state import LiveState
 from oarlock.optimizer._machinery.parameters import Describer
 from oarlock.optimizer._machinery.stepper import Stepper
 from oarlock.tensor._convert import convert
-
-#: (weights, state, settings) -> the weights to evaluate
-Average = Callable[[Array, Mapping[str, Array], Arguments], Array]
 
 
 class _Lent(NamedTuple):
@@ -87,19 +85,19 @@ class AverageMethods:
     _describe: Describer
     #: While a block is open, by their indices.
     _lent: dict[int, _Lent]
-    #: What a subclass defines if its rule has an average of its own.
-    average_of: ClassVar[Average | None] = None
+    #: (weights, state, settings) -> the weights to evaluate, if a subclass's rule has its own.
+    average_of: ClassVar[Callable[..., Array] | None] = None
 
     def _own_average(self, index: int) -> Array:
         """Return what `average_of` gives for a record that is up to date, and has state."""
-        record, average_of = self._stepper.records[index], type(self).average_of
-        assert average_of is not None
+        record = self._stepper.records[index]
+        assert self.average_of is not None
         assert record.update is not None
         place = devices.place_of(record.array)
         state = _StateOn(LiveState(self._stepper, self._describe, index), place)
         with devices.using(place):
-            weights = devices.move(record.exact_weights(), place)
-            average = average_of(weights, state, record.arguments | record.update.settings)
+            settings = record.arguments | record.update.settings
+            average = self.average_of(record.exact_weights(), state, settings)
         if np.shape(average) != record.array.shape or average is None:
             raise ValueError(
                 f"average_of must return an array of the shape of parameter {record.key}, "
@@ -110,14 +108,12 @@ class AverageMethods:
     def _average(self, index: int) -> Array | None:
         """Return a parameter's average, or None if that is the parameter as it stands."""
         record = self._stepper.records[index]
+        if record.options.ema_decay is None:
+            return self._own_average(index) if record.state.step and self.average_of else None
         if not (record.state.step or record.state.opened):
             return None
-        if record.options.ema_decay is None and self.average_of is None:
-            return None
         record.fit_state()
-        if record.options.ema_decay is not None:
-            return record.state.arrays["ema"]
-        return self._own_average(index)
+        return record.state.arrays[EMA]
 
     def _check_has_average(self) -> None:
         records, name = self._stepper.records, type(self).__name__
