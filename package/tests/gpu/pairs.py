@@ -57,6 +57,8 @@ class Pair:
     def __init__(self, cls, dtype=ol.float32, shapes=SHAPES, arrange=list, **options):
         if cls is ol.optimizer.Muon:  # one round, and wide: bfloat16 would magnify a rounding
             options = {"ns_steps": 1, "ns_dtype": "float64"} | options
+        if cls is ol.optimizer.Prodigy:  # its first steps would not move a 16-bit weight
+            options = {"d0": 0.1} | options
         self.host = normal(shapes, 0, dtype)
         self.device = [put(weight) for weight in self.host]
         self.cpu = cls(0.125, parameters=arrange(self.host), **options)
