@@ -32,6 +32,7 @@ OPERATIONS = {
     "not": np.logical_not,
     "if": np.where,
     "undefined": lambda: np.nan,
+    "infinity": lambda: np.inf,
     "negative": np.negative,
     "abs": np.abs,
     "ceil": np.ceil,
@@ -45,6 +46,12 @@ OPERATIONS = {
     "norm": np.linalg.norm,
     "sign": np.sign,
     "sqrt": np.sqrt,
+    "total": np.sum,
+    "mean": np.mean,
+    "row mean": lambda values: np.mean(values, -1, keepdims=True),
+    "column mean": lambda values: np.mean(values, -2, keepdims=True) if values.ndim > 1 else values,
+    "ndim": np.ndim,
+    "rms": lambda values: np.sqrt(np.mean(np.square(values))),
 }
 _SERIES = {"sum": (np.add, 0.0), "product": (np.multiply, 1.0)}
 _PYTHON_OPERATORS = {
@@ -67,6 +74,8 @@ def _value(tree: Tree, scope: Mapping[str, Any]) -> Any:
             if scope.get(name) is None:
                 raise FormulaError(f"{name} is neither assigned nor the symbol of a parameter")
             return scope[name]
+        case ["default", name, value]:
+            return evaluate(value, scope) if scope.get(name) is None else scope[name]
         case ["length", name]:
             return len(scope[name])
         case ["item", name, index]:

@@ -67,6 +67,63 @@ def other(optimizer, model):
     return Workload(f"{optimizer}, {model}", setups, (Step(optimizer, model),), target)
 
 
+def their_schedule_free(step, foreach):
+    import schedulefree
+
+    optimizer = _steps.torch_optimizer(step, schedulefree.AdamWScheduleFree, foreach=foreach)
+    optimizer.train()
+    return optimizer.step
+
+
+def optax_schedule_free(step):
+    import optax
+
+    rule = optax.contrib.schedule_free_adamw(1e-3)
+    return _steps.jitted_rule(rule, step.arrays(0), step.arrays(1))
+
+
+def schedule_free(model):
+    theirs = {
+        "schedulefree single": partial(their_schedule_free, foreach=False),
+        "schedulefree foreach": partial(their_schedule_free, foreach=True),
+    }
+    setups, target = {"oarlock": _steps.ours, "optax": optax_schedule_free, **theirs}, {}
+    if model == "25M":
+        setups |= limit(2)
+        target = dict.fromkeys(theirs, 4) | {"limit": 0.9}
+    step = Step("ScheduleFreeAdamW", model)
+    return Workload(f"ScheduleFreeAdamW, {model}", setups, (step,), target)
+
+
+def our_switch(step, front):
+    """Put the averaged weights in the parameters, and take them out again."""
+    import oarlock.torch
+
+    optimizer = _steps.torch_optimizer(step, oarlock.torch.ScheduleFreeAdamW)
+    optimizer.train()
+    optimizer.step()
+
+    def block():
+        with optimizer.averaged():
+            pass
+
+    return (lambda: (optimizer.eval(), optimizer.train())) if front else block
+
+
+def their_switch(step, front):
+    import schedulefree
+
+    optimizer = _steps.torch_optimizer(step, schedulefree.AdamWScheduleFree)
+    optimizer.train()
+    optimizer.step()
+    return lambda: (optimizer.eval(), optimizer.train())
+
+
+def switch(name, front):
+    setups = {"oarlock": our_switch, "schedulefree": their_switch}
+    return Workload(f"ScheduleFreeAdamW, 25M, {name}", setups, (Step("", "25M"), front))
+
+
 MASTERS = {"torch fused": _steps.torch_with_masters}
 LEAN = {"multi_precision": False, "use_lowprecision_moment": True}
 
@@ -87,4 +144,7 @@ WORKLOADS = [
     narrow("master weights", MASTERS, None, "float16"),
     narrow("bfloat16 moments", {"torch fused float32": FUSED["torch fused"]}, 1.6, options=LEAN),
     *(other(optimizer, model) for optimizer in SLOTS for model in ("tiny", "25M")),
+    *map(schedule_free, ("tiny", "25M")),
+    switch("averaged()", front=False),
+    switch("eval() and train()", front=True),
 ]
