@@ -5,6 +5,7 @@ PORT ?= 8000
 ARGS ?=
 
 PEERS := torch==2.13.0 paddlepaddle==3.3.1 optax==0.2.9
+RULES := prodigyopt==1.1.2 schedulefree==1.4.1
 TRAINERS := accelerate==1.16.0 expecttest lightning==2.6.6 peft==0.22.0 torchdata==0.11.0 \
 	transformers==5.27.1
 CUDA := "cuda-toolkit==13.0.*" "nvidia-nvjitlink==13.0.*"
@@ -18,8 +19,8 @@ packages.test := -e ".[docs,test]"
 packages.oldest := -e ".[test]" $(OLDEST)
 packages.newest := -e ".[test]"
 packages.browser := -e ".[docs,test]" playwright axe-playwright-python
-packages.peers := -e ".[mpi,test]" $(PEERS) mpich $(TRAINERS)
-packages.bench := -e . $(PEERS) deepspeed==0.20.4 safetensors scipy \
+packages.peers := -e ".[mpi,test]" $(PEERS) $(RULES) mpich $(TRAINERS)
+packages.bench := -e . $(PEERS) $(RULES) deepspeed==0.20.4 safetensors scipy \
 	bitsandbytes==0.51.0 torchao==0.18.0
 packages.ptx := -e ".[test]" "numba-cuda[cu13]>=0.30.4,<0.31" $(CUDA)
 packages.gpu := -e ".[cuda,test]" $(filter torch%,$(PEERS))

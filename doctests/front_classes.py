@@ -42,6 +42,6 @@ def state_keys(name: Name) -> list[str]:
     # A core may leave some parameters to another rule, which its own file then holds.
     others = inspect.getmembers(inspect.getmodule(cls._core_type), inspect.isclass)
     rules = [each for _, each in others if each.__module__ == cls._core_type.__module__]
-    slots = [slot.name for rule in (cls._core_type, *rules) for slot in getattr(rule, "slots", ())]
-    keys = (cls._state_keys.get(slot, slot) for slot in slots)
+    slots = [slot for rule in (cls._core_type, *rules) for slot in getattr(rule, "slots", ())]
+    keys = (cls._state_keys.get(s.name, s.name) for s in slots if s.per != "optimizer")
     return ["step"] * cls._counts_steps + list(dict.fromkeys(keys))

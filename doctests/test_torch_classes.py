@@ -52,6 +52,8 @@ def run(name, keywords, weight, gradients):
     """Return the weights before and after each step, and the last state."""
     parameter = torch().tensor(weight, requires_grad=True)
     optimizer, weights = name.value([parameter], **keywords), [weight]
+    if hasattr(optimizer, "train"):
+        optimizer.train()
     for gradient in gradients:
         parameter.grad = torch().tensor(gradient)
         optimizer.step(lambda: 0.0)
@@ -78,9 +80,6 @@ def problems(name, formula):
     for keywords, scale in itertools.product(settings(name), formulas.SCALES):
         weight, gradients = formulas.inputs(scale)
         scope = formulas.scope_of(name, keywords)
-        if name.short == "Adafactor":  # its formula is that of a vector
-            weight, gradients = weight.ravel(), gradients.reshape(len(gradients), -1)
-            scope |= {"n": weight.size, r"\epsilon_1": scope[r"\epsilon_1"] or np.finfo(float).eps}
         weights, state = run(name, keywords, weight, gradients)
         miss = formulas.first_miss(name, formula, scope, gradients, weights)
         if name.short in RESULTS and not miss:

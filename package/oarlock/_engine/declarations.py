@@ -25,6 +25,10 @@ class Slot:
         Its value before the first step.
     from_weights : bool, default False
         True starts a slot per element as a copy of the parameter; False starts it at ``initial``.
+    constant : bool, default False
+        True keeps a slot per element at its first value: the rule reads it and does not return it,
+        which saves writing it. Such slots come after the others, and keep full precision. False
+        lets the rule change it.
     active : bool or str, default True
         False stores nothing, and the rule always reads zero.
     fallback : str, optional
@@ -56,6 +60,7 @@ class Slot:
     per: str = "element"
     initial: float | str = 0.0
     from_weights: bool = False
+    constant: bool = False
     active: bool | str = True
     fallback: str | None = None
     low_precision: bool | str = True

@@ -76,10 +76,11 @@ def norm_pass(grad: DType, listed: bool) -> Reduce[int]:
 
 def _slot_streams(variant: Variant) -> dict[str, Stream]:
     layout, streams = layout_of(variant.rule), {}
-    for (name, per, _), dtype in zip(variant.rule.slots, variant.slots, strict=True):
-        if per in INDEXING:
-            scales = layout.scales[name] if dtype == int8 else None
-            streams[name] = Stream(layout.slots[name], dtype, INDEXING.index(per), scales)
+    for slot, dtype in zip(variant.rule.slots, variant.slots, strict=True):
+        if slot.per in INDEXING:
+            position, indexing = layout.slots[slot.name], INDEXING.index(slot.per)
+            scales = layout.scales[slot.name] if dtype == int8 else None
+            streams[slot.name] = Stream(position, dtype, indexing, scales)
     return streams
 
 
@@ -172,7 +173,7 @@ def update_pass(variant: Variant) -> Map[Constants]:
     rule, done = foreign(variant.rule.update), len(variant.rule.stages)
     real: Callable[[float], float] = variant.real.type
     arguments, reads = _arguments(variant, done), _reads(variant, done)
-    finite = tuple(slot.finite for slot in variant.rule.slots_per("element"))
+    finite = tuple(slot.finite for slot in variant.rule.slots if slot.is_returned)
     dtypes, end = variant.slots[: len(finite)], _FIRST_FIELD + len(finite)
     round_slots = rounding.slots_rounder(dtypes, finite, variant.real) if finite else None
     stretch, limit = rounding.bounds(variant.param, dtypes, variant.real)

@@ -31,6 +31,12 @@ class SlotForm(NamedTuple):
     per: str
     #: Whether it must stay finite, as all must but those that start otherwise.
     finite: bool
+    constant: bool
+
+    @property
+    def is_returned(self) -> bool:
+        """Whether the rule gives its new value."""
+        return self.per == "element" and not self.constant
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -155,7 +155,7 @@ class Prodigy(Optimizer):
         Slot("moment1", active="beta1"),
         Slot("moment2"),
         Slot("s"),
-        Slot("p0", from_weights=True, low_precision=False),
+        Slot("p0", from_weights=True, constant=True),
         *(Slot(name, per="optimizer", initial="d0") for name in ("d", "d_max", "d_hat")),
         *(Slot(name, per="optimizer") for name in ("d_numerator", "d_denom", "k")),
     )
@@ -276,4 +276,4 @@ class Prodigy(Optimizer):
         moment2 = c.beta2 * state.moment2 + c.gain2 * grad * grad
         direction = moment1 / (math.sqrt(moment2) + c.epsilon) + c.decay * param
         s = c.beta3 * state.s + c.gain3 * grad
-        return param - c.rate * direction, (moment1, moment2, s, state.p0)
+        return param - c.rate * direction, (moment1, moment2, s)

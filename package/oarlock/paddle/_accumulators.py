@@ -52,7 +52,7 @@ class Ledger:
 
     def _kept(self, record: Record) -> dict[str, Moment | Count]:
         kept = {each.name: each for each in self._format.kept_by(record)}
-        return kept | {MASTER: _MASTER} if record.has_master else kept
+        return kept if record.master_type is None else kept | {MASTER: _MASTER}
 
     def _value(self, record: Record, name: str) -> Array:
         state = _pdopt.read_state(self.records.core, record)

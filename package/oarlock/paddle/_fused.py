@@ -25,6 +25,19 @@ class FusedFront(Stateful):
         """The number of steps that a clip by norm or a scaler skipped for a NaN or Inf gradient."""
         return self._core.skipped_steps
 
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Put the averaged weights in the parameters for a ``with`` block, to evaluate or export.
+
+        It is :meth:`oarlock.optimizer.Optimizer.averaged`, and needs ``ema_decay``.
+        """
+        with contextlib.ExitStack() as block:
+            with self._core._stepper.lock:
+                self._follow()
+                self._take_edits()
+                block.enter_context(self._core.averaged())
+            yield
+
     @eagerly
     def step(self) -> None:
         is_overridden = type(self)._apply_optimize is not FusedFront._apply_optimize
@@ -125,6 +138,7 @@ class FusedFront(Stateful):
     def _optimize(self, pairs: Pairs | None, keys: ParamGroup | None = None) -> None:
         """Take a step with some pairs, by default all, which may come with their group's keys."""
         with self._core._stepper.lock:
+            self._core._stepper.check_not_averaging("a step")
             if pairs is not None:
                 pairs = [pair for pair in pairs if pair[1] is not None]
                 self._include(parameter for parameter, _ in pairs)

@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import paddle
 
-from oarlock._dtypes import Array, DType, bfloat16, float32, float64
+from oarlock._dtypes import Array, DType, bfloat16, float32, float64, int16
 from oarlock._engine.record import Arguments, Record
+from oarlock._engine.storage import MASTER_LOW
 from oarlock._runtime import devices
 from oarlock.optimizer import Optimizer
 from oarlock.optimizer._machinery import imports
@@ -28,8 +29,8 @@ Width = Literal["float32", "master", "parameter"]
 def read_state(core: Optimizer, record: Record) -> CoreState:
     """Return a parameter's state, with each moment and the master weights in at least 32 bits."""
     state = dict(core.state_of(record.parameter))
-    if record.has_master and "master" in record.state.arrays:
-        state["master"] = record.state.arrays["master"]
+    if record.master_type is not None:
+        state["master"] = record.exact_weights()
     return state
 
 
@@ -38,7 +39,8 @@ def write_state(core: Optimizer, record: Record, state: CoreState) -> None:
     live = core.state_of(record.parameter)
     for name, value in state.items():
         if name == "master":
-            record.state.arrays[name][...] = devices.move(value, record.state_place)
+            (form,) = (each for each in record.forms() if each.name == MASTER_LOW)
+            form.assign(record.state.arrays, form.fitted({name: value}, "cpu")[MASTER_LOW])
         else:
             live[name] = value
 
@@ -217,18 +219,18 @@ def _dtype(record: Record, kept: Moment | Count) -> DType:
     is_wide = kept.width == "float32" and not record.arguments["_is_low_precision"]
     if own.itemsize > 2 or kept.width == "parameter":
         return own
-    return float32 if is_wide or record.has_master else own
+    return float32 if is_wide or record.master_type is not None else own
 
 
 def _is_rounded_by_step(record: Record) -> bool:
     """Say whether stochastic rounding, whose noise comes from the step count, is in use."""
     options = record.options
-    return options.moment_bits < 32 or (record.array.itemsize == 2 and options.master_bits < 32)
+    return options.moment_bits < 32 or (record.array.itemsize == 2 and options.master != int16)
 
 
 def holder_name(record: Record) -> str:
     """Return the name under which Paddle keeps a parameter's accumulators."""
-    return f"{name_of(record)}_fp32_master_0" if record.has_master else name_of(record)
+    return name_of(record) if record.master_type is None else f"{name_of(record)}_fp32_master_0"
 
 
 def parsed(

@@ -39,6 +39,7 @@ class _Core(Optimizer):
 
     def _start_over(self, records: list[Record]) -> None:
         old = self._stepper
+        old.check_not_averaging("changing the parameters")
         old.synchronize()
         stepper = Stepper(records, old.skipped)
         stepper.lock = old.lock

@@ -60,6 +60,7 @@ class Stateful(Following):
 
     def _started(self) -> list[Record]:
         """Return the records that have state, with all edits taken. The caller holds the lock."""
+        self._core._stepper.check_not_averaging("saving or copying the optimizer")
         self._follow()
         self._take_edits()
         self._core._stepper.synchronize()

@@ -243,7 +243,8 @@ class Mirror:
         return state
 
     def _is_counted(self, record: Record) -> bool:
-        return self._counts or record.array.itemsize == 2
+        is_rounded = record.array.itemsize == 2 or record.options.moment_bits < 32
+        return self._counts or is_rounded
 
     def _is_blank(self, record: Record) -> bool:
         return not (record.state.arrays or (record.state.step and self._is_counted(record)))

@@ -261,6 +261,7 @@ FAULTS = [
     ({"stages": (Reduction("result", add_result, per="row"),)}, r"reads state\.result in stage"),
     ({"stages": (Reduction("result", SGD.rule, per="row"),)}, "one number from the function"),
     ({"slots": (Slot("result", per="row"),)}, r"must have Reduction\('result'"),
+    ({"slots": (Slot("a", constant=True), Slot("b"))}, "only its last slots per element constant"),
     ({"slots": (Slot("result", per="axis"),)}, "must give each slot per="),
     ({"slots": (Slot("result", per="tensor"),)}, "whose field result gives that slot"),
     ({"slots": (Slot("result", per="tensor", from_weights=True),)}, "from the weights"),

@@ -85,6 +85,9 @@ def test_a_saved_run_moves_both_ways(name, source, target, has_options, tmp_path
         ("AdamW", "bfloat16", {"multi_precision": True}),
         ("AdamW", "bfloat16", {"use_lowprecision_moment": True}),
         ("Adam", "float32", {"moment_bits": 16}),
+        ("AdamW", "float32", {"moment_bits": 8}),
+        ("Momentum", "float16", {"multi_precision": True}),
+        ("Momentum", "bfloat16", {"multi_precision": True, "master_bits": 24}),
     ],
 )
 def test_our_own_run_resumes_exactly(name, dtype, options, tmp_path):
@@ -232,3 +235,27 @@ def test_lbfgs_resumes_its_own_state_and_refuses_paddles(tmp_path):
     stepped(networks[2], theirs)
     with pytest.raises(ValueError, match="cannot be continued"):
         second.set_state_dict(theirs.state_dict())
+
+
+def test_the_average_is_shown_saved_and_ignored_by_paddle(tmp_path):
+    network, reference, other_network = model(), model(), model(rename=True)
+    ours = OURS.Momentum(0.05, parameters=network.parameters(), ema_decay=0.75)
+    theirs = THEIRS.Momentum(0.05, parameters=reference.parameters())
+    average = weights(reference)
+    for _ in range(4):
+        train(network, ours, 1)
+        average = 0.75 * average + 0.25 * train(reference, theirs, 1)
+    with ours.averaged():
+        assert_close(weights(network), average)
+        for call in ours.step, ours.state_dict:
+            with pytest.raises(RuntimeError, match="inside averaged"):
+                call()
+    state = through_file(ours.state_dict(), tmp_path)
+    other = OURS.Momentum(0.05, parameters=other_network.parameters(), ema_decay=0.75)
+    other.set_state_dict(state)
+    with other.averaged():
+        assert_close(weights(other_network), average)
+    with paddle.utils.unique_name.guard():
+        back = THEIRS.Momentum(0.05, parameters=network.parameters())
+        back.set_state_dict(state)
+        assert_close(train(network, back), train(reference, theirs))

@@ -111,6 +111,7 @@ def test_scheduler(ours, theirs, result):
 def test_every_class_that_torch_also_has_is_listed():
     listed = {name_of(row[0]) for row in rows("Optimizers") + rows("Schedulers")}
     others = {"LRScheduler", "Optimizer", "functional", "Lamb", "Lion", "Muon"}
+    others |= {"Adafactor", "Prodigy", "ScheduleFreeAdamW"}  # which Paddle lacks
     others |= {"Slot", "Reduction", "Transform"}
     assert listed == {*ol.optimizer.__all__, *ol.optimizer.lr.__all__} - others
     assert not hasattr(torch.optim, "Lamb")

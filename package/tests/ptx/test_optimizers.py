@@ -15,10 +15,15 @@ from oarlock._engine.schedule import VALUES, pass_number
 from oarlock._kernels import cuda_rows
 from oarlock._kernels.passes import cuda
 from oarlock._runtime import cuda_launch, devices
-from tests.optimizer.common import OPTIMIZERS, each_dtype, each_optimizer
+from tests.optimizer.common import OPTIMIZERS, each_dtype
 from tests.optimizer.staged import STAGED
 
 CAPABILITIES = [(8, 0), (9, 0)]
+#: A pass that reads a slot for each row or column takes one element at a time.
+BROADCASTING = [ol.optimizer.Adafactor]
+each_streaming = pytest.mark.parametrize(
+    "cls", [cls for cls in OPTIMIZERS if cls not in BROADCASTING], ids=lambda cls: cls.__name__
+)
 
 
 class Compiled(NamedTuple):
@@ -103,25 +108,34 @@ def assert_good_pass(work):
     assert_streams_in_vectors(cuda.kernel_of(work), work)
 
 
-@each_optimizer
+def assert_good_update(variant):
+    work = passes.update_pass(variant)
+    # Only Prodigy's stage reads its constant slot, so the rule's load of it is compiled away.
+    end = len(work.reads) - sum(slot.constant for slot in variant.rule.slots)
+    assert_streams_in_vectors(cuda.kernel_of(work), replace(work, reads=work.reads[:end]))
+
+
+@each_streaming
 @each_dtype
 def test_every_rule_streams_vectors_in_its_own_precision(cls, dtype):
     variant = variant_of(cls, dtype)
-    assert_good_pass(passes.update_pass(variant))
+    assert_good_update(variant)
     if variant.rule.stages:
         work = passes.passes_of(variant, cuda.COLUMNS)[pass_number(0, VALUES)]
         # Muon's direction ignores the weights, so their loads are compiled away.
         reads = work.reads if cls is ol.optimizer.Lamb else (work.reads[0], *work.reads[3:])
+        if cls is ol.optimizer.Prodigy:  # its estimate ignores the two moments
+            reads = (*work.reads[:-4], *work.reads[-2:])
         assert_streams_in_vectors(cuda.kernel_of(work), replace(work, reads=reads))
 
 
-@each_optimizer
+@each_streaming
 @pytest.mark.parametrize("dtype", [ol.float16, ol.bfloat16], ids=str)
 def test_so_does_every_rule_with_stochastic_rounding_and_clipping_by_value(cls, dtype):
     options = {"multi_precision": False, "grad_clip": ol.nn.ClipGradByValue(1.0)}
     if "use_lowprecision_moment" in inspect.signature(cls).parameters:
         options["use_lowprecision_moment"] = True
-    assert_good_pass(passes.update_pass(variant_of(cls, dtype, **options)))
+    assert_good_update(variant_of(cls, dtype, **options))
 
 
 @pytest.mark.parametrize(
@@ -180,7 +194,7 @@ def test_the_coefficients_compile_for_the_steps_that_the_gpu_decides(cls):
         assert "bar.sync" in code.ptx or "barrier.sync" in code.ptx
 
 
-@pytest.mark.parametrize("cls", STAGED, ids=lambda cls: cls.__name__)
+@pytest.mark.parametrize("cls", STAGED + BROADCASTING, ids=lambda cls: cls.__name__)
 def test_every_pass_of_a_users_stages_compiles_with_no_spill_and_no_atomic(cls):
     for work in passes.passes_of(variant_of(cls, ol.bfloat16), cuda.COLUMNS).values():
         for code in compiled(cuda.kernel_of(work)):

@@ -107,6 +107,11 @@ class Declarations:
             "must give its slots distinct names but step, master and master_low, of which none "
             "is another's with _codes or _scales",
         )
+        constant = [slot.constant for slot in self.slots if slot.per == "element"]
+        self._require(
+            constant == sorted(constant) and sum(constant) == sum(s.constant for s in self.slots),
+            "may make only its last slots per element constant",
+        )
         reductions = {(s.name, s.per) for s in self.stages if isinstance(s, Reduction)}
         for position, slot in enumerate(self.slots):
             self._require(slot.per in _KINDS, f"must give each slot per={_choices(_KINDS)}")
@@ -240,7 +245,12 @@ class Declarations:
             for stage in self.stages
         )
         slots = tuple(
-            SlotForm(slot.name, slot.per, isinstance(slot.initial, str) or abs(slot.initial) < HUGE)
+            SlotForm(
+                slot.name,
+                slot.per,
+                finite=isinstance(slot.initial, str) or abs(slot.initial) < HUGE,
+                constant=slot.constant,
+            )
             for slot in sorted(self.slots, key=lambda slot: _KINDS.index(slot.per))
         )
         try:
@@ -264,6 +274,6 @@ def _active(slot: Slot, settings: Mapping[str, Any]) -> ActiveSlot | None:
         initial=float(initial),
         from_weights=slot.from_weights,
         fallback=slot.fallback,
-        low_precision=bool(low_precision),
+        low_precision=bool(low_precision) and not slot.constant,
         history=history,
     )

@@ -109,6 +109,6 @@ def rule_from(
         state = _state(fields_at(slots, stages[:position]), named=named)
         _check_stage(stage, _called(f"stage {stage.name!r}", stage.function, state, values))
     state = _state(fields, named=named)
-    written = [slot.name for slot in slots if slot.per == "element"]
+    written = [slot.name for slot in slots if slot.is_returned]
     _check_update(_called("rule", update, state, values), state, written)
     return shared_rule(update, coefficients, arguments, len(values), names, slots, stages, named)
