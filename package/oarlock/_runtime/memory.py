@@ -20,6 +20,7 @@ from oarlock._runtime.compiler import on_gpu, primitive
 require(ctypes.sizeof(ctypes.c_void_p) == 8, "an address has 64 bits", "Python")
 
 CACHE_LINE = 64
+_MOST_APART = 24
 _I64 = ir.IntType(64)
 
 
@@ -42,6 +43,21 @@ def pointer(context: Any, builder: Any, address: Any, index: Any, element: Any) 
 def alignment(context: Any, size: int) -> int:
     """Return the alignment to promise for an access: NumPy's arrays may have none."""
     return min(size, 16) if on_gpu(context) else 1
+
+
+def mark_apart(context: Any, builder: Any, access: Any, array: int) -> None:
+    """Promise that a load or store is of a numbered array, which no other overlaps.
+
+    LLVM then vectorises a loop without comparing the addresses first, which short loops feel.
+    """
+    if on_gpu(context) or array >= _MOST_APART:
+        return
+    node = builder.module.add_metadata
+    domain = node([ir.MetaDataString(builder.module, "arrays")])
+    names = (ir.MetaDataString(builder.module, f"array{number}") for number in range(_MOST_APART))
+    scopes = [node([name, domain]) for name in names]
+    access.set_metadata("alias.scope", node([scopes.pop(array)]))
+    access.set_metadata("noalias", node(scopes))
 
 
 @primitive(lambda address, index, kind: window(address, index, kind)[0])

@@ -97,6 +97,7 @@ def reader(streams: Streams, absent: DType) -> Callable[[Addresses, Indices], Va
                 continue
             source = element_pointer(context, builder, stream, *args)
             value = builder.load(source, align=memory.alignment(context, dtype.itemsize))
+            memory.mark_apart(context, builder, value, stream.position)
             values.append(widened(context, builder, dtype, value))
         return context.make_tuple(builder, result, values)
 
@@ -123,7 +124,8 @@ def writer(streams: Streams) -> Callable[[Addresses, Indices, Values], None]:
             if (dtype := stream.dtype) is not None:
                 value = storable(context, builder, dtype, value, given)
                 target = element_pointer(context, builder, stream, args[0], args[1])
-                builder.store(value, target, align=memory.alignment(context, dtype.itemsize))
+                store = builder.store(value, target, memory.alignment(context, dtype.itemsize))
+                memory.mark_apart(context, builder, store, stream.position)
 
     @primitive(body)
     def write(typing: Any, where: Any, indices: Any, values: Any) -> Any:
