@@ -48,16 +48,16 @@ def _buffers(count: int) -> Callable[[int], Addresses]:
 
 
 @functools.cache
-def _fetcher(streams: tuple[tuple[int, int], ...]) -> Callable[[Addresses, int], None]:
-    """Return a function that asks for a block of some streams, given positions and item sizes."""
+def _fetcher(streams: tuple[tuple[int, int], ...], count: int) -> Callable[[Addresses, int], None]:
+    """Return a function that asks for some elements of streams, given positions and item sizes."""
     position, size = streams[-1]
-    earlier = _fetcher(streams[:-1]) if len(streams) > 1 else None
+    earlier = _fetcher(streams[:-1], count) if len(streams) > 1 else None
 
     @scalar
     def fetch(where: Addresses, index: int) -> None:
         if earlier is not None:
             earlier(where, index)
-        for offset in range(0, BLOCK * size, CACHE_LINE):
+        for offset in range(0, count * size, CACHE_LINE):
             prefetch(where[position] + index * size + offset)
 
     return fetch
@@ -81,13 +81,19 @@ def mapping(work: Map[Constants]) -> Callable[[int, int, int, int, int, int], No
     on_rejected, locate = work.on_rejected, tiles.locator(work.is_listed, False, True)
     buffers_from, stack_bytes = _buffers(len(places)), len(places) * _BUFFER_BYTES
     in_order = [each for each in work.reads if each.indexing == ELEMENT and each.dtype is not None]
-    fetch = _fetcher(tuple((each.position, each.dtype.itemsize) for each in in_order))  # type: ignore[union-attr]
+    # Each block that is decoded or encoded asks for an equal share of the next run. Asked for all
+    # at once, the memory would stall the core, and then rest while it computes.
+    share = -(-BLOCK // (2 * len(places)))
+    fetch = _fetcher(tuple((each.position, each.dtype.itemsize) for each in in_order), share)  # type: ignore[union-attr]
     assert key_of is not None
 
     @scalar
     def decode(where: Addresses, buffer: int, first: int, block: int, count: int) -> None:
+        ahead = first + _RUN
         for codes, scales in places:
             for offset in range(0, count, BLOCK):
+                fetch(where, ahead)
+                ahead += share
                 scale = load(where[scales], block + offset // BLOCK, np.int32)
                 size = min(BLOCK, count - offset)
                 decode_block(buffer + _HALF * offset, where[codes] + first + offset, size, scale)
@@ -96,7 +102,6 @@ def mapping(work: Map[Constants]) -> Callable[[int, int, int, int, int, int], No
     @scalar
     def rescale(where: Addresses, buffers: int, first: int, block: int, count: int) -> None:
         for offset in range(0, count, BLOCK):
-            fetch(where, first + count + offset)  # or the memory would rest while we encode
             buffer = buffers + _HALF * offset
             for _, scales in places:
                 scale = scale_of_block(buffer, min(BLOCK, count - offset))
@@ -107,9 +112,12 @@ def mapping(work: Map[Constants]) -> Callable[[int, int, int, int, int, int], No
     def encode(
         where: Addresses, buffer: int, first: int, block: int, count: int, key: np.uint32
     ) -> None:
+        ahead = first + _RUN + _RUN // 2
         for codes, scales in places:
             dither = dither_of(key, codes)
             for offset in range(0, count, BLOCK):
+                fetch(where, ahead)
+                ahead += share
                 scale = load(where[scales], block + offset // BLOCK, np.int32)
                 size, index = min(BLOCK, count - offset), first + offset
                 halves = buffer + _HALF * offset
