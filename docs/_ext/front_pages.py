@@ -45,8 +45,8 @@ the same defaults. The module also offers PyTorch's own ``Optimizer``, ``lr_sche
 """,
         keys="Keys of ``state``",
         note="""\
-Some keys appear only with the option or the shape that needs them, and master weights are kept as
-``master``. The added options end the list of shared parameters.
+Some keys appear only with the option or the shape that needs them, and the bits that a 16-bit
+weight lacks are ``master_low``. The added options end the list of shared parameters.
 """,
         members="The other methods are as PyTorch describes them.",
     ),

@@ -94,7 +94,7 @@ def state_bytes(name: public.Name) -> str:
 
 def _takes(name: public.Name, option: str) -> bool:
     """Whether it has the option, and not in name only. ``lamb_weight_decay`` is a weight decay."""
-    if option == "use_lowprecision_moment" and state_bytes(name) == "0":
+    if option == "moment_bits" and state_bytes(name) == "0":
         return False
     return any(
         entry.name.endswith(option) and not entry.description.startswith("Has no effect")
@@ -107,7 +107,7 @@ def optimizer_table(page: Page) -> str:
         "weight_decay": say("Weight decay"),
         "grad_clip": say("Gradient clipping"),
         "multi_precision": say("Master weights"),
-        "use_lowprecision_moment": say("16-bit state"),
+        "moment_bits": say("8-bit state"),
         "lazy_mode": say("Lazy sparse rows"),
         "offload": say("Offload"),
     }

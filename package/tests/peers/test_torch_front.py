@@ -357,7 +357,7 @@ def test_a_16_bit_run_resumes_exactly(how, options):
     ("spoil", "message"),
     [
         (lambda saved: saved["state"][1].pop("exp_avg_sq"), "lacks"),
-        (lambda saved: saved["state"][3].update(exp_avg=torch.ones(7)), r"has shape \[7\]"),
+        (lambda saved: saved["state"][3].update(exp_avg=torch.ones(7)), "must have shape"),
         (
             lambda saved: (
                 saved["param_groups"][0].update(nesterov=False),
