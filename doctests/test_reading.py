@@ -12,6 +12,7 @@ from docs.build import LANGUAGES
 from doctests import examples, inherited, pages, public, schedules, tables
 
 CLASSES = [*public.optimizers(), *public.schedulers()]
+NOT_IN_TORCH = ("Lamb", "Lion", "Prodigy", "ScheduleFreeAdamW")
 every_language = pytest.mark.parametrize("language", LANGUAGES)
 
 
@@ -124,7 +125,7 @@ def test_our_names_in_the_porting_guide_are_links_and_pytorchs_are_not(site, lan
     targets = {
         link["href"].partition("#")[2] for link in article.select("td:first-child a:has(code)")
     }
-    assert targets >= {name.path for name in CLASSES if name.short not in ("Lamb", "Lion")}
+    assert targets >= {name.path for name in CLASSES if name.short not in NOT_IN_TORCH}
     assert "oarlock.optimizer.Optimizer.clear_grad" in targets
     assert not article.select("td:nth-child(2) a")
 

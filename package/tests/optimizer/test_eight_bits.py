@@ -66,7 +66,7 @@ def test_adamws_state_takes_so_many_bytes_and_no_step_or_save_takes_more(
         ol.save(optimizer.state_dict(copy=False), tmp_path / "state")
         return optimizer
 
-    weight, gradient = np.ones((2, 2048, 1024), dtype)
+    weight, gradient = np.ones((2, 4096, 4096), dtype)  # a save holds 1 MB for each thread
     step_and_save()  # which compiles
     tracemalloc.start()
     optimizer = step_and_save()
