@@ -70,8 +70,10 @@ test-oldest: .venvs/oldest/ready ## Run the core tests on the oldest Numba and N
 test-newest: .venvs/newest/ready ## Run the core tests on the newest Python and Numba
 	$(call in,newest) pytest $(CORE) $(ARGS)
 
-test-peers: .venvs/peers/ready ## Run the tests and examples that need PyTorch, Paddle or MPI
-	$(call in,peers) pytest package/tests/peers
+# JAX has a process of its own, since its threads make the forks of data loaders unsafe.
+test-peers: .venvs/peers/ready ## Run the tests and examples that need PyTorch, Paddle, JAX or MPI
+	$(call in,peers) pytest package/tests/peers --ignore=package/tests/peers/test_jax.py
+	$(call in,peers) pytest package/tests/peers/test_jax.py
 	$(call in,peers) pytest doctests/test_examples.py doctests/test_torch_classes.py doctests/test_paddle_classes.py -m peer
 
 test-ptx: .venvs/ptx/ready ## Compile the CUDA kernels, which needs no card
