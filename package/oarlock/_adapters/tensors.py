@@ -93,7 +93,11 @@ class TensorAdapter(Adapter):
         given = [
             None
             if t._stop_flags[t._index]
-            else (g._data if type(g) is Tensor else g if type(g) is ndarray else self._plain(t, g))
+            else g
+            if type(g) is type(t._data)
+            else g._data
+            if type(g) is Tensor
+            else self._plain(t, g)
             for t, g in zip(tensors, gradients)  # noqa: B905 (a keyword doubles the cost of zip)
         ]
         if self._complex:

@@ -38,16 +38,20 @@ class GradientWatch:
             latest: Array = gradients[0].addresses  # type: ignore[attr-defined]
             return latest.copy() if chosen is None else latest[chosen]
         types, trusted = self._types, picked(self._trusted, chosen)
-        forms = [_form_of(each) if type(each) in types else _OTHER for each in gradients]
+        kinds = set(map(type, gradients))
+        if kinds.issubset(types):
+            forms = list(map(_form_of, gradients))
+        else:
+            forms = [_form_of(each) if type(each) in types else _OTHER for each in gradients]
         self._windows = []
         if forms != trusted:
             rows = zip(gradients, forms, trusted, strict=True)
             found = [_address_of(each) if form == old else 0 for each, form, old in rows]
             return np.array(found, np.int64)
-        if types[0] not in map(type, gradients):
+        if kinds == {DeviceWindow}:
             self._windows = gradients.copy()
             self._chosen = chosen
-        return np.array(list(map(_address_of, gradients)), np.int64)
+        return np.fromiter(map(_address_of, gradients), np.int64, len(gradients))
 
     def trust(self, index: int, gradient: Array | None) -> None:
         """Let later gradients of this one's form through; None lets none through."""

@@ -2,6 +2,7 @@
 
 import doctest
 import gc
+import importlib
 from pathlib import Path
 
 import cupy
@@ -65,6 +66,7 @@ def perceptron(torch):
 @each_home
 def test_a_torch_model_on_a_side_stream_trains_as_under_torchs_own_optimizer(offload):
     torch = pytest.importorskip("torch")
+    front = importlib.import_module("oarlock.torch")
 
     def trained(make):
         model, held = perceptron(torch), []
@@ -83,6 +85,8 @@ def test_a_torch_model_on_a_side_stream_trains_as_under_torchs_own_optimizer(off
         ours = trained(lambda given: ol.optimizer.AdamW(0.01, parameters=given, offload=offload))
         theirs = trained(lambda given: torch.optim.AdamW(given, 0.01))
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-9)
+        swapped = trained(lambda given: front.AdamW(given, 0.01, offload=offload))
+        torch.testing.assert_close(swapped, theirs, rtol=0, atol=1e-9)
 
 
 def test_the_functions_keep_their_place_on_a_busy_torch_stream():
@@ -124,6 +128,17 @@ def test_a_step_under_torchs_graph_capture_is_refused_and_changes_nothing():
         with pytest.raises(RuntimeError, match="cannot be captured"):
             optimizer.step()
     assert (weight.tolist(), optimizer.state_dict()["state"]["0"]["step"]) == ([0.75] * 4, 1)
+
+
+def test_a_plain_step_on_gradients_that_move_allocates_nothing():
+    weights = [cupy.ones((32, 32), np.float32) for _ in range(300)]
+    turns = [[(weight, cupy.ones_like(weight)) for weight in weights] for _ in range(2)]
+    optimizer = ol.optimizer.SGD(0.125, parameters=weights)
+    optimizer.apply_gradients(turns[0])
+    with cupy.cuda.using_allocator(lambda size: pytest.fail(f"it asked for {size} bytes")):
+        for step in range(7):
+            optimizer.apply_gradients(turns[step % 2])
+    assert not any(weight.get().any() for weight in weights)
 
 
 def test_a_second_process_compiles_nothing(tmp_path):
