@@ -17,7 +17,6 @@ from oarlock._runtime.objects import index_at
 #: All of an array but its address, read in one native call.
 _form_of = operator.attrgetter("shape", "strides", "dtype", "data.device_id")
 _address_of = operator.attrgetter("data.ptr")
-_OTHER = "not a dense array on a GPU"
 
 
 class GradientWatch:
@@ -39,19 +38,17 @@ class GradientWatch:
             return latest.copy() if chosen is None else latest[chosen]
         types, trusted = self._types, picked(self._trusted, chosen)
         kinds = set(map(type, gradients))
-        if kinds.issubset(types):
-            forms = list(map(_form_of, gradients))
-        else:
-            forms = [_form_of(each) if type(each) in types else _OTHER for each in gradients]
         self._windows = []
-        if forms != trusted:
-            rows = zip(gradients, forms, trusted, strict=True)
-            found = [_address_of(each) if form == old else 0 for each, form, old in rows]
-            return np.array(found, np.int64)
-        if kinds == {DeviceWindow}:
-            self._windows = gradients.copy()
-            self._chosen = chosen
-        return np.fromiter(map(_address_of, gradients), np.int64, len(gradients))
+        if kinds.issubset(types) and all(map(operator.eq, map(_form_of, gradients), trusted)):
+            if kinds == {DeviceWindow}:
+                self._windows = gradients.copy()
+                self._chosen = chosen
+            return np.fromiter(map(_address_of, gradients), np.int64, len(gradients))
+        found = [
+            _address_of(each) if type(each) in types and _form_of(each) == old else 0
+            for each, old in zip(gradients, trusted, strict=True)
+        ]
+        return np.array(found, np.int64)
 
     def trust(self, index: int, gradient: Array | None) -> None:
         """Let later gradients of this one's form through; None lets none through."""
