@@ -1,6 +1,6 @@
 """Time Oarlock against its peers: ``python -m benchmarks [group ...] [--only TEXT] [--record]``.
 
-Each library has a long-lived process of its own. For each workload they take turns, the others
+For each workload, each library has a fresh process of its own. They take turns, the others
 being suspended so that their spinning threads take no core. A time is the median over all turns,
 after warm-up; a ratio is a peer's time over ours, so above 1 Oarlock is faster.
 

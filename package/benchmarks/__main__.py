@@ -1,7 +1,6 @@
 """The command line."""
 
 import argparse
-import contextlib
 import importlib
 import pkgutil
 import sys
@@ -42,16 +41,15 @@ def main() -> int:
         parser.error(f"no workload's name holds {options.only!r}")
 
     rows, failed = [], []
-    with contextlib.closing(timing.Libraries()) as libraries:
-        for number, (group, index, workload) in enumerate(chosen, 1):
-            print(f"[{number}/{len(chosen)}] {workload.name}", file=sys.stderr)
-            try:
-                seconds = libraries.measure(_module(group), index)
-            except Exception:
-                traceback.print_exc()
-                failed.append(workload.name)
-            else:
-                rows.append(report.make_row(group, workload, seconds))
+    for number, (group, index, workload) in enumerate(chosen, 1):
+        print(f"[{number}/{len(chosen)}] {workload.name}", file=sys.stderr)
+        try:
+            seconds = timing.measure(_module(group), index)
+        except Exception:
+            traceback.print_exc()
+            failed.append(workload.name)
+        else:
+            rows.append(report.make_row(group, workload, seconds))
     if options.record:
         defined = {(group, workload.name) for group in groups for workload in _workloads(group)}
         report.record(RESULTS, rows, defined)

@@ -1,5 +1,6 @@
 """The libraries' processes, and the turns that they take."""
 
+import contextlib
 import gc
 import importlib
 import multiprocessing
@@ -9,20 +10,24 @@ import statistics
 import time
 import timeit
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 from benchmarks import Workload, library
 
 SAMPLE_SECONDS = 0.001  # shorter calls are timed in a loop of this length
 TURN_SECONDS = 0.04
-WORKLOAD_SECONDS = 2.5  # all turns together, unless the fewest rounds take longer
+WORKLOAD_SECONDS = 2  # all turns together, unless the fewest rounds take longer
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 12
 PREPARED_SAMPLES = 6  # in a turn of a call that has `before`; the first is dropped
 TIMEOUT_SECONDS = 180  # for one setup or turn; the row fails and the run goes on
 
-# In a library's process: each label's call, and its rough time.
-_prepared: dict[str, tuple[Callable[[], object], float]] = {}
+# glibc then keeps what is freed, as it comes to in a long run. Otherwise a peer's time for a large
+# result would be mostly faults on fresh pages, and would vary tenfold with its earlier blocks.
+KEPT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+
+# In a library's process: each label's call.
+_calls: dict[str, Callable[[], object]] = {}
 
 
 def _start() -> int:
@@ -31,23 +36,27 @@ def _start() -> int:
     return os.getpid()
 
 
-def _prepare(module: str, index: int, label: str) -> float:
+def _set_up(module: str, index: int, label: str) -> None:
     workload = importlib.import_module(module).WORKLOADS[index]
-    call = workload.setups[label](*workload.args)
-    if hasattr(call, "before"):
-        seconds = timeit.timeit(lambda: (call.before(), call()), number=3) / 3
-        _prepared[label] = call, seconds
-        return seconds
+    call = _calls[label] = workload.setups[label](*workload.args)
+    getattr(call, "before", int)()
     call()  # compiles, and allocates state
+    gc.collect()
+    gc.freeze()  # later collections skip the imported modules
+
+
+def _rough_time(label: str) -> float:
+    call = _calls[label]
+    if hasattr(call, "before"):
+        return timeit.timeit(lambda: (call.before(), call()), number=2) / 2
     seconds = timeit.timeit(call, number=1)
     if seconds < TURN_SECONDS:
         seconds = min(timeit.repeat(call, number=1, repeat=3))
-    _prepared[label] = call, seconds
     return seconds
 
 
-def _take_turn(label: str) -> list[float]:
-    call, seconds = _prepared[label]
+def _take_turn(label: str, seconds: float) -> list[float]:
+    call = _calls[label]
     if hasattr(call, "before"):
         return [timeit.timeit(call, call.before, number=1) for _ in range(PREPARED_SAMPLES)][1:]
     if seconds < TURN_SECONDS:
@@ -58,12 +67,6 @@ def _take_turn(label: str) -> list[float]:
     while not samples or time.perf_counter() < end:
         samples.append(timer.timeit(number) / number)
     return samples
-
-
-def _release() -> None:
-    _prepared.clear()
-    gc.collect()
-    gc.freeze()  # later collections skip the imported modules
 
 
 class _Process:
@@ -86,39 +89,33 @@ class _Process:
         self._executor.shutdown()
 
 
-class Libraries:
-    """The processes of one run, each started when a workload first needs it."""
+def measure(module: str, index: int) -> dict[str, float]:
+    """Return each label's median seconds for a call of a module's workload, in fresh processes."""
+    workload: Workload = importlib.import_module(module).WORKLOADS[index]
+    samples: dict[str, list[float]] = {label: [] for label in workload.setups}
+    processes: dict[str, _Process] = {}
+    os.environ.update(KEPT_MEMORY)
 
-    def __init__(self) -> None:
-        self._processes: dict[str, _Process] = {}
-
-    def _run(self, label: str, function: Callable[..., Any], *args: Any) -> Any:
-        name = library(label)
-        if name not in self._processes:
-            self._processes[name] = _Process()
+    def run(label: str, function: Callable[..., Any], *args: Any) -> Any:
         try:
-            return self._processes[name].run(function, *args)
+            return processes[library(label)].run(function, *args)
         except Exception as error:
-            self._processes.pop(name).close()
             error.add_note(f"while running {label!r}")
             raise
 
-    def measure(self, module: str, index: int) -> dict[str, float]:
-        """Return each label's median seconds for a call of a module's workload."""
-        workload: Workload = importlib.import_module(module).WORKLOADS[index]
-        samples: dict[str, list[float]] = {label: [] for label in workload.setups}
-        try:
-            rough = [self._run(label, _prepare, module, index, label) for label in samples]
-            rounds = int(WORKLOAD_SECONDS / sum(seconds + TURN_SECONDS for seconds in rough))
-            for _ in range(min(max(rounds, FEWEST_ROUNDS), MOST_ROUNDS)):
-                for label, taken in samples.items():
-                    taken += self._run(label, _take_turn, label)
-        finally:
-            for name in self._processes.keys() & map(library, samples):
-                self._run(name, _release)
-        return {label: statistics.median(taken) for label, taken in samples.items()}
+    with contextlib.ExitStack() as stack:
 
-    def close(self) -> None:
-        """End every process."""
-        while self._processes:
-            self._processes.popitem()[1].close()
+        def start(name: str) -> None:
+            processes[name] = stack.enter_context(contextlib.closing(_Process()))
+            for label in samples:
+                if library(label) == name:
+                    run(label, _set_up, module, index, label)
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:  # nothing is timed yet
+            list(pool.map(start, dict.fromkeys(map(library, samples))))
+        rough = {label: run(label, _rough_time, label) for label in samples}
+        rounds = int(WORKLOAD_SECONDS / sum(seconds + TURN_SECONDS for seconds in rough.values()))
+        for _ in range(min(max(rounds, FEWEST_ROUNDS), MOST_ROUNDS)):
+            for label, taken in samples.items():
+                taken += run(label, _take_turn, label, rough[label])
+    return {label: statistics.median(taken) for label, taken in samples.items()}

@@ -52,6 +52,8 @@ def real(
 
 def integer(name: str, value: object, *, at_least: int | None = None) -> int:
     """Return ``value`` as an int; a float counts if it is whole, as ``1e6`` is."""
+    if type(value) is int and (at_least is None or value >= at_least):
+        return value
     number = _scalar(value)
     if isinstance(number, float) and number.is_integer():
         number = int(number)

@@ -18,6 +18,7 @@ int64: DType = np.dtype(np.int64)
 int32: DType = np.dtype(np.int32)
 int16: DType = np.dtype(np.int16)
 int8: DType = np.dtype(np.int8)
+uint8: DType = np.dtype(np.uint8)
 
 #: The floats that share one scale when they are stored as 8-bit codes.
 BLOCK = 256

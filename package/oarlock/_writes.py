@@ -27,7 +27,8 @@ _stamps: dict[int, Stamp] = {}
 latest = Stamp()
 
 
-def _owner(array: Array) -> Array:
+def owner_of(array: Array) -> Array:
+    """Return the array of which this one, and every other view of its memory, is a view."""
     while (base := array.base) is not None and hasattr(base, "strides") and hasattr(base, "base"):
         array = base
     return array
@@ -35,7 +36,7 @@ def _owner(array: Array) -> Array:
 
 def stamp_of(array: Array) -> Stamp:
     """Return the stamp of the memory that ``array`` views."""
-    owner = _owner(array)
+    owner = owner_of(array)
     key = id(owner)
     if key not in _stamps:
         weakref.finalize(owner, _stamps.pop, key, None)
@@ -53,5 +54,5 @@ def written_since(array: Array, time: int) -> bool:
     """Say whether the memory of ``array`` was written after ``latest.time`` read ``time``."""
     if latest.time == time:
         return False
-    stamp = _stamps.get(id(_owner(array)))
+    stamp = _stamps.get(id(owner_of(array)))
     return stamp is not None and stamp.time > time

@@ -11,7 +11,7 @@ import numpy as np
 
 from oarlock import _checks
 from oarlock._dtypes import Array
-from oarlock._kernels.random import streams
+from oarlock._kernels.random import first_word, streams
 from oarlock._runtime import devices, lazy
 
 __all__ = ["Generator", "seed"]
@@ -21,8 +21,7 @@ _SEED_BITS = 63
 
 
 def _derive(purpose: bytes, seed: int, number: int) -> int:
-    word = streams.words(purpose + streams.name(seed, number), 1)[0]
-    return int(word) >> (64 - _SEED_BITS)
+    return first_word(purpose + streams.name(seed, number)) >> (64 - _SEED_BITS)
 
 
 class Generator:
@@ -186,9 +185,9 @@ def draw_seed(generator: GeneratorLike | None) -> int:
         ) from None
 
 
-def draws(generator: GeneratorLike | None = None) -> np.random.Generator:
-    """Return a NumPy generator for one random operation, by default under the global seed."""
-    return np.random.default_rng(_derive(b"numpy ", draw_seed(generator), 0))
+def draw_key(generator: GeneratorLike | None = None) -> int:
+    """Return the key of one random tensor, by default under the global seed."""
+    return _derive(b"tensor ", draw_seed(generator), 0)
 
 
 def permutation(n: int, generator: GeneratorLike | None = None, place: str = "cpu") -> Array:

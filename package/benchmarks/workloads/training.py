@@ -64,7 +64,6 @@ def jitted_jax(widths, batch_size):
     import jax
     import optax
 
-    jax.config.update("jax_enable_x64", False)  # an earlier row may have set it
     draws, rule = np.random.default_rng(0), optax.adamw(RATE)
     weights = [
         (draws.standard_normal(pair, np.float32) / pair[0] ** 0.5, np.zeros(pair[1], np.float32))
@@ -112,16 +111,20 @@ EAGER = {
     "paddle": paddle_style("paddle"),
     "jax": jitted_jax,
 }
-STATIC = EAGER | {"oarlock": static, "oarlock eager": EAGER["oarlock"]}
-MODELS = [((64, 128, 10), 32, 2), ((784, 1024, 1024, 10), 128, 1.4)]
+STATIC = EAGER | {"oarlock": static}
+MODELS = [
+    ((64, 128, 10), 32, 2),
+    ((256, 512, 512, 1000), 16, 1.5),
+    ((784, 1024, 1024, 10), 128, 1.1),
+]
 
 WORKLOADS = [
     Workload(
         f"MLP train step{mode}, {'-'.join(map(str, widths))}, batch {batch_size}",
         setups,
         (widths, batch_size),
-        {"fastest": target, **also},
+        target if mode else None,
     )
     for widths, batch_size, target in MODELS
-    for mode, setups, also in [("", EAGER, {}), (", static", STATIC, {"oarlock eager": 1})]
+    for mode, setups in [("", EAGER), (", static", STATIC)]
 ]

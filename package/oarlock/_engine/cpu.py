@@ -8,7 +8,7 @@ import numpy as np
 from oarlock._dtypes import Array
 from oarlock._engine import cpu_driver, passes
 from oarlock._engine.binding import Binding, Operands
-from oarlock._engine.cpu_driver import PARALLEL, REJECTED, UNBOUND
+from oarlock._engine.cpu_driver import REJECTED, UNBOUND
 from oarlock._engine.descriptor import Variant
 from oarlock._engine.executor import Converter, Executor
 from oarlock._engine.record import Record
@@ -74,7 +74,7 @@ class CpuExecutor(Executor):
     ) -> int:
         schedule = self._prepare_job(len(arrays), rate, unscale)
         job, start = self._job_address, schedule.start
-        if self._elements >= PARALLEL:
+        if self._elements >= cpu.PARALLEL:
             self._job.queue = self.team or pool.board().address
         if schedule.partials:
             self._reserve_partials(schedule)
@@ -94,7 +94,7 @@ class CpuExecutor(Executor):
 
     def run_bound(self, binding: Binding, rate: float) -> None:
         schedule = self._prepare_job(1, rate, None)
-        if binding.descriptor.length >= PARALLEL:
+        if binding.descriptor.length >= cpu.PARALLEL:
             self._job.queue = pool.board().address
         if cpu_driver.step(self._job_address, schedule.start, schedule.end, 0, 0, 0) == REJECTED:
             self._collect_rejected([0])

@@ -25,8 +25,7 @@ from oarlock._engine.schedule import (
     Schedule,
 )
 from oarlock._kernels.passes.blocks import between_blocks
-from oarlock._kernels.passes.cpu import CHUNK
-from oarlock._kernels.passes.description import Team
+from oarlock._kernels.passes.cpu import ALONE, CHUNK, PARALLEL, alone
 from oarlock._kernels.passes.tiles import quotient
 from oarlock._kernels.search import count_up_to
 from oarlock._runtime.compiler import Native, blaming, kernel, native, scalar
@@ -35,8 +34,6 @@ from oarlock._runtime.objects import data_of, has_form, index_at, is_writable, i
 from oarlock._runtime.structs import WORD
 from oarlock._runtime.workers import RUN
 
-#: Below this many elements, waking a thread costs more than it saves.
-PARALLEL = 4 * CHUNK
 #: How a call of `step` ended.
 DONE, UNBOUND, REJECTED = range(3)
 _ENTRY_BYTES = ctypes.sizeof(Entry)
@@ -107,15 +104,9 @@ def _run_pass(job_address: int, entry_address: int) -> None:
         call(job.run_chunks, (job_address, 0))
 
 
-@scalar
-def _alone(team: Team, by: int, partial: float) -> float:
-    return partial
-
-
-_ALONE: Team = 0, 1, 0
-_fold_one = scalars.folder(_alone)
-_total_alone = scalars.totaller(_alone)
-_guard_alone = scalars.guard_of(_alone)
+_fold_one = scalars.folder(alone)
+_total_alone = scalars.totaller(alone)
+_guard_alone = scalars.guard_of(alone)
 
 
 def _fold(job_address: int, entry_address: int) -> None:
@@ -123,15 +114,15 @@ def _fold(job_address: int, entry_address: int) -> None:
     for position in range(job.count):
         address = member(job, entry, position)
         if address:
-            _fold_one(address, job, entry, _ALONE)
+            _fold_one(address, job, entry, ALONE)
 
 
 def _total(job_address: int, entry_address: int) -> None:
-    _total_alone(job_at(job_address, 0), entry_at(entry_address, 0), _ALONE)
+    _total_alone(job_at(job_address, 0), entry_at(entry_address, 0), ALONE)
 
 
 def _guard(job_address: int, entry_address: int) -> None:
-    _guard_alone(job_at(job_address, 0), _ALONE)
+    _guard_alone(job_at(job_address, 0), ALONE)
 
 
 @functools.cache

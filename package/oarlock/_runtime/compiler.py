@@ -84,10 +84,20 @@ def native(function: Callable[..., object]) -> Native:
 
 def scalar(function: Function) -> Function:
     """Let kernels on the CPU and the GPU call ``function``, which stays plain Python."""
-    if function.__closure__:
+    if function.__closure__ or function.__name__ == "<lambda>":
         _named(function)
     extending.register_jitable(function)
     return function
+
+
+def implements(function: Callable[..., object]) -> Callable[[Function], Function]:
+    """Decorate what gives kernels their version of ``function``, from its arguments' types."""
+
+    def register(version_for: Function) -> Function:
+        extending.overload(function, strict=False)(version_for)
+        return version_for
+
+    return register
 
 
 def foreign(function: Function) -> Function:

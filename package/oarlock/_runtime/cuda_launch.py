@@ -15,6 +15,10 @@ from oarlock._runtime.assumptions import require
 from oarlock._runtime.fingerprint import fingerprint
 
 Kernel = Callable[..., object]
+#: A kernel with a parameter of this type is given `WORD_COUNT` integers for it, one after another.
+Words = tuple[int, ...]
+WORD_COUNT = 40
+_NUMBA_TYPES = {int: "int64", float: "float64", Words: f"UniTuple(int64, {WORD_COUNT})"}
 
 
 def compilable(function: Kernel) -> Kernel:
@@ -25,9 +29,9 @@ def compilable(function: Kernel) -> Kernel:
 
 
 def signature_of(function: Kernel) -> str:
-    """Return the signature, for Numba, of a kernel whose arguments are annotated int or float."""
+    """Return the signature, for Numba, from the annotations of a kernel's arguments."""
     kinds = [kind for name, kind in function.__annotations__.items() if name != "return"]
-    return f"void({', '.join(f'{kind.__name__}64' for kind in kinds)})"
+    return f"void({', '.join(_NUMBA_TYPES[kind] for kind in kinds)})"
 
 
 def _compiled(function: Kernel, device: int) -> bytes:

@@ -91,7 +91,8 @@ class _Describer:
     def _module(self, module: ModuleType) -> object:
         if isinstance(module, ModuleCopy):
             return self.describe(sorted(vars(module).items()))
-        return module.__name__ if is_library(module.__name__) else self._unknown(module)
+        is_known = is_library(module.__name__) or module.__name__.startswith(_OURS)
+        return module.__name__ if is_known else self._unknown(module)
 
     def _class(self, kind: type) -> object:
         """Describe a named tuple or an enum, either of which may be edited and keep its name."""

@@ -4,13 +4,12 @@ import itertools
 from typing import Any
 from weakref import ref
 
-import numpy as np
-
 from oarlock import _writes
 from oarlock._dtypes import Array
 from oarlock._runtime import devices
 from oarlock.autograd import _mode
-from oarlock.autograd._primitive import Primitive, run
+from oarlock.autograd._primitive import Primitive
+from oarlock.autograd._run import run
 from oarlock.ir import Operation, Program, Type, Value
 from oarlock.tensor._tensor import DEFAULT_SETTINGS, Tensor, wrap
 
@@ -71,7 +70,6 @@ def enlist(program: Program, operand: Tensor) -> Tensor:
     return operand
 
 
-@np.errstate(all="ignore")
 def apply(primitive: Primitive, *operands: Tensor, **attributes: object) -> Tensor:
     """Return the result of an operation, with the `Operation` that backward will go through."""
     symbolic = _mode.static or _mode.guarded.get() is not None
@@ -89,8 +87,6 @@ def apply(primitive: Primitive, *operands: Tensor, **attributes: object) -> Tens
         data: Any = Type(tuple(shape), dtype)
         operands = tuple(enlist(program, operand) for operand in operands)
     else:
-        if primitive.checks:
-            primitive.infer(*arrays, **attributes)
         data = run(primitive, *arrays, **attributes)
         if operands and type(operands[0]) is Borrowed and _views(data, arrays[0]):
             data = devices.copy(data, "K")  # the result outlives the call

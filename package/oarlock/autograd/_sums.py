@@ -1,62 +1,68 @@
-"""The sums that the backward walk makes: over broadcast axes, and over the uses of a value."""
+"""The operations that the backward walk adds: sums over broadcast axes and over uses, and casts."""
 
-import math
 from typing import Any
 
-from oarlock._dtypes import Array, float32, float64
+from oarlock._dtypes import COMPUTE, Array, DType, float64
+from oarlock._kernels.maths import Real
+from oarlock._kernels.operations.views import View
 from oarlock._runtime import devices
-from oarlock.autograd._primitive import Namespace, Primitive, like, wide_like
-from oarlock.ir import Dims
-from oarlock.tensor._convert import convert, widen
+from oarlock.autograd._primitive import Kernels, Namespace, Native, Primitive, like, wide_like
+from oarlock.autograd._run import run
+from oarlock.ir import Shaped
+from oarlock.tensor._convert import convert
 from oarlock.tensor._sparse import Gradient, SparseRows
 
-_LONG_SUM = 4096
+
+def _itself(x: Real) -> Real:
+    return x
 
 
-def total(array: Array, axis: Dims, keepdim: bool = False) -> Array:
-    """Sum over sorted axes, without the drift of a long float32 sum."""
-    # NumPy sums pairwise only along contiguous memory; elsewhere it adds one value at a time.
-    if array.size > _LONG_SUM and array.dtype == float32 and axis:
-        pairwise = array.flags.c_contiguous and axis[0] == array.ndim - len(axis)
-        if not pairwise and math.prod(array.shape[i] for i in axis) > _LONG_SUM:
-            wide: Array = array.sum(axis, float64, keepdims=keepdim)
-            return wide.astype(float32)
-    sums: Array = array.sum(axis, keepdims=keepdim)
-    return sums
+def _plus(x: Real, y: Real) -> Real:
+    return x + y
 
 
-def _sum_like(xp: Namespace, gradient: Array, operand: Array) -> Array:
+def record_cast(kernels: Kernels, x: View, dtype: DType) -> View:
+    """Record a change of float type."""
+    return x if x.dtype == dtype else kernels.elementwise(_itself, [x], dtype)
+
+
+def casts_natively(x: Shaped, dtype: DType) -> bool:
+    """Say whether a kernel can do a cast. It would round float64 twice on the way to 16 bits."""
+    return (
+        x.dtype in COMPUTE and dtype in COMPUTE and not (x.dtype == float64 and dtype.itemsize == 2)
+    )
+
+
+def _sum_like(kernels: Kernels, gradient: View, operand: View) -> View:
+    dtype, extra = COMPUTE[gradient.dtype], gradient.ndim - operand.ndim
     if gradient.shape == operand.shape:
-        return gradient
-    extra = gradient.ndim - operand.ndim
-    axis = tuple(range(extra))
-    if 1 in operand.shape:
-        axis += tuple(extra + i for i, length in enumerate(operand.shape) if length == 1)
-        return total(gradient, axis).reshape(operand.shape)
-    return total(gradient, axis)
+        return record_cast(kernels, gradient, dtype)
+    spread = (extra + axis for axis, length in enumerate(operand.shape) if length == 1)
+    return kernels.reshape(
+        kernels.total([gradient], (*range(extra), *spread), dtype), operand.shape
+    )
 
 
-def _accumulate(xp: Namespace | None, first: Any, second: Any) -> Gradient:
-    sparse = [part for part in (first, second) if type(part) is SparseRows]
-    array = sparse[0].values if sparse else first
-    place = devices.place_of(array)
-    module = devices.namespace(array)
-    with devices.using(place):
-        if len(sparse) == 2:
-            values = module.concatenate(
-                [first.values, second.values.astype(array.dtype, copy=False)]
-            )
-            return SparseRows(
-                module.concatenate([first.rows, second.rows]), devices.mark(values, place)
-            )
-        if sparse:
-            first = second if first is sparse[0] else first
-            second = sparse[0].to_dense(len(first))
-        dense: Array = devices.mark(widen(first) + widen(second), place)
+def _accumulate(kernels: Kernels, first: View, second: View) -> View:
+    dtype = float64 if second.dtype == float64 else COMPUTE[first.dtype]
+    return kernels.elementwise(_plus, [first, second], dtype)
+
+
+def _accumulate_sparse(xp: None, first: Any, second: Any) -> Gradient:
+    if type(first) is not SparseRows:
+        first, second = second, first
+    if type(second) is not SparseRows:
+        dense: Array = run(ACCUMULATE, second, first.to_dense(len(second)))
         return dense
+    place, module = devices.place_of(first.values), devices.namespace(first.values)
+    with devices.using(place):
+        values = module.concatenate([first.values, convert(second.values, first.values.dtype)])
+        return SparseRows(
+            module.concatenate([first.rows, second.rows]), devices.mark(values, place)
+        )
 
 
-def _cast_like(xp: object, gradient: Gradient, operand: Array) -> Gradient:
+def _cast_like(xp: None, gradient: Gradient, operand: Array) -> Gradient:
     return gradient if type(gradient) is SparseRows else convert(gradient, operand.dtype)
 
 
@@ -66,8 +72,33 @@ def _ones_like(xp: Namespace, operand: Array) -> Array:
     return ones
 
 
-SUM_LIKE = Primitive("sum_like", wide_like(1), _sum_like, takes="unrounded")
+SUM_LIKE = Primitive("sum_like", wide_like(1), Native(_sum_like))
 # The running sum of a 16-bit gradient stays in float32 until `CAST_LIKE` rounds it.
-ACCUMULATE = Primitive("accumulate", wide_like(0), _accumulate, takes="raw")
-CAST_LIKE = Primitive("cast_like", like(1), _cast_like, takes="raw")
-ONES_LIKE = Primitive("ones_like", like(0), _ones_like)
+ACCUMULATE = Primitive(
+    "accumulate", wide_like(0), Native(_accumulate), forward=_accumulate_sparse, takes="raw"
+)
+CAST_LIKE = Primitive(
+    "cast_like",
+    like(1),
+    Native(
+        lambda kernels, gradient, operand: record_cast(kernels, gradient, operand.dtype),
+        lambda gradient, operand: casts_natively(gradient, operand.dtype),
+    ),
+    forward=_cast_like,
+    takes="raw",
+)
+ONES_LIKE = Primitive(
+    "ones_like",
+    like(0),
+    Native(
+        lambda kernels, x: x.recorder.constant(1, x.dtype).broadcast_to(x.shape), only_views=True
+    ),
+    forward=_ones_like,
+    takes="stored",
+)
+COPY = Primitive(
+    "copy",
+    like(0),
+    Native(lambda kernels, x: kernels.copy(x), lambda x: True),
+    lambda emit, i, g, result, x: g,
+)

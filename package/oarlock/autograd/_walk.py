@@ -4,17 +4,18 @@ from collections.abc import Collection, Iterable
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from oarlock import _checks, _writes
-from oarlock._dtypes import float64
+from oarlock._dtypes import Array
 from oarlock._runtime import devices
 from oarlock.autograd import _witness
 from oarlock.autograd._apply import apply, is_symbolic, settings_of
-from oarlock.autograd._primitive import REST, RESULT, Emit, Operand, run
-from oarlock.autograd._sums import ACCUMULATE, CAST_LIKE, ONES_LIKE, SUM_LIKE
+from oarlock.autograd._primitive import REST, RESULT, Emit, Operand
+from oarlock.autograd._run import run
+from oarlock.autograd._sums import ACCUMULATE, CAST_LIKE, COPY, ONES_LIKE, SUM_LIKE
 from oarlock.ir import UNKNOWN, Operation, Type
-from oarlock.tensor._convert import as_array, convert
+from oarlock.tensor._convert import convert
 from oarlock.tensor._sparse import Gradient, SparseRows
 from oarlock.tensor._tensor import GradSource, Tensor, method
 from oarlock.tensor._types import TensorLike
@@ -123,24 +124,35 @@ def _is_whole(view: Any) -> bool:
     return bool(dense and view.size == view.base.size)
 
 
-def _deposit(leaves: list[tuple[Tensor, Gradient]], source: GradSource) -> None:
-    """Add gradients to their leaves, so that each leaf has writable memory of its own."""
-    owners = set()
+def _deposit(
+    leaves: list[tuple[Tensor, Gradient]], source: GradSource, given: Array | None
+) -> None:
+    """Add gradients to their leaves, so that each leaf has writable memory of its own.
+
+    ``given`` is the caller's array, of which a gradient may be a view.
+    """
+    owners = set() if given is None else {id(_writes.owner_of(given))}
     for leaf, gradient in leaves:
         if leaf._grad is None or leaf._grad_source != "plain":
             leaf._grad_source = source
         if leaf._grad is not None:
-            gradient = run(CAST_LIKE, run(ACCUMULATE, leaf._grad, gradient), leaf._data)
+            gradient = run(ACCUMULATE, leaf._grad, gradient)
+            if type(gradient) is not SparseRows and gradient.dtype != leaf._data.dtype:
+                gradient = run(CAST_LIKE, gradient, leaf._data)
         elif type(gradient) is not SparseRows:
             base = gradient.base
-            owner = id(gradient if base is None else base)
+            owner = id(gradient if base is None else _writes.owner_of(gradient))
             if owner in owners or not (base is None or _is_whole(gradient)):
-                gradient = convert(gradient, gradient.dtype, copy=True)
+                gradient = run(COPY, gradient)
             owners.add(owner)
         leaf._grad = gradient
 
 
-@np.errstate(all="ignore")
+def _is_like(given: Array, loss: Array) -> bool:
+    are_on_host = type(given) is type(loss) is ndarray
+    return are_on_host and given.shape == loss.shape and given.dtype is loss.dtype
+
+
 def backward(
     loss: Tensor,
     grad_tensor: TensorLike | None = None,
@@ -157,15 +169,16 @@ def backward(
     free = retain_graph is False or not _checks.flag("retain_graph", retain_graph)
     if grad_tensor is None:
         seed = run(ONES_LIKE, loss._data)
+    elif isinstance(grad_tensor, Tensor) and _is_like(grad_tensor._data, loss._data):
+        seed = grad_tensor._data
     else:
-        seed = convert(as_array("grad_tensor", grad_tensor, float64), loss.dtype, copy=True)
-        seed = devices.move(loss._fit("grad_tensor", seed), loss.place)
+        seed = devices.move(convert(loss._fit("grad_tensor", grad_tensor), loss.dtype), loss.place)
     passes = _witness.passes
     leaves = walk(trace(loss, set(map(_op, stop_at))), seed, free)
-    unscaled: GradSource = (
-        "plain" if grad_tensor is None else "given"
-    )  # a given seed may have been scaled
-    _deposit(leaves, unscaled if _witness.passes == passes else "scaled")
+    # A given seed may have been scaled.
+    unscaled: GradSource = "plain" if grad_tensor is None else "given"
+    source = unscaled if _witness.passes == passes else "scaled"
+    _deposit(leaves, source, None if grad_tensor is None else seed)
 
 
 @method("backward")

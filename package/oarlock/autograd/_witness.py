@@ -23,5 +23,11 @@ def _notify(
 
 
 WITNESS = Primitive(
-    "witness", like(0), lambda xp, x, callback: x, _notify, settings=("callback",), takes="raw"
+    "witness",
+    like(0),
+    None,
+    _notify,
+    settings=("callback",),
+    forward=lambda xp, x, callback: x,
+    takes="raw",
 )

@@ -1,79 +1,49 @@
 """Activation functions."""
 
-from oarlock._dtypes import Array, int32, int64
+from oarlock._dtypes import COMPUTE
+from oarlock._kernels import maths
+from oarlock._kernels.maths import ONE, ZERO, Real
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import RESULT, Emit, Formula, Namespace, Operand, Primitive, like
+from oarlock.autograd._primitive import RESULT, Emit, Native, Operand, Primitive, like
 from oarlock.ir import DTypeLike
-from oarlock.ops._blocks import in_blocks
-from oarlock.ops._elementwise import unary
+from oarlock.ops._formulas import unary
 from oarlock.ops._operands import as_type, axis_of, floating, operand
 from oarlock.tensor._convert import as_dtype
 from oarlock.tensor._tensor import Tensor
 from oarlock.tensor._types import TensorLike
 
 
-def _relu(xp: Namespace, x: Array) -> Array:
-    zeros = xp.zeros(x.shape, x.dtype)  # NumPy's maximum is vectorised only between two arrays
-    return xp.maximum(x, zeros, out=zeros)
+def _sigmoid_grad(g: Real, x: Real) -> Real:
+    small = maths.exp(-maths.absolute(x))  # y * (1 - y) would lose every digit once y rounds to 1
+    return g * small / ((ONE + small) * (ONE + small))
 
 
-def _relu_grad(xp: Namespace, g: Array, y: Array) -> Array:
-    # Masking the bits is as fast as a product, and an infinite g still gives 0 where y is.
-    return (g.view(int32 if g.itemsize == 4 else int64) * (y > 0)).view(g.dtype)
-
-
-@in_blocks
-def _sigmoid_grad(xp: Namespace, g: Array, x: Array) -> Array:
-    small = xp.exp(-xp.abs(x))  # y * (1 - y) would lose every digit once y rounds to 1
-    gradient: Array = g * small / xp.square(1 + small)
-    return gradient
-
-
-@in_blocks
-def _softmax(xp: Namespace, x: Array, axis: int) -> Array:
-    powers = xp.exp(x - x.max(axis, keepdims=True))
-    powers /= powers.sum(axis, keepdims=True)
-    return powers
-
-
-@in_blocks
-def _softmax_grad(xp: Namespace, g: Array, x: Array, axis: int) -> Array:
-    y = _softmax(xp, x, axis=axis)  # a stored 16-bit result is too coarse for this difference
-    gradient: Array = y * (g - (g * y).sum(axis, keepdims=True))
-    return gradient
-
-
-@in_blocks
-def _log_softmax(xp: Namespace, x: Array, axis: int) -> Array:
-    shifted: Array = x - x.max(axis, keepdims=True)
-    shifted -= xp.log(xp.exp(shifted).sum(axis, keepdims=True))
-    return shifted
-
-
-@in_blocks
-def _log_softmax_grad(xp: Namespace, g: Array, y: Array, axis: int) -> Array:
-    totals = g.sum(axis, keepdims=True)
-    shares = xp.exp(y) * totals
-    xp.copyto(shares, 0, where=totals == 0)  # a row that counts for nothing may be all -inf, or NaN
-    gradient: Array = g - shares
-    return gradient
-
-
-def _along_axis(name: str, forward: Formula, gradient: Formula, reads: int) -> Primitive:
+def _along_axis(name: str, value: Native, gradient: Native) -> Primitive:
+    """Define an operation on float32 or float64, whose gradient comes from its result."""
     backward = Primitive(f"{name}_grad", like(0), gradient, settings=("axis",))
 
     def derivative(
         emit: Emit[Operand], i: int, g: Operand, result: Operand, x: Operand, axis: int
     ) -> Operand:
-        return emit(backward, g, result if reads == RESULT else x, axis=axis)
+        return emit(backward, g, result, axis=axis)
 
-    return Primitive(name, like(0), forward, derivative, {0: (reads,)}, ("axis",))
+    return Primitive(name, like(0), value, derivative, {0: (RESULT,)}, ("axis",))
 
 
-RELU = unary("relu", _relu, _relu_grad, RESULT)
-SIGMOID = unary("sigmoid", in_blocks(lambda xp, x: 1 / (1 + xp.exp(-x))), _sigmoid_grad)
-SOFTMAX = _along_axis("softmax", _softmax, _softmax_grad, 0)
-LOG_SOFTMAX = _along_axis("log_softmax", _log_softmax, _log_softmax_grad, RESULT)
+RELU = unary(
+    "relu", lambda x: ZERO if x <= ZERO else x, lambda g, y: g if y > ZERO else ZERO, RESULT, "relu"
+)
+SIGMOID = unary("sigmoid", lambda x: ONE / (ONE + maths.exp(-x)), _sigmoid_grad)
+SOFTMAX = _along_axis(
+    "softmax",
+    Native(lambda kernels, x, axis: kernels.softmax(x, axis=axis)),
+    Native(lambda kernels, g, y, axis: kernels.softmax_gradient(g, y, axis=axis)),
+)
+LOG_SOFTMAX = _along_axis(
+    "log_softmax",
+    Native(lambda kernels, x, axis: kernels.log_softmax(x, axis=axis)),
+    Native(lambda kernels, g, y, axis: kernels.log_softmax_gradient(g, y, axis=axis)),
+)
 
 
 def relu(x: TensorLike, *, name: str | None = None) -> Tensor:
@@ -151,4 +121,6 @@ def softmax(
     if dtype is not None:
         x = as_type(operand("x", x), as_dtype(dtype, floating=True))
     x = floating("x", x)
-    return apply(SOFTMAX, x, axis=axis_of("axis", axis, x.ndim))
+    axis, stored = axis_of("axis", axis, x._data.ndim), x._data.dtype
+    # A 16-bit result would be too coarse for the difference that its gradient takes.
+    return as_type(apply(SOFTMAX, as_type(x, COMPUTE[stored]), axis=axis), stored)

@@ -131,16 +131,17 @@ def _derivative(
 
 _SETTINGS = ("padding_idx", "sparse")
 EMBEDDING_GRAD = Primitive(
-    "embedding_grad", like(1), _look_up_grad, settings=_SETTINGS, takes="stored"
+    "embedding_grad", like(1), settings=_SETTINGS, forward=_look_up_grad, takes="stored"
 )
 EMBEDDING = Primitive(
     "embedding",
     lambda table, ids, **_: (ids.shape + table.shape[1:], table.dtype),
-    _look_up,
+    None,
     _derivative,
     {0: (1,)},
     _SETTINGS,
-    "stored",
+    forward=_look_up,
+    takes="stored",
 )
 
 

@@ -1,21 +1,19 @@
 """Loss functions."""
 
-import numpy as np
-
 from oarlock import _checks
 from oarlock._dtypes import COMPUTE, Array, int64
-from oarlock._runtime import lazy
+from oarlock._kernels import maths
+from oarlock._kernels.maths import TWO, ZERO, Real
+from oarlock._kernels.operations.views import View
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import Emit, Namespace, Operand, Primitive, like
+from oarlock.autograd._primitive import Emit, Kernels, Namespace, Native, Operand, Primitive, like
 from oarlock.ir import Shaped, Signature
-from oarlock.nn._activations import LOG_SOFTMAX, SOFTMAX
-from oarlock.ops._elementwise import binary, unary
+from oarlock.nn._activations import LOG_SOFTMAX
+from oarlock.ops._formulas import binary, unary
 from oarlock.ops._operands import agree, as_type, axis_of, floating, index_operand, operand, pair
 from oarlock.tensor._convert import check_range
 from oarlock.tensor._tensor import Tensor
 from oarlock.tensor._types import TensorLike
-
-_SMALL = 4096
 
 
 def _check_reduction(reduction: object) -> None:
@@ -23,22 +21,58 @@ def _check_reduction(reduction: object) -> None:
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
 
 
-def _infer_squared_error(x: Shaped, y: Shaped) -> Signature:
+def _infer_mse(x: Shaped, y: Shaped, reduction: str) -> Signature:
     if y.shape and not agree(x.shape, y.shape):
         raise ValueError(
             f"input has shape {list(x.shape)} but label has shape {list(y.shape)}; broadcasting "
             "would compare the wrong pairs, so reshape one of them"
         )
-    return x.shape, x.dtype
+    return x.shape if reduction == "none" else (), x.dtype
 
 
-SQUARED_ERROR = binary(
-    "squared_error",
-    lambda xp, x, y: xp.square(x - y),
-    (lambda xp, g, x, y: 2 * g * (x - y), (0, 1)),
-    (lambda xp, g, x, y: 2 * g * (y - x), (0, 1)),
+def _squared_error(x: Real, y: Real) -> Real:
+    return (x - y) * (x - y)
+
+
+def _squared_error_grad(g: Real, x: Real, y: Real) -> Real:
+    return TWO * g * (x - y)
+
+
+def _mse(kernels: Kernels, x: View, y: View, reduction: str) -> View:
+    if reduction == "none":
+        return kernels.elementwise(_squared_error, [x, y], x.dtype)
+    divisor, axes = x.size if reduction == "mean" else 1, tuple(range(x.ndim))
+    return kernels.total([x, y.broadcast_to(x.shape)], axes, x.dtype, divisor, _squared_error)
+
+
+def _mse_grad(kernels: Kernels, g: View, x: View, y: View, reduction: str) -> View:
+    if reduction == "mean":
+        g = kernels.divided(g, max(x.size, y.size), g.dtype)
+    return kernels.elementwise(_squared_error_grad, [g, x, y], x.dtype)
+
+
+def _mse_derivative(
+    emit: Emit[Operand], i: int, g: Operand, result: Operand, x: Operand, y: Operand, reduction: str
+) -> Operand:
+    return emit(MSE_GRAD, g, *((y, x) if i else (x, y)), reduction=reduction)
+
+
+MSE_GRAD = Primitive(
+    "mse_loss_grad",
+    lambda g, x, y, reduction: (x.shape or y.shape, x.dtype),
+    Native(_mse_grad),
+    settings=("reduction",),
 )
-SQUARED_ERROR.infer = _infer_squared_error
+MSE = Primitive(
+    "mse_loss",
+    _infer_mse,
+    Native(_mse),
+    _mse_derivative,
+    {0: (0, 1), 1: (0, 1)},
+    ("reduction",),
+    checks=True,
+    broadcasts=True,
+)
 
 
 def mse_loss(
@@ -74,9 +108,9 @@ def mse_loss(
     _check_reduction(reduction)
     x, y = pair(input, label, ("input", "label"))
     x = floating("input", x)
-    dtype, wide = x.dtype, COMPUTE[x.dtype]
-    losses = apply(SQUARED_ERROR, as_type(x, wide), as_type(y, wide))
-    return as_type(losses if reduction == "none" else getattr(losses, reduction)(), dtype)
+    dtype = x._data.dtype
+    wide = COMPUTE[dtype]
+    return as_type(apply(MSE, as_type(x, wide), as_type(y, wide), reduction=reduction), dtype)
 
 
 def _infer_entropy(x: Shaped, label: Shaped, ignore_index: int, reduction: str) -> Signature:
@@ -96,48 +130,8 @@ def _kept(label: Array, ignore_index: int) -> tuple[Array, Array]:
     return rows, label if len(rows) == len(label) else label[rows]
 
 
-def _is_small(x: Array, label: Array, reduction: str) -> bool:
-    """Say whether the compiled loops take this job; NumPy's vector code wins on larger ones."""
-    plain = type(x) is np.ndarray and x.ndim == 2 and label.dtype == int64
-    return plain and 0 < x.size <= _SMALL and reduction != "none"
-
-
-def _entropy(xp: Namespace, x: Array, label: Array, ignore_index: int, reduction: str) -> Array:
-    classes = x.shape[-1]
-    if _is_small(x, label, reduction):
-        total, count = lazy.module("_kernels.entropy").total(
-            np.ascontiguousarray(x), label.ravel(), ignore_index
-        )
-        if count >= 0:
-            return np.array(total / (count or 1) if reduction == "mean" else total, x.dtype)
-    rows, columns = _kept(label, ignore_index)
-    check_range("label", columns, classes)
-    losses = xp.zeros(label.size, x.dtype)
-    losses[rows] -= LOG_SOFTMAX.forward(xp, x.reshape(label.size, classes), axis=1)[rows, columns]
-    if reduction == "none":
-        return losses.reshape(label.shape)
-    reduced: Array = losses.sum() / ((len(rows) or 1) if reduction == "mean" else 1)
-    return reduced
-
-
-def _entropy_grad(
-    xp: Namespace, g: Array, x: Array, label: Array, ignore_index: int, reduction: str
-) -> Array:
-    if _is_small(x, label, reduction):
-        compiled = np.empty(x.shape, x.dtype)
-        mean = reduction == "mean"
-        scores = np.ascontiguousarray(x)
-        lazy.module("_kernels.entropy").gradient(
-            scores, label.ravel(), ignore_index, g.item(), mean, compiled
-        )
-        return compiled
-    rows, columns = _kept(label, ignore_index)
-    slopes: Array = SOFTMAX.forward(xp, x.reshape(label.size, x.shape[-1]), axis=1)
-    slopes[rows, columns] -= 1
-    slopes *= g.reshape(-1, 1) / ((len(rows) or 1) if reduction == "mean" else 1)
-    if len(rows) < label.size:
-        slopes[label.ravel() == ignore_index] = 0
-    return slopes.reshape(x.shape)
+def _check_labels(x: Array, label: Array, ignore_index: int, reduction: str) -> None:
+    check_range("label", _kept(label, ignore_index)[1], x.shape[-1])
 
 
 def _entropy_derivative(
@@ -154,12 +148,20 @@ def _entropy_derivative(
 
 
 _SETTINGS = ("ignore_index", "reduction")
-ENTROPY_GRAD = Primitive("cross_entropy_grad", like(1), _entropy_grad, settings=_SETTINGS)
+ENTROPY_GRAD = Primitive(
+    "cross_entropy_grad",
+    like(1),
+    Native(lambda kernels, *views, **settings: kernels.entropy_gradient(*views, **settings)),
+    settings=_SETTINGS,
+)
 #: The usual case in one operation: scores, and one class for each row.
 ENTROPY = Primitive(
     "cross_entropy",
     _infer_entropy,
-    _entropy,
+    Native(
+        lambda kernels, *views, **settings: kernels.entropy(*views, **settings),
+        validate=_check_labels,
+    ),
     _entropy_derivative,
     {0: (0, 1)},
     _SETTINGS,
@@ -167,14 +169,14 @@ ENTROPY = Primitive(
 )
 #: A logarithm that passes back 0 for 0, even at a probability of 0.
 LOG_PROBABILITY = unary(
-    "log_probability", lambda xp, x: xp.log(x), lambda xp, g, x: xp.where(g == 0, g, g / x)
+    "log_probability", lambda x: maths.log(x), lambda g, x: g if g == ZERO else g / x
 )
 #: x * y, but 0 where x is, so that a class that is masked with -inf adds nothing.
 WEIGH = binary(
     "weigh",
-    lambda xp, x, y: xp.where(x == 0, x, x * y),
-    (lambda xp, g, y: g * y, (1,)),
-    (lambda xp, g, x: g * x, (0,)),
+    lambda x, y: x if x == ZERO else x * y,
+    (lambda g, y: g * y, (1,)),
+    (lambda g, x: g * x, (0,)),
 )
 
 
@@ -260,7 +262,9 @@ def cross_entropy(
         x, label = x.transpose(order), label.transpose(order) if label.ndim == ndim else label
     scores = use_softmax is True or _checks.flag("use_softmax", use_softmax)
     if scores and weight is None and not soft and not smoothing:
-        loss = apply(ENTROPY, x, label, ignore_index=ignore_index, reduction=reduction)
+        loss = apply(
+            ENTROPY, x, as_type(label, int64), ignore_index=ignore_index, reduction=reduction
+        )
     else:
         logs = apply(LOG_SOFTMAX, x, axis=ndim - 1) if scores else apply(LOG_PROBABILITY, x)
         loss = _general(logs, label, weight, ignore_index, reduction, soft, smoothing)
@@ -298,15 +302,19 @@ def _target(
 
 
 TARGET_GRAD = Primitive(
-    "target_grad", like(0), lambda xp, g, smoothing: g * (1 - smoothing), settings=("smoothing",)
+    "target_grad",
+    like(0),
+    settings=("smoothing",),
+    forward=lambda xp, g, smoothing: g * (1 - smoothing),
 )
 #: The probability that the labels give to each class; all zero in a row that is ignored.
 TARGET = Primitive(
     "target",
     _infer_target,
-    _target,
+    None,
     lambda emit, i, g, result, *_, smoothing, **__: emit(TARGET_GRAD, g, smoothing=smoothing),
     settings=("ignore_index", "soft", "smoothing"),
+    forward=_target,
     checks=True,
 )
 

@@ -24,7 +24,7 @@ def _full(xp: Namespace, shape: Dims, value: float, dtype: DType, place: str) ->
 FULL = Primitive(
     "full",
     lambda shape, dtype, **_: (shape, dtype),
-    _full,
+    forward=_full,
     settings=("shape", "value", "dtype", "place"),
 )
 

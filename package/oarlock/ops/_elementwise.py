@@ -6,19 +6,11 @@ from typing import Any
 import numpy as np
 
 from oarlock._dtypes import COMPUTE, Array, float32, int64
+from oarlock._kernels import maths
+from oarlock._kernels.maths import ONE, TWO, ZERO, Real
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import (
-    RESULT,
-    Emit,
-    Formula,
-    Namespace,
-    Operand,
-    Primitive,
-    like,
-    wide_like,
-)
-from oarlock.ir import Shaped, Signature
-from oarlock.ops._blocks import in_blocks
+from oarlock.autograd._primitive import RESULT, Namespace, Primitive, like
+from oarlock.ops._formulas import binary, mapped, unary
 from oarlock.ops._operands import as_type, broadcast, floating, operand, pair
 from oarlock.tensor._convert import check_fits
 from oarlock.tensor._tensor import Tensor, method, wrap
@@ -27,76 +19,42 @@ from oarlock.tensor._types import TensorLike
 _BOOL = np.dtype(bool)
 
 
-def unary(name: str, forward: Formula, gradient: Formula, reads: int = 0) -> Primitive:
-    """Define f(x) by ``forward(xp, x)`` and ``gradient(xp, g, v)``; v is x or the `RESULT`."""
-    backward = Primitive(f"{name}_grad", like(0), gradient)
-
-    def derivative(emit: Emit[Operand], i: int, g: Operand, result: Operand, x: Operand) -> Operand:
-        return emit(backward, g, result if reads == RESULT else x)
-
-    return Primitive(name, like(0), forward, derivative, {0: (reads,)})
+def _pow_grad_x(g: Real, x: Real, y: Real) -> Real:
+    return g * y * maths.power(x, y if y == ZERO else y - ONE)  # x ** 0 is flat, also at x = 0
 
 
-def _infer_binary(x: Shaped, y: Shaped) -> Signature:
-    # The types differ only where a Python number is held in float32 beside a 16-bit tensor.
-    return broadcast(x.shape, y.shape), y.dtype if y.dtype.itemsize == 2 else x.dtype
+def _pow_grad_y(g: Real, x: Real, y: Real) -> Real:
+    return g * maths.power(x, y) * maths.log(ONE if x == ZERO and y >= ZERO else x)  # as is 0 ** y
 
 
-def binary(
-    name: str, forward: Formula, *gradients: tuple[Formula, tuple[int, ...]] | None
-) -> Primitive:
-    """Define f(x, y). Each gradient is a formula of g and the operands it lists, or None for g."""
-    given = {i: gradient for i, gradient in enumerate(gradients) if gradient}
-    rules = {
-        i: (Primitive(f"{name}_grad_{'xy'[i]}", wide_like(0), formula, takes="unrounded"), reads)
-        for i, (formula, reads) in given.items()
-    }
-
-    def derivative(
-        emit: Emit[Operand], i: int, g: Operand, result: Operand, *operands: Operand
-    ) -> Operand:
-        if i not in rules:
-            return g
-        backward, reads = rules[i]
-        return emit(backward, g, *[operands[read] for read in reads])
-
-    reads = {i: reads for i, (_, reads) in given.items() if reads}
-    return Primitive(name, _infer_binary, forward, derivative, reads, checks=True, broadcasts=True)
+def _abs_grad(g: Real, x: Real) -> Real:
+    return g * (ONE if x > ZERO else -ONE if x < ZERO else x)
 
 
-def _pow_grad_x(xp: Namespace, g: Array, x: Array, y: Array) -> Array:
-    gradient: Array = g * y * x ** (y - (y != 0))  # the slope of x ** 0 is 0, also at x = 0
-    return gradient
+def _tanh_grad(g: Real, x: Real) -> Real:
+    small = maths.exp(-TWO * maths.absolute(x))  # 1 - y * y would lose every digit as y nears 1
+    return g * (TWO * TWO * small / ((ONE + small) * (ONE + small)))
 
 
-def _pow_grad_y(xp: Namespace, g: Array, x: Array, y: Array) -> Array:
-    gradient: Array = g * x**y * xp.log(x + ((x == 0) & (y >= 0)))  # 0 ** y is flat
-    return gradient
-
-
-ADD = binary("add", lambda xp, x, y: x + y, None, None)
-SUBTRACT = binary("subtract", lambda xp, x, y: x - y, None, (lambda xp, g: -g, ()))
+ADD = binary("add", lambda x, y: x + y, None, None, role="add")
+SUBTRACT = binary("subtract", lambda x, y: x - y, None, (lambda g: -g, ()))
 MULTIPLY = binary(
-    "multiply",
-    lambda xp, x, y: x * y,
-    (lambda xp, g, y: g * y, (1,)),
-    (lambda xp, g, x: g * x, (0,)),
+    "multiply", lambda x, y: x * y, (lambda g, y: g * y, (1,)), (lambda g, x: g * x, (0,))
 )
 DIVIDE = binary(
     "divide",
-    lambda xp, x, y: x / y,
-    (lambda xp, g, y: g / y, (1,)),
-    (lambda xp, g, x, y: -g * (x / y) / y, (0, 1)),
+    lambda x, y: x / y,
+    (lambda g, y: g / y, (1,)),
+    (lambda g, x, y: -g * (x / y) / y, (0, 1)),
 )
-POW = binary("pow", lambda xp, x, y: x**y, (_pow_grad_x, (0, 1)), (_pow_grad_y, (0, 1)))
-NEGATIVE: Primitive = Primitive(
-    "negative", like(0), lambda xp, x: -x, lambda emit, i, g, result, x: emit(NEGATIVE, g)
-)
-EXP = unary("exp", lambda xp, x: xp.exp(x), lambda xp, g, y: g * y, RESULT)
-LOG = unary("log", lambda xp, x: xp.log(x), lambda xp, g, x: g / x)
-SQRT = unary("sqrt", lambda xp, x: xp.sqrt(x), in_blocks(lambda xp, g, y: g / (y + y)), RESULT)
-ABS = unary("abs", lambda xp, x: xp.abs(x), lambda xp, g, x: g * xp.sign(x))
-TANH = unary("tanh", lambda xp, x: xp.tanh(x), in_blocks(lambda xp, g, x: g / xp.cosh(x) ** 2))
+POW = binary("pow", lambda x, y: maths.power(x, y), (_pow_grad_x, (0, 1)), (_pow_grad_y, (0, 1)))
+NEGATIVE = mapped("negative", like(0), lambda x: -x)
+NEGATIVE.derivative = lambda emit, i, g, result, x: emit(NEGATIVE, g)
+EXP = unary("exp", lambda x: maths.exp(x), lambda g, y: g * y, RESULT)
+LOG = unary("log", lambda x: maths.log(x), lambda g, x: g / x)
+SQRT = unary("sqrt", lambda x: maths.sqrt(x), lambda g, y: g / (y + y), RESULT)
+ABS = unary("abs", lambda x: maths.absolute(x), _abs_grad)
+TANH = unary("tanh", lambda x: maths.tanh(x), _tanh_grad)
 
 
 def _with_number(
@@ -142,7 +100,9 @@ def _comparison(name: str) -> Primitive:
         compare: Callable[[Array, Array], Array] = getattr(xp, name)
         return compare(x, y)
 
-    return Primitive(name, lambda x, y: (broadcast(x.shape, y.shape), _BOOL), forward, checks=True)
+    return Primitive(
+        name, lambda x, y: (broadcast(x.shape, y.shape), _BOOL), forward=forward, checks=True
+    )
 
 
 _ARITHMETIC = {"add": ADD, "sub": SUBTRACT, "mul": MULTIPLY, "truediv": DIVIDE, "pow": POW}

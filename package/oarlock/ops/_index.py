@@ -82,8 +82,10 @@ def _derivative(
     return emit(INDEX_GRAD, g, *operands, index=index)
 
 
-INDEX_GRAD = Primitive("index_grad", like(1), _scatter, settings=("index",), takes="stored")
-INDEX = Primitive("index", _infer, _gather, _derivative, {0: (REST,)}, ("index",), "stored")
+INDEX_GRAD = Primitive("index_grad", like(1), settings=("index",), forward=_scatter, takes="stored")
+INDEX = Primitive(
+    "index", _infer, None, _derivative, {0: (REST,)}, ("index",), forward=_gather, takes="stored"
+)
 
 
 def _split(x: Tensor, key: Index) -> tuple[_Fixed, list[Tensor]]:

@@ -1,18 +1,21 @@
 """Matrix products and their gradients. A transpose is a view, never a copy."""
 
-import dataclasses
 import math
+from collections.abc import Callable
+from typing import Any
 
 from oarlock import _checks
 from oarlock._dtypes import COMPUTE, FLOAT_NAMES, Array
 from oarlock._kernels import gemm
+from oarlock._kernels.operations.views import View
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import Emit, Namespace, Operand, Primitive, like
+from oarlock.autograd._primitive import Emit, Formula, Namespace, Native, Operand, Primitive, like
+from oarlock.autograd._run import kernels, run
 from oarlock.autograd._sums import SUM_LIKE
 from oarlock.ir import UNKNOWN, Dims, Shaped, Signature
+from oarlock.ops._elementwise import ADD
 from oarlock.ops._operands import broadcast, pair
 from oarlock.ops._shape import TRANSPOSE
-from oarlock.tensor._convert import widen
 from oarlock.tensor._tensor import Tensor, method
 from oarlock.tensor._types import TensorLike
 
@@ -23,11 +26,47 @@ def _size(lengths: Dims) -> int:
     return UNKNOWN if UNKNOWN in lengths else math.prod(lengths)
 
 
-def _flat(array: Array, split: int) -> Array:
+def _has_kernel(x: Shaped, *_: Shaped, **__: object) -> bool:
+    """Say whether the CPU has a kernel for a product that can match BLAS's."""
+    return x.dtype.itemsize > 2 and bool(kernels().HAS_FMA)
+
+
+def _product(
+    name: str,
+    infer: Callable[..., Signature],
+    compute: Formula,
+    derivative: Callable[..., Array | Tensor] | None = None,
+    settings: tuple[str, ...] = (),
+) -> Primitive:
+    """Define an operation by one function, for arrays and for the views that stand for them."""
+    native, is_public = Native(compute, _has_kernel, on_gpu=False), derivative is not None
+    reads = _READS if is_public else {}
+    return Primitive(
+        name,
+        infer,
+        native,
+        derivative,
+        reads,
+        settings,
+        forward=compute,
+        takes="stored",
+        checks=is_public,
+    )
+
+
+def _multiply(xp: Namespace, a: Array, b: Array) -> Array:
+    return xp.product(a, b) if isinstance(a, View) else gemm.matmul(a, b)
+
+
+def _shaped(xp: Namespace, array: Array, shape: Dims) -> Array:
+    return array if array.shape == shape else xp.reshape(array, shape)
+
+
+def _flat(xp: Namespace, array: Array, split: int) -> Array:
     shape = array.shape
     if split == 1 and len(shape) == 2:
         return array
-    return array.reshape(math.prod(shape[:split]), math.prod(shape[split:]))
+    return xp.reshape(array, (math.prod(shape[:split]), math.prod(shape[split:])))
 
 
 def _infer(x: Shaped, y: Shaped, x_num_col_dims: int, y_num_col_dims: int) -> Signature:
@@ -45,34 +84,28 @@ def _infer(x: Shaped, y: Shaped, x_num_col_dims: int, y_num_col_dims: int) -> Si
 
 
 def _forward(xp: Namespace, x: Array, y: Array, x_num_col_dims: int, y_num_col_dims: int) -> Array:
-    if x.ndim == y.ndim == 2 and x_num_col_dims == y_num_col_dims == 1:
-        whole: Array = gemm.matmul(x, y)
-        return whole
-    product: Array = gemm.matmul(_flat(x, x_num_col_dims), _flat(y, y_num_col_dims))
-    shape = x.shape[:x_num_col_dims] + y.shape[y_num_col_dims:]
-    return product if product.shape == shape else product.reshape(shape)
+    product = _multiply(xp, _flat(xp, x, x_num_col_dims), _flat(xp, y, y_num_col_dims))
+    return _shaped(xp, product, x.shape[:x_num_col_dims] + y.shape[y_num_col_dims:])
 
 
-def _product_like(operand: Array, left: Array, right: Array) -> Array:
+def _product_like(xp: Namespace, operand: Array, left: Array, right: Array) -> Array:
     """Return ``left @ right`` in the shape of ``operand``, and transposed in memory if it is."""
     strides = operand.strides
     if len(strides) == 2 and strides[0] < strides[1] and operand.shape[0] == len(left):
-        transposed: Array = gemm.matmul(right.T, left.T)
-        return transposed.T
-    product: Array = gemm.matmul(left, right)
-    return product if product.shape == operand.shape else product.reshape(operand.shape)
+        return _multiply(xp, right.T, left.T).T
+    return _shaped(xp, _multiply(xp, left, right), operand.shape)
 
 
 def _grad_x(
     xp: Namespace, g: Array, x: Array, y: Array, x_num_col_dims: int, y_num_col_dims: int
 ) -> Array:
-    return _product_like(x, _flat(g, x_num_col_dims), _flat(y, y_num_col_dims).T)
+    return _product_like(xp, x, _flat(xp, g, x_num_col_dims), _flat(xp, y, y_num_col_dims).T)
 
 
 def _grad_y(
     xp: Namespace, g: Array, x: Array, y: Array, x_num_col_dims: int, y_num_col_dims: int
 ) -> Array:
-    return _product_like(y, _flat(x, x_num_col_dims).T, _flat(g, x_num_col_dims))
+    return _product_like(xp, y, _flat(xp, x, x_num_col_dims).T, _flat(xp, g, x_num_col_dims))
 
 
 def _derivative(
@@ -83,12 +116,10 @@ def _derivative(
 
 _SPLITS = ("x_num_col_dims", "y_num_col_dims")
 _GRADIENTS = (
-    Primitive("matmul_with_flatten_grad_x", like(1), _grad_x, settings=_SPLITS, takes="stored"),
-    Primitive("matmul_with_flatten_grad_y", like(2), _grad_y, settings=_SPLITS, takes="stored"),
+    _product("matmul_with_flatten_grad_x", like(1), _grad_x, settings=_SPLITS),
+    _product("matmul_with_flatten_grad_y", like(2), _grad_y, settings=_SPLITS),
 )
-MATMUL_WITH_FLATTEN = Primitive(
-    "matmul_with_flatten", _infer, _forward, _derivative, _READS, _SPLITS, "stored", checks=True
-)
+MATMUL_WITH_FLATTEN = _product("matmul_with_flatten", _infer, _forward, _derivative, _SPLITS)
 
 
 def _infer_matmul(x: Shaped, y: Shaped) -> Signature:
@@ -115,25 +146,15 @@ def _batched_derivative(
 
 # When y is one matrix or vector, all the rows of x go through a single product.
 def _by_rows(xp: Namespace, x: Array, y: Array, bias: Array | None = None) -> Array:
-    product = gemm.matmul(x, y) if x.ndim == y.ndim == 2 else _forward(xp, x, y, x.ndim - 1, 1)
-    if bias is None:
-        return product
-    if product.itemsize == 2:
-        return (widen(product) + widen(bias)).astype(product.dtype)
-    product += bias
-    return product
+    product = _forward(xp, x, y, x.ndim - 1, 1)
+    return product if bias is None else _biased(xp, product, bias)
 
 
-def _by_rows_grad_x(xp: Namespace, g: Array, x: Array, y: Array) -> Array:
-    if x.ndim == y.ndim == 2:
-        return _product_like(x, g, y.T)
-    return _grad_x(xp, g, x, y, x.ndim - 1, 1)
-
-
-def _by_rows_grad_y(xp: Namespace, g: Array, x: Array, y: Array) -> Array:
-    if x.ndim == y.ndim == 2:
-        return _product_like(y, x.T, g)
-    return _grad_y(xp, g, x, y, x.ndim - 1, 1)
+def _biased(xp: Any, product: Array, bias: Array) -> Array:
+    assert ADD.native is not None
+    is_recorded = isinstance(product, View)
+    result: Array = ADD.native.record(xp, product, bias) if is_recorded else run(ADD, product, bias)
+    return result
 
 
 def _by_rows_derivative(
@@ -161,27 +182,26 @@ def _infer_linear(x: Shaped, weight: Shaped, bias: Shaped | None = None) -> Sign
 
 
 _BY_ROWS_GRADIENTS = (
-    Primitive("matmul_grad_x", like(1), _by_rows_grad_x, takes="stored"),
-    Primitive("matmul_grad_y", like(2), _by_rows_grad_y, takes="stored"),
+    _product("matmul_grad_x", like(1), lambda xp, g, x, y: _grad_x(xp, g, x, y, x.ndim - 1, 1)),
+    _product("matmul_grad_y", like(2), lambda xp, g, x, y: _grad_y(xp, g, x, y, x.ndim - 1, 1)),
 )
-MATMUL = Primitive(
-    "matmul", _infer_matmul, _by_rows, _by_rows_derivative, _READS, takes="stored", checks=True
-)
-#: The same product with a bias, if there is one, added in place.
-LINEAR = dataclasses.replace(MATMUL, name="linear", infer=_infer_linear)
+MATMUL = _product("matmul", _infer_matmul, _by_rows, _by_rows_derivative)
+#: The same product with a bias, if there is one.
+LINEAR = _product("linear", _infer_linear, _by_rows, _by_rows_derivative)
 BATCHED = Primitive(
     "batched_matmul",
     _infer_matmul,
-    lambda xp, x, y: xp.matmul(x, y),
+    None,
     _batched_derivative,
     _READS,
+    forward=lambda xp, x, y: xp.matmul(x, y),
     checks=True,
     broadcasts=True,
 )
 BATCHED_GRAD = Primitive(
     "batched_matmul_grad",
     lambda x, y: (_infer_matmul(x, y)[0], COMPUTE[x.dtype]),
-    BATCHED.forward,
+    forward=BATCHED.forward,
     takes="unrounded",
 )
 

@@ -9,7 +9,8 @@ from oarlock import _checks
 from oarlock._dtypes import COMPUTE, Array, DType, float32, float64
 from oarlock._runtime import devices
 from oarlock.autograd._apply import Borrowed, apply, is_symbolic
-from oarlock.autograd._primitive import Primitive
+from oarlock.autograd._primitive import Native, Primitive
+from oarlock.autograd._sums import casts_natively, record_cast
 from oarlock.ir import UNKNOWN, Dims
 from oarlock.tensor._convert import as_array, as_indices
 from oarlock.tensor._tensor import Tensor
@@ -19,9 +20,10 @@ from oarlock.tensor._types import Integers
 CAST = Primitive(
     "cast",
     lambda x, dtype: (x.shape, dtype),
-    lambda xp, x, dtype: x.astype(dtype),
+    Native(record_cast, casts_natively),
     lambda emit, i, g, result, x, dtype: g,
     settings=("dtype",),
+    forward=lambda xp, x, dtype: x.astype(dtype),
     takes="stored",
 )
 
@@ -84,7 +86,7 @@ def integers(name: str, values: Any, *, at_least: int | None = None) -> Dims:
     """Return an int, or any sequence of them, as a tuple."""
     if not isinstance(values, list | tuple | range):
         values = np.atleast_1d(values).tolist()
-    return tuple(_checks.integer(name, value, at_least=at_least) for value in values)
+    return tuple([_checks.integer(name, value, at_least=at_least) for value in values])
 
 
 def axis_of(name: str, axis: object, ndim: int) -> int:

@@ -1,14 +1,15 @@
 """Random tensors. A seed gives the same values on every place; a program draws anew each run."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from oarlock import _checks, random
 from oarlock._dtypes import COMPUTE, Array, DType, bfloat16, float32, int64
-from oarlock._runtime import devices
+from oarlock._runtime import devices, lazy
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import Formula, Namespace, Primitive
+from oarlock.autograd._primitive import Formula, Primitive
 from oarlock.ir import Dims, DTypeLike
 from oarlock.ops._operands import integers
 from oarlock.random import GeneratorLike
@@ -16,47 +17,60 @@ from oarlock.tensor._convert import as_dtype, convert
 from oarlock.tensor._tensor import Tensor
 from oarlock.tensor._types import Integers
 
+_DRAWS = "_kernels.operations.draws"
+
+
+@functools.lru_cache(256)
+def _largest_draw(dtype: DType, low: float, high: float) -> float:
+    """Return the last number of a type that is below ``high``, unless the interval is empty."""
+    if not np.isfinite(convert(np.array([low, high, high - low]), dtype)).all():
+        raise ValueError(f"the interval from {low} to {high} is too wide for {dtype}")
+    top = dtype.type(high)
+    return float(np.nextafter(top, dtype.type(-np.inf)) if float(top) >= high > low else top)
+
 
 def draw_uniform(
     generator: GeneratorLike | None, shape: Dims, dtype: DType, low: float, high: float
 ) -> Array:
     """Return a host array of values that are still below ``high`` once rounded to ``dtype``."""
-    values = random.draws(generator).random(shape, COMPUTE[dtype])
-    values *= high - low
-    values += low
-    values = convert(values, dtype)
-    top = dtype.type(high)
-    if float(top) >= high > low:
-        top = np.nextafter(top, dtype.type(-np.inf))
-    np.minimum(values, top, out=values)
+    top, draws = _largest_draw(dtype, low, high), lazy.module(_DRAWS)
+    values: Array = draws.uniform(random.draw_key(generator), shape, dtype, low, high, top)
     return values
 
 
 def _draw_normal(generator: GeneratorLike | None, shape: Dims, dtype: DType) -> Array:
-    return random.draws(generator).standard_normal(shape, COMPUTE[dtype])
+    values: Array = lazy.module(_DRAWS).normal(random.draw_key(generator), shape, dtype)
+    return values
 
 
 def _draw_integers(
     generator: GeneratorLike | None, shape: Dims, dtype: DType, low: int, high: int
 ) -> Array:
-    return random.draws(generator).integers(low, high, shape)
+    values = lazy.module(_DRAWS).integers(random.draw_key(generator), shape, low, high)
+    return convert(values, dtype)
 
 
 def _randperm(
-    xp: Namespace, generator: GeneratorLike | None, shape: Dims, dtype: DType, place: str
+    xp: None, generator: GeneratorLike | None, shape: Dims, dtype: DType, place: str
 ) -> Array:
     return convert(random.permutation(shape[0], generator, place), dtype)
 
 
 def _primitive(name: str, forward: Formula, *bounds: str) -> Primitive:
     settings = ("generator", "shape", "dtype", "place", *bounds)
-    return Primitive(name, lambda shape, dtype, **_: (shape, dtype), forward, settings=settings)
+    return Primitive(
+        name,
+        lambda shape, dtype, **_: (shape, dtype),
+        settings=settings,
+        forward=forward,
+        takes="raw",
+    )
 
 
 def _on_host(draw: Callable[..., Array]) -> Formula:
-    def forward(xp: Namespace, place: str, dtype: DType, **settings: object) -> Array:
-        values: Array = devices.move(convert(draw(dtype=dtype, **settings), dtype), place)
-        return values
+    def forward(xp: None, place: str, **settings: object) -> Array:
+        values = draw(**settings)
+        return values if place == "cpu" else devices.move(values, place)
 
     return forward
 
@@ -80,6 +94,8 @@ def _float_type(dtype: DTypeLike | None) -> DType:
 
 def _integer_type(dtype: DTypeLike | None, low: int, high: int) -> DType:
     """Return ``dtype`` if it holds every integer in ``range(low, high)`` exactly."""
+    if dtype is None and low >= -(2**63) and high <= 2**63:
+        return int64
     result = int64 if dtype is None else as_dtype(dtype)
     if result in COMPUTE:
         most = 256 if result == bfloat16 else 2 ** (np.finfo(result).nmant + 1)
@@ -139,8 +155,7 @@ def uniform(
     high = _checks.real("max", max, at_least=low)
     generator = _checks.integer("seed", seed) or None
     dtype = _float_type(dtype)
-    if not np.isfinite(convert(np.array([low, high, high - low]), dtype)).all():
-        raise ValueError(f"the interval from {low} to {high} is too wide for {dtype}")
+    _largest_draw(dtype, low, high)
     return _draw(UNIFORM, shape, dtype, place, generator=generator, low=low, high=high)
 
 
@@ -175,7 +190,7 @@ def rand(
     >>> ol.rand([3], "float64").numpy()
     array([0.94532311, 0.91067455, 0.04625738])
     """
-    return uniform(shape, dtype, 0.0, 1.0, place=place)
+    return _draw(UNIFORM, shape, _float_type(dtype), place, generator=None, low=0.0, high=1.0)
 
 
 def randn(

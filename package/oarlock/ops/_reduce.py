@@ -3,20 +3,20 @@
 import math
 
 from oarlock import _checks
-from oarlock._dtypes import COMPUTE, Array, int64
+from oarlock._dtypes import COMPUTE, int64
+from oarlock._kernels.operations.views import View
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import Emit, Formula, Namespace, Operand, Primitive, like
-from oarlock.autograd._sums import total
+from oarlock.autograd._primitive import Emit, Kernels, Native, Operand, Primitive, like
 from oarlock.ir import Dims, DTypeLike, Shaped, Signature
 from oarlock.ops._operands import as_type, axes_of, axis_of, floating, operand
-from oarlock.tensor._convert import as_dtype, widen
+from oarlock.tensor._convert import as_dtype
 from oarlock.tensor._tensor import Tensor, method
 from oarlock.tensor._types import Integers, TensorLike
 
 _SETTINGS = ("axis", "keepdim")
 
 
-def _infer(x: Shaped, axis: Dims, keepdim: bool) -> Signature:
+def _infer(x: Shaped | View, axis: Dims, keepdim: bool) -> Signature:
     lengths = enumerate(x.shape)
     return tuple(1 if i in axis else n for i, n in lengths if keepdim or i not in axis), x.dtype
 
@@ -25,18 +25,20 @@ def _infer_argmax(x: Shaped, axis: int | None, keepdim: bool) -> Signature:
     return _infer(x, tuple(range(x.ndim)) if axis is None else (axis,), keepdim)[0], int64
 
 
-def _count(x: Array, axis: Dims) -> int:
-    return math.prod(x.shape[i] for i in axis)
+def _reduction(name: str, averages: bool) -> Primitive:
+    def divisor(x: View, axis: Dims) -> int:
+        return math.prod(x.shape[i] for i in axis) if averages else 1
 
+    def record(kernels: Kernels, x: View, axis: Dims, keepdim: bool) -> View:
+        sums = kernels.total([x], axis, x.dtype, divisor(x, axis))
+        return kernels.reshape(sums, _infer(x, axis, keepdim)[0])
 
-def _spread(xp: Namespace, g: Array, x: Array, axis: Dims) -> Array:
-    spread = xp.empty(x.shape, x.dtype)
-    spread[...] = g.reshape(_infer(x, axis, True)[0])
-    return spread
+    def record_gradient(kernels: Kernels, g: View, x: View, axis: Dims) -> View:
+        shares = kernels.divided(g, divisor(x, axis), g.dtype) if averages else g
+        spread = kernels.reshape(shares, _infer(x, axis, True)[0]).broadcast_to(x.shape)
+        return kernels.copy(spread, x.memory_order)
 
-
-def _reduction(name: str, forward: Formula, gradient: Formula) -> Primitive:
-    backward = Primitive(f"{name}_grad", like(1), gradient, settings=("axis",), takes="stored")
+    backward = Primitive(f"{name}_grad", like(1), Native(record_gradient), settings=("axis",))
 
     def derivative(
         emit: Emit[Operand],
@@ -49,27 +51,24 @@ def _reduction(name: str, forward: Formula, gradient: Formula) -> Primitive:
     ) -> Operand:
         return emit(backward, g, x, axis=axis)
 
-    return Primitive(name, _infer, forward, derivative, settings=_SETTINGS)
+    return Primitive(name, _infer, Native(record), derivative, settings=_SETTINGS)
 
 
-SUM = _reduction("sum", lambda xp, x, axis, keepdim: total(x, axis, keepdim), _spread)
-MEAN = _reduction(
-    "mean",
-    lambda xp, x, axis, keepdim: total(x, axis, keepdim) / _count(x, axis),
-    lambda xp, g, x, axis: _spread(xp, widen(g) / _count(x, axis), x, axis),
-)
+SUM, MEAN = _reduction("sum", averages=False), _reduction("mean", averages=True)
+SUM.forward = lambda xp, x, axis, keepdim: x.sum(axis, keepdims=keepdim)  # for integers
 ARGMAX = Primitive(
     "argmax",
     _infer_argmax,
-    lambda xp, x, axis, keepdim: x.argmax(axis, keepdims=keepdim),
     settings=_SETTINGS,
+    forward=lambda xp, x, axis, keepdim: x.argmax(axis, keepdims=keepdim),
 )
 
 
 def _reduce(primitive: Primitive, x: Tensor, axis: Integers | None, keepdim: object) -> Tensor:
-    axes = () if axis is None else axes_of("axis", axis, x.ndim)
+    ndim = x._data.ndim
+    axes = () if axis is None else axes_of("axis", axis, ndim)
     keepdim = keepdim is not False and _checks.flag("keepdim", keepdim)
-    return apply(primitive, x, axis=tuple(sorted(axes or range(x.ndim))), keepdim=keepdim)
+    return apply(primitive, x, axis=tuple(sorted(axes or range(ndim))), keepdim=keepdim)
 
 
 @method("sum")
@@ -113,7 +112,9 @@ def sum(
     [[3.0], [3.0]]
     """
     x = operand("x", x)
-    dtype = as_dtype(dtype) if dtype is not None else x.dtype if x.dtype in COMPUTE else int64
+    if dtype is None and x._data.dtype in COMPUTE:
+        return _reduce(SUM, x, axis, keepdim)
+    dtype = int64 if dtype is None else as_dtype(dtype)
     x = as_type(x, dtype)
     return as_type(_reduce(SUM, x if dtype in COMPUTE else as_type(x, int64), axis, keepdim), dtype)
 

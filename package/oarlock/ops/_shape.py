@@ -1,14 +1,19 @@
 """Operations that move elements without changing them: reshape, transpose, join, cast, transfer."""
 
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+
+import numpy as np
 
 from oarlock import _checks
 from oarlock._dtypes import Array
+from oarlock._kernels.operations.views import View
 from oarlock._runtime import devices
 from oarlock.autograd._apply import apply, is_symbolic
 from oarlock.autograd._mode import no_grad
-from oarlock.autograd._primitive import Emit, Namespace, Operand, Primitive, like
+from oarlock.autograd._primitive import Emit, Kernels, Native, Operand, Primitive, like
+from oarlock.autograd._sums import COPY
 from oarlock.ir import UNKNOWN, Dims, DTypeLike, Shaped, Signature
 from oarlock.ops._operands import (
     agree,
@@ -27,21 +32,23 @@ from oarlock.tensor._types import Integers, TensorLike
 _MOST_PARTS = 64
 
 
-def _infer_reshape(x: Shaped, shape: Dims) -> Signature:
+@functools.lru_cache(1024)
+def _reshaped_shape(old: Dims, shape: Dims) -> Dims:
     # A copied axis cancels out, so that the rest can be worked out even if it is unknown.
-    copied = [i for i, length in enumerate(shape) if length == 0 and i < x.ndim]
-    rest = [length for i, length in enumerate(x.shape) if i not in copied]
+    copied = [i for i, length in enumerate(shape) if length == 0 and i < len(old)]
+    rest = [length for i, length in enumerate(old) if i not in copied]
     given = math.prod(length for i, length in enumerate(shape) if length != -1 and i not in copied)
     size, missing = math.prod(rest), UNKNOWN
     if UNKNOWN not in rest:
-        empty = any(x.shape[i] == 0 for i in copied)  # then the other lengths are free
+        empty = any(old[i] == 0 for i in copied)  # then the other lengths are free
         if (not given or size % given) if -1 in shape else (size != given and not empty):
-            raise ValueError(f"a tensor of shape {list(x.shape)} cannot take shape {list(shape)}")
+            raise ValueError(f"a tensor of shape {list(old)} cannot take shape {list(shape)}")
         missing = size // (given or 1)
-    lengths = [
-        x.shape[i] if i in copied else missing if n == -1 else n for i, n in enumerate(shape)
-    ]
-    return tuple(lengths), x.dtype
+    return tuple(old[i] if i in copied else missing if n == -1 else n for i, n in enumerate(shape))
+
+
+def _infer_reshape(x: Shaped, shape: Dims) -> Signature:
+    return _reshaped_shape(x.shape, shape), x.dtype
 
 
 def _infer_concat(*parts: Shaped, axis: int) -> Signature:
@@ -64,55 +71,80 @@ def _transpose_back(
     return emit(TRANSPOSE, g, perm=tuple(map(perm.index, range(len(perm)))))
 
 
-def _concat_grad(xp: Namespace, g: Array, *parts: Array, axis: int) -> Array:
+def _concat_grad(xp: None, g: Array, *parts: Array, axis: int) -> Array | View:
     stop = sum(part.shape[axis] for part in parts)
-    return g[(slice(None),) * axis + (slice(stop - parts[-1].shape[axis], stop),)]
+    start = stop - parts[-1].shape[axis]
+    if isinstance(g, View):
+        return g.part(axis, start, stop)
+    return g[(slice(None),) * axis + (slice(start, stop),)]
 
 
-RESHAPE_GRAD = Primitive(
-    "reshape_grad", like(1), lambda xp, g, x: g.reshape(x.shape), takes="stored"
-)
-RESHAPE = Primitive(
+def _reshaped(xp: Kernels | None, x: Array, shape: Dims) -> Array | View:
+    if xp is not None:
+        return xp.reshape(x, shape)
+    if x.flags.c_contiguous or type(x) is np.ndarray:
+        return x.reshape(shape)
+    with devices.using(devices.place_of(x)):  # CuPy would copy to the current device
+        return x.reshape(shape)
+
+
+def _viewing(
+    name: str,
+    infer: Callable[..., Signature],
+    view: Callable[..., Array | View],
+    derivative: Callable[..., Array | Tensor] | None = None,
+    settings: tuple[str, ...] = (),
+) -> Primitive:
+    """Define an operation by one function, for arrays and for the views that stand for them."""
+    native = Native(view, lambda *_, **__: True, only_views=True)
+    return Primitive(name, infer, native, derivative, settings=settings, forward=view, takes="raw")
+
+
+RESHAPE_GRAD = _viewing("reshape_grad", like(1), lambda xp, g, x: _reshaped(xp, g, x.shape))
+RESHAPE = _viewing(
     "reshape",
     _infer_reshape,
-    lambda xp, x, shape: x.reshape(_infer_reshape(x, shape)[0]),
+    lambda xp, x, shape: _reshaped(xp, x, _reshaped_shape(x.shape, shape)),
     lambda emit, i, g, result, x, shape: emit(RESHAPE_GRAD, g, x),
-    settings=("shape",),
-    takes="stored",
+    ("shape",),
 )
-TRANSPOSE = Primitive(
+TRANSPOSE = _viewing(
     "transpose",
     lambda x, perm: (tuple(x.shape[i] for i in perm), x.dtype),
     lambda xp, x, perm: x.transpose(perm),
     _transpose_back,
-    settings=("perm",),
-    takes="raw",
+    ("perm",),
 )
-CONCAT_GRAD = Primitive("concat_grad", like(-1), _concat_grad, settings=("axis",), takes="raw")
+DETACH = _viewing("detach", like(0), lambda xp, x: x)
+CONCAT_GRAD = _viewing("concat_grad", like(-1), _concat_grad, settings=("axis",))
 CONCAT = Primitive(
     "concat",
     _infer_concat,
-    lambda xp, *parts, axis: xp.concatenate(parts, axis),
+    Native(
+        lambda kernels, *parts, axis: kernels.concatenate(parts, axis),
+        lambda *_, axis: True,
+        on_gpu=False,
+    ),
     lambda emit, i, g, result, *parts, axis: emit(CONCAT_GRAD, g, *parts[: i + 1], axis=axis),
     settings=("axis",),
+    forward=lambda xp, *parts, axis: xp.concatenate(parts, axis),
     takes="stored",
     checks=True,
 )
 TRANSFER_GRAD = Primitive(
-    "transfer_grad", like(0), lambda xp, g, x: devices.move(g, devices.place_of(x)), takes="raw"
+    "transfer_grad",
+    like(0),
+    forward=lambda xp, g, x: devices.move(g, devices.place_of(x)),
+    takes="raw",
 )
 TRANSFER = Primitive(
     "transfer",
     like(0),
-    lambda xp, x, place: devices.move(x, place),
-    lambda emit, i, g, result, x, place: emit(TRANSFER_GRAD, g, x),
+    derivative=lambda emit, i, g, result, x, place: emit(TRANSFER_GRAD, g, x),
     settings=("place",),
+    forward=lambda xp, x, place: devices.move(x, place),
     takes="raw",
 )
-COPY = Primitive(
-    "copy", like(0), lambda xp, x: x.copy(), lambda emit, i, g, result, x: g, takes="stored"
-)
-DETACH = Primitive("detach", like(0), lambda xp, x: x, takes="raw")
 
 
 @method("reshape")

@@ -1,92 +1,22 @@
 """Running a program."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from oarlock import _checks
 from oarlock._dtypes import Array, float64
 from oarlock._runtime import devices
-from oarlock.autograd._apply import is_symbolic, settings_of
-from oarlock.autograd._primitive import Primitive, run
-from oarlock.ir import Operation, Program, Signature, Type
+from oarlock.ir import Operation, Program
 from oarlock.ops._operands import agree
+from oarlock.static._plan import Plan
 from oarlock.static._programs import check_program, default_main_program
-from oarlock.static._training import UpdateOperation, named
+from oarlock.static._training import named
 from oarlock.tensor import Parameter, SparseRows, Tensor
 from oarlock.tensor._convert import as_array, as_indices, convert
 from oarlock.tensor._sparse import Gradient
 from oarlock.tensor._tensor import wrap
-
-#: A primitive, the slots that it reads, its settings, the slot that it writes, and those it frees.
-#: A plain tuple unpacks faster than a named one.
-_Step: TypeAlias = tuple[Primitive, list[int], dict[str, object], int, set[int]]
-
-
-class _Plan:
-    """The operations that one kind of run needs, reading and writing numbered slots."""
-
-    def __init__(
-        self, program: Program, fetches: list[Tensor], targets: list[Operation] | None
-    ) -> None:
-        ops = list(program._ops)
-        if any(op not in program._ops for op in (*(x._op for x in fetches), *(targets or ()))):
-            raise ValueError("fetch_list holds something that is not in this program")
-        self.inputs = {op._attributes["name"] for op in ops if op._name == "data"}
-        if targets is not None:
-            needed = {*targets, *(tensor._op for tensor in fetches)}
-            for op in reversed(ops):
-                if op in needed:
-                    needed.update(operand._op for operand in op._operands)
-            ops = [op for op in ops if op in needed]
-        slots = {op: slot for slot, op in enumerate(ops)}
-        reads = {op: [slots[operand._op] for operand in op._operands] for op in ops}
-        self.size = len(ops)
-        self.fetches = [slots[tensor._op] for tensor in fetches]
-        self.updates = [(op, reads[op]) for op in ops if isinstance(op, UpdateOperation)]
-        leaves: list[tuple[int, Any]] = [
-            (slots[op], x) for op in ops if op._primitive is None for x in program._ops[op]
-        ]
-        self.feeds = [(slot, tensor) for slot, tensor in leaves if is_symbolic(tensor)]
-        self.held = [(slot, tensor) for slot, tensor in leaves if not is_symbolic(tensor)]
-        self.parameters = [tensor for _, tensor in self.held if isinstance(tensor, Parameter)]
-        self.dtypes = program._dtypes
-        self.checked: list[Signature] | None = None  # the types that last passed the shape rules
-
-        live = {*self.fetches, *(slot for _, read in self.updates for slot in read)}
-        self.steps: list[_Step] = []
-        for op in reversed(ops):
-            if op._primitive is not None:
-                last_uses = set(reads[op]) - live
-                live |= last_uses
-                self.steps.append((op._primitive, reads[op], settings_of(op), slots[op], last_uses))
-        self.steps.reverse()
-
-    def check(self, values: list[Any]) -> None:
-        """Apply the shape rules again, now that every length is known."""
-        given = [(values[slot].shape, values[slot].dtype) for slot, _ in self.feeds + self.held]
-        if given == self.checked:
-            return
-        for tensor in self.parameters:
-            if tensor.dtype != self.dtypes[tensor._op]:
-                raise ValueError(
-                    f"the program was built for {tensor.name or 'a parameter'} in "
-                    f"{self.dtypes[tensor._op]}, but it is now {tensor.dtype}; build it again"
-                )
-        types = list(values)
-        for primitive, reads, settings, slot, _ in self.steps:
-            types[slot] = Type(*primitive.infer(*[types[read] for read in reads], **settings))
-        self.checked = given
-
-    @np.errstate(all="ignore")
-    def compute(self, values: list[Any], place: str) -> None:
-        for primitive, reads, settings, slot, last_uses in self.steps:
-            if not reads:  # a new tensor is made where the run takes place
-                settings = settings | {"place": place}
-            values[slot] = run(primitive, *[values[read] for read in reads], **settings)
-            for read in last_uses:
-                values[read] = None
 
 
 def _fed(tensor: Tensor, feed: Mapping[str, object]) -> Array:
@@ -227,7 +157,7 @@ class Executor:
         key = (prune, len(targets), *targets, *[tensor._op for tensor in fetches])
         plan = program._plans.get(key)
         if plan is None:
-            plan = program._plans[key] = _Plan(program, fetches, targets if prune else None)
+            plan = program._plans[key] = Plan(program, fetches, targets if prune else None)
         if not feed.keys() <= plan.inputs:
             raise ValueError(
                 f"feed has {[name for name in feed if name not in plan.inputs]}, but the "

@@ -1,6 +1,5 @@
 """The benchmark harness: its arithmetic, its results file and its processes."""
 
-import contextlib
 import importlib
 import json
 import multiprocessing
@@ -64,13 +63,15 @@ def test_libraries_have_their_own_processes_and_survive_a_failure(tmp_path, monk
     )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(timing, "MOST_ROUNDS", 1)
-    with contextlib.closing(timing.Libraries()) as libraries:
-        with pytest.raises(ZeroDivisionError, match="while running 'peer'"):
-            libraries.measure("planted", 0)
-        labels = list(libraries.measure("planted", 1))
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    with pytest.raises(ZeroDivisionError, match="while running 'peer'"):
+        timing.measure("planted", 0)
+    labels = list(timing.measure("planted", 1))
     ours, first, second = (int((tmp_path / label).read_text()) for label in labels)
     assert os.getpid() != ours != first == second
     assert not {ours, first} & {child.pid for child in multiprocessing.active_children()}
+    timing.measure("planted", 1)
+    assert int((tmp_path / "oarlock").read_text()) != ours
 
 
 def test_groups_name_their_rows_once_and_import_no_library():

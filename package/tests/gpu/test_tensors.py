@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -121,3 +122,27 @@ def test_repeated_rows_get_the_gradient_of_the_cpu_bit_for_bit(look_up, gpu):
         (table(ids) if look_up == "embedding" else table.weight[ids]).backward(seed)
         gradients.append(table.weight.grad.tolist())
     assert gradients[0] == gradients[1]
+
+
+# Simulated threads are slow, and a simulated block is one warp whatever the width.
+@pytest.mark.parametrize("shape", [(5, 37)] if devices.simulated() else [(301, 37), (3, 17_001)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_rows_of_any_width_agree_with_the_cpu(shape, dtype, gpu):
+    array = np.random.default_rng(0).standard_normal(shape).astype(dtype)
+    labels = np.r_[-100, np.arange(1, shape[0]) % shape[1]]
+
+    def computed(place):
+        x = ol.to_tensor(array, place=place, stop_gradient=False)
+        loss = ol.nn.functional.cross_entropy(x * 2 + x[0], labels.tolist())
+        results = [loss, ol.nn.functional.softmax(x), x.sum(0), x.T.mean(0), x.T[::2].clone()]
+        loss.backward()
+        return [each.numpy().astype(float) for each in (*results, x.grad)]
+
+    error = 4 * float(ml_dtypes.finfo(dtype).eps)
+    for found, expected in zip(computed(gpu), computed("cpu"), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=0, atol=error * abs(expected).max())
+
+
+def test_a_label_out_of_range_is_an_error(gpu):
+    with pytest.raises(ValueError, match="from 0 to 1, but one is 2"):
+        ol.nn.functional.cross_entropy(ol.ones([2, 2], place=gpu), [0, 2])

@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -59,28 +60,27 @@ def test_strided_inputs(dtype):
     check_grad(product, [x, y])
 
 
-@pytest.fixture
-def products(monkeypatch):
-    calls, matmul = [], gemm.matmul
-    monkeypatch.setattr(gemm, "matmul", lambda a, b: calls.append((a, b)) or matmul(a, b))
-    return calls
-
-
 @pytest.mark.parametrize("stopped", [0, 1])
-def test_a_stopped_input_costs_no_product(products, stopped):
-    factors = [ol.Parameter(ol.ones([2, 2]), trainable=i != stopped) for i in (0, 1)]
+def test_a_stopped_input_costs_no_product(stopped, monkeypatch):
+    products, matmul = [], gemm.matmul
+    monkeypatch.setattr(gemm, "matmul", lambda a, b: products.append((a, b)) or matmul(a, b))
+    factors = [ol.Parameter(ol.ones([2, 2], "float16"), trainable=i != stopped) for i in (0, 1)]
     ol.matmul_with_flatten(*factors).backward()
     assert len(products) == 2
     assert factors[stopped].grad is None
 
 
-def test_a_transpose_is_never_copied(products):
-    x, y = ol.Parameter(ol.ones([3, 2])), ol.Parameter(ol.ones([4, 3]))
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_transpose_is_never_copied(dtype):
+    x, y = ol.Parameter(ol.ones([3000, 4], dtype)), ol.Parameter(ol.ones([4, 3000], dtype))
     ol.matmul(x, y, True, True).backward()
-    shared = [sum(np.shares_memory(a, b) for a in call for b in (x, y)) for call in products]
-    assert shared == [2, 1, 1]
     assert np.asarray(x.grad).flags.c_contiguous
     assert np.asarray(y.grad).flags.c_contiguous
+    tracemalloc.start()
+    ol.matmul(x, y, True, True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < np.asarray(x).nbytes
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,6 @@
 import inspect
 import re
 from dataclasses import replace
-from types import SimpleNamespace
-from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -14,11 +12,10 @@ from oarlock._engine import cuda_scalars, passes
 from oarlock._engine.schedule import VALUES, pass_number
 from oarlock._kernels import cuda_rows
 from oarlock._kernels.passes import cuda
-from oarlock._runtime import cuda_launch, devices
 from tests.optimizer.common import OPTIMIZERS, each_dtype
 from tests.optimizer.staged import STAGED
+from tests.ptx.compiling import compiled, vector_bytes
 
-CAPABILITIES = [(8, 0), (9, 0)]
 #: A pass that reads a slot for each row or column takes one element at a time.
 BROADCASTING = [ol.optimizer.Adafactor]
 each_streaming = pytest.mark.parametrize(
@@ -26,63 +23,11 @@ each_streaming = pytest.mark.parametrize(
 )
 
 
-class Compiled(NamedTuple):
-    ptx: str
-    registers: int
-    spilled: int
-
-
-@pytest.fixture(autouse=True)
-def _no_driver(monkeypatch):
-    devices.cuda()
-    device = SimpleNamespace(compute_capability=CAPABILITIES[0])
-    monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)
-
-
-def linked(code, *options):
-    """Return what nvJitLink, which also makes the code that a card runs, gives and says."""
-    from cuda.bindings import nvjitlink
-
-    options = [*options, "-lto", "-no-cache"]
-    handle = nvjitlink.create(len(options), options)
-    nvjitlink.add_data(handle, nvjitlink.InputType.LTOIR, code, len(code), "kernel")
-    nvjitlink.complete(handle)
-    if "-ptx" in options:
-        text = bytearray(nvjitlink.get_linked_ptx_size(handle))
-        nvjitlink.get_linked_ptx(handle, text)
-    else:
-        text = bytearray(nvjitlink.get_info_log_size(handle))
-        nvjitlink.get_info_log(handle, text)
-    nvjitlink.destroy(handle)
-    return text.decode()
-
-
-def compiled(kernel):
-    """Yield a kernel's code for each capability."""
-    kernel = cuda_launch.compilable(kernel)
-    for major, minor in CAPABILITIES:
-        signature, target = cuda_launch.signature_of(kernel), f"sm_{major}{minor}"
-        code, _ = devices.cuda().compile(
-            kernel, signature, device=False, abi="numba", cc=(major, minor), output="ltoir"
-        )
-        ptx = linked(code, f"-arch={target}", "-ptx")
-        log = linked(code, f"-arch={target}", "-verbose", "-Xptxas=-v")
-        assert f".target {target}" in ptx
-        spills = re.findall(r"(\d+) bytes spill", log)
-        assert spills, log
-        yield Compiled(ptx, int(re.search(r"Used (\d+) registers", log)[1]), sum(map(int, spills)))
-
-
 def variant_of(cls, dtype, grad=None, sparse=False, **options):
     weight, gradient = np.zeros((2, 2), dtype), np.ones((2, 2), grad or dtype)
     optimizer = cls(0.01, parameters=[weight], **options)
     optimizer.apply_gradients([(weight, ol.SparseRows([0, 1], gradient) if sparse else gradient)])
     return optimizer._stepper._executor._bindings[0].variant
-
-
-def vector_bytes(ptx, operation):
-    accesses = re.findall(rf"\b{operation}\.global(?:\.nc)?\.v([24])\.[a-z](\d+)", ptx)
-    return sum(16 for count, bits in accesses if int(count) * int(bits) == 128)
 
 
 def assert_streams_in_vectors(kernel, work):

@@ -6,35 +6,35 @@ them first. An element's sum is taken in the same order however the result is cu
 """
 
 import contextlib
-import math
 import struct
 
 import numpy as np
 
 from oarlock._dtypes import Array, float16
 from oarlock._kernels.codecs import from_bfloat16, from_float16, to_bfloat16, to_float16
+from oarlock._kernels.gemm import blocks
 from oarlock._kernels.gemm.vectors import (
     HAS_DOT,
     LANES,
     PANELS,
     ROWS,
     VECTOR,
-    multiply_tile,
-    pack_adjacent,
-    pack_contiguous,
+    instructions_for,
+    pack_pairs,
 )
-from oarlock._runtime import pool
+from oarlock._runtime import pool, recycling
 from oarlock._runtime.compiler import native
 from oarlock._runtime.devices import address
 from oarlock._runtime.memory import atomic_add, call, load, records, store
 
 _WIDEN_FLOAT16, _WIDEN_BFLOAT16, _DOT = range(3)
 
+_, pack_contiguous, multiply_tile, _ = instructions_for(4, may_dot=HAS_DOT)
+
 _DEPTH = 256
 _TILE_COLUMNS = PANELS * LANES
 _BLOCK_ROWS, _BLOCK_COLUMNS = 512, 8 * _TILE_COLUMNS  # the right panels fit the second cache
 _STRIP_ROWS = 64  # left rows packed at a time
-_TASK_PRODUCTS = 1 << 21  # less than this is not worth waking a thread
 
 # A thread's scratch memory. The spare vectors keep panels and rows on different cache sets.
 _PANEL_STEP = (_DEPTH + 1) * VECTOR
@@ -99,13 +99,13 @@ def _pack(
             start, count = source + panel * LANES * line_step, lines - panel * LANES
             for word in range(0, fast_words, LANES):
                 home = target + panel * _PANEL_STEP + word * VECTOR
-                pack_contiguous((home, start + 4 * word, line_step, count))
+                pack_contiguous((home, start + 4 * word, line_step, count, LANES))
     elif line_step == 2:
         fast_panels, fast_words = lines // LANES, length // 2
         for word in range(fast_words):
             for panel in range(fast_panels):
                 start = source + 2 * word * step + 2 * LANES * panel
-                pack_adjacent((target + panel * _PANEL_STEP + word * VECTOR, start, start + step))
+                pack_pairs((target + panel * _PANEL_STEP + word * VECTOR, start, start + step))
 
     least = np.uint16(0x7FFF)
     for panel in range(panels):
@@ -158,13 +158,14 @@ def _accumulate(
     depth = (length + 1) // 2 * (2 - dot)
     panel, panels = 0, -(-columns // LANES)
     while panel < panels:
-        width = PANELS if panels - panel >= PANELS else 1
+        width = min(PANELS, panels - panel)
         right = scratch + _RIGHT + panel * _PANEL_STEP
         for row in range(0, rows, ROWS):
             shape = (dot, ROWS if rows - row > ROWS // 2 else ROWS // 2, width)
             home = sums + row * _ROW_STEP + panel * VECTOR
             left = scratch + row // LANES * _PANEL_STEP + row % LANES * 4
-            multiply_tile((*shape, home, _ROW_STEP, left, right, _PANEL_STEP, depth, resume))
+            factors = (left, 4, VECTOR, right, _PANEL_STEP, VECTOR)
+            multiply_tile((*shape, home, _ROW_STEP, *factors, depth, resume))
         panel += width
 
 
@@ -201,28 +202,24 @@ def _task(start: int, index: int) -> None:
                     call(job.narrow, (mode, out, 2 * job.columns, sums, rows, columns))
 
 
-def _block_shape(rows: int, columns: int, tasks: int) -> tuple[int, int]:
-    """Return the shape of even blocks that fit the scratch memory and share out among tasks."""
-    down, across = -(-rows // _BLOCK_ROWS), -(-columns // _BLOCK_COLUMNS)
-    while down * across % tasks > 0 and down * across < 4 * tasks:
-        if rows * across > columns * down:
-            down += 1
-        else:
-            across += 1
-    height = math.ceil(rows / (down * LANES)) * LANES
-    return height, math.ceil(columns / (across * _TILE_COLUMNS)) * _TILE_COLUMNS
-
-
 def _multiply(mode: int, a: Array, b: Array, out: Array) -> tuple[int, int]:
     """Write the product; for ``_DOT``, return the least exponent of each operand."""
     (rows, columns), inner = out.shape, len(b)
-    tasks = max(rows, LANES) * max(columns, LANES) * inner // _TASK_PRODUCTS
-    tasks = min(tasks, pool.get_num_threads()) if tasks > 1 else 1
+    tasks = blocks.task_count(rows, columns, inner, LANES, pool.get_num_threads)
+    most, unit = (_BLOCK_ROWS, _BLOCK_COLUMNS), (LANES, _TILE_COLUMNS)
     memory, start = _workspace(tasks)
     _JOB.pack_into(
         memory,
         0,
-        *(0, *_STAGES, mode, rows, columns, inner, *_block_shape(rows, columns, tasks)),
+        *(
+            0,
+            *_STAGES,
+            mode,
+            rows,
+            columns,
+            inner,
+            *blocks.block_shape((rows, columns), most, unit, tasks),
+        ),
         *(address(out), address(a), *a.strides, address(b), *b.strides),
     )
     if tasks > 1:
@@ -248,7 +245,7 @@ def matmul(a: Array, b: Array) -> Array:
     """Return the product of two float16 or two bfloat16 matrices."""
     if not (a.size and b.size):
         return np.zeros((len(a), b.shape[1]), a.dtype)
-    out = np.empty((len(a), b.shape[1]), a.dtype)
+    out = recycling.empty((len(a), b.shape[1]), a.dtype)
     if a.dtype == float16:
         _multiply(_WIDEN_FLOAT16, a, b, out)
     elif not (HAS_DOT and _dot_was_exact(*_multiply(_DOT, a, b, out))):

@@ -190,14 +190,14 @@ def accept_if(typing: Any, good: Any, new: Any, old: Any) -> Any:
     return result(types.boolean, new, old), emit
 
 
-@primitive(lambda total, value: total + np.float64(value))
+@primitive(lambda total, value: total + (value if type(total) is np.float32 else np.float64(value)))
 def add(typing: Any, total: Any, value: Any) -> Any:
-    """Add to a float64 total, in an order that the compiler may choose once for all."""
+    """Add to a total in its type, in an order that the compiler may choose once for all."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.fadd(*args, flags=("reassoc",))
 
-    return types.float64(types.float64, types.float64), emit
+    return total(total, total), emit
 
 
 @primitive(np.errstate(over="ignore")(lambda total, value: total + np.float64(value) ** 2))

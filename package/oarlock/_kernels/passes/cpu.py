@@ -19,17 +19,30 @@ from oarlock._kernels.passes.description import (
     Map,
     Pass,
     Reduce,
+    Rows,
+    Team,
 )
 from oarlock._kernels.passes.tiles import task_at
-from oarlock._runtime.compiler import Native, native
+from oarlock._runtime.compiler import Native, native, scalar
 from oarlock._runtime.memory import load, store
 
 #: Elements in a chunk. Reductions are combined chunk by chunk, so no thread count changes them.
 CHUNK = 16384
+#: Below this many elements, waking a thread costs more than it saves.
+PARALLEL = 4 * CHUNK
 #: The neighbouring columns that one thread reduces together.
 COLUMNS = 1024
 
 Chunk = Callable[[int, int, int, int, int, int], None]
+
+
+ALONE: Team = 0, 1, 0
+
+
+@scalar
+def alone(team: Team, by: int, partial: float) -> float:
+    """Return the result of a team of one thread."""
+    return partial
 
 
 def _mapping(work: Map[Constants]) -> Chunk:
@@ -80,9 +93,21 @@ def _itemwise(work: Each) -> Chunk:
     return run_items
 
 
+def _by_rows(work: Rows) -> Chunk:
+    body = work.body_for(alone)
+
+    def run_rows(task: int, first: int, second: int, start: int, stop: int, partials: int) -> None:
+        for row in range(start, stop):
+            body(task, row, ALONE)
+
+    return run_rows
+
+
 @functools.cache
 def kernel_of(work: Pass[Constants]) -> Native:
     """Compile a pass."""
+    if isinstance(work, Rows):
+        return native(_by_rows(work))
     if isinstance(work, Each):
         return native(_itemwise(work))
     if isinstance(work, Reduce):

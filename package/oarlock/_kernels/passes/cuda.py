@@ -13,8 +13,8 @@ from oarlock._kernels.block_codes import Extremes, joined
 from oarlock._kernels.passes import cuda_blocks, cuda_threads
 from oarlock._kernels.passes.combining import combined, finished
 from oarlock._kernels.passes.cuda_threads import Geometry, chunk_of
-from oarlock._kernels.passes.description import Constants, Each, Map, Pass, Reduce, Task, Team
-from oarlock._kernels.passes.tiles import task_at, task_list_at
+from oarlock._kernels.passes.description import Constants, Each, Map, Pass, Reduce, Rows, Task, Team
+from oarlock._kernels.passes.tiles import quotient, task_at, task_list_at
 from oarlock._runtime import devices
 from oarlock._runtime.compiler import scalar
 from oarlock._runtime.memory import store
@@ -26,6 +26,9 @@ GEOMETRY = Geometry(threads=2, warp=2, chunk=32) if devices.simulated() else CAR
 THREADS = GEOMETRY.threads
 #: The neighbouring columns that one thread reduces together.
 COLUMNS = 1
+#: A row of up to this many elements is given a warp, and a longer one a whole block.
+_NARROW = 1024
+_WARP = GEOMETRY.warp
 
 Kernel = Callable[[int, int, int], None]
 
@@ -83,6 +86,22 @@ def _across_warp(extremes: Extremes) -> Extremes:
         largest = _from_neighbour(extremes[1], distance)
         extremes = joined(extremes, (least, largest, _from_neighbour(extremes[2], distance)))
     return extremes
+
+
+@scalar
+def _across_shuffled(team: Team, by: int, partial: float) -> float:
+    """Combine a partial result from every thread of a team, which is a warp or the block."""
+    if team[1] == THREADS:
+        return across_block(team, by, partial)
+    result: float = np.float64(partial)
+    for distance in _DISTANCES:
+        result = combined(by, result, cuda.shfl_xor_sync(0xFFFFFFFF, result, distance))
+    return result
+
+
+@scalar
+def _team_size(task: Task) -> int:
+    return _WARP if task.width <= _NARROW else THREADS
 
 
 @scalar
@@ -152,9 +171,24 @@ def _itemwise(work: Each) -> Kernel:
     return run_items
 
 
+def _by_rows(work: Rows) -> Kernel:
+    body = work.body_for(_across_shuffled)
+
+    def run_rows(task_list: int, listing: int, count: int) -> None:
+        task, chunk = chunk_of(task_list, listing, count, _block())
+        size, shared = _team_size(task_at(task, 0)), cuda.shared.array(THREADS, np.float64)
+        row = quotient(chunk * THREADS + _thread(), size)
+        if row < task_at(task, 0).height:
+            body(task, row, (_thread() & (size - 1), size, shared))
+
+    return run_rows
+
+
 @functools.cache
 def kernel_of(work: Pass[Constants]) -> Kernel:
     """Return the kernel of a pass, for `cuda_launch` to compile."""
+    if isinstance(work, Rows):
+        return _by_rows(work)
     if isinstance(work, Each):
         return _itemwise(work)
     return _mapping(work) if isinstance(work, Map) else _reducing(work)
@@ -162,6 +196,8 @@ def kernel_of(work: Pass[Constants]) -> Kernel:
 
 def block_count(work: Pass[Constants], task: Task) -> int:
     """Return how many blocks a task takes."""
+    if isinstance(work, Rows):
+        return -(-task.height * _team_size(task) // THREADS)
     if isinstance(work, Each):
         return -(-int(work.items(task)) // THREADS)
     return -(-task.length // GEOMETRY.chunk)

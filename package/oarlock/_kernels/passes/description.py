@@ -29,6 +29,10 @@ SUM, MEAN, NORM, MAX = range(len(COMBINATIONS))
 
 #: A thread's number, how many work together, and on a GPU an array that they share.
 Team = tuple[int, int, Any]
+#: (team, how to combine, a thread's partial result) -> the result of the whole team
+Across = Callable[[Team, int, float], float]
+#: (task, row, team)
+RowBody = Callable[[int, int, Team], None]
 
 
 @struct
@@ -152,4 +156,18 @@ class Each:
     items: Callable[[Task], int]
 
 
-Pass = Map[Constants] | Reduce[Constants] | Each
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A pass over a task's ``height`` rows, each of which a team of threads handles together.
+
+    On the CPU a team is one thread, whose loops vectorise.
+    """
+
+    body_for: Callable[[Across], RowBody]
+
+    def items(self, task: Task) -> int:
+        """Return how many rows a task has."""
+        return task.height
+
+
+Pass = Map[Constants] | Reduce[Constants] | Each | Rows

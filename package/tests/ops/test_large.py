@@ -1,4 +1,4 @@
-"""Arrays large enough to be computed in blocks give what their rows give one by one."""
+"""Arrays large enough to be shared among threads give what their rows give one by one."""
 
 import numpy as np
 import pytest
@@ -28,7 +28,7 @@ def differentiated(operation, array):
 @pytest.mark.parametrize("name", OPERATIONS)
 @pytest.mark.parametrize("dtype", [ol.float32, ol.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", [(5, 71, 777), (3, 2, 70001)], ids=str)
-def test_blocks_change_nothing(name, dtype, shape):
+def test_threads_change_nothing(name, dtype, shape):
     array = (np.random.default_rng(0).random(shape) + 0.5).astype(dtype)
     whole = differentiated(OPERATIONS[name], array)
     pieces = [differentiated(OPERATIONS[name], part[None]) for part in array]

@@ -1,0 +1,126 @@
+"""Copies between any two layouts, and the operations that need no more than those."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from oarlock._kernels.operations import calls
+from oarlock._kernels.operations.calls import Call
+from oarlock._kernels.operations.recorder import Step
+from oarlock._kernels.operations.views import View, dense_strides, merged
+from oarlock._kernels.passes.description import Across, RowBody, Rows, Team
+from oarlock._kernels.passes.tiles import quotient
+from oarlock._runtime.compiler import scalar
+from oarlock._runtime.memory import load, store
+from oarlock._runtime.structs import struct
+from oarlock.ir import Dims
+
+#: A longer run along the last axis is cut into pieces, which threads can share.
+_PIECE = 16384
+
+
+@struct
+class _Copy(Call):
+    """A row is a piece. For each outer axis, from the last, its length and two strides follow."""
+
+    source_step: int
+    target_step: int
+    pieces: int
+    outer_axes: int
+
+
+_copy_at = calls.accessor(_Copy)
+_AXES = ctypes.sizeof(_Copy)
+
+
+@functools.cache
+def _pass_of(size: int) -> Rows:
+    kind = np.dtype(f"u{size}").type
+
+    @scalar
+    def copy_piece(address: int, row: int, team: Team) -> None:
+        thread, threads, _ = team
+        call = _copy_at(address, 0)
+        source_step, target_step = call.source_step, call.target_step
+        rest = quotient(row, call.pieces)
+        first = (row - rest * call.pieces) * _PIECE
+        source, target = call.address0 + first * source_step, call.address1 + first * target_step
+        for word in range(0, 3 * call.outer_axes, 3):
+            length = load(address + _AXES, word, np.int64)
+            outer = quotient(rest, length)
+            source += (rest - outer * length) * load(address + _AXES, word + 1, np.int64)
+            target += (rest - outer * length) * load(address + _AXES, word + 2, np.int64)
+            rest = outer
+        columns = range(thread, min(_PIECE, call.width - first), threads)
+        if target_step == size and source_step == size:
+            for column in columns:
+                store(target, column, load(source, column, kind))
+        elif target_step == size and source_step == 0:
+            value = load(source, 0, kind)
+            for column in columns:
+                store(target, column, value)
+        else:
+            for column in columns:
+                store(
+                    target + column * target_step, 0, load(source + column * source_step, 0, kind)
+                )
+
+    def body_for(across: Across) -> RowBody:
+        return copy_piece
+
+    return Rows(body_for)
+
+
+def _assign(target: View, source: View) -> None:
+    order = target.memory_order
+    source, target = merged([source.transpose(order), target.transpose(order)])
+    *outer, last = [*zip(target.shape, source.strides, target.strides, strict=True)] or [(1, 0, 0)]
+    width, source_step, target_step = last
+    call = _Copy(length=target.size, width=width, source_step=source_step, target_step=target_step)
+    call.pieces = -(-width // _PIECE)
+    call.height = math.prod(target.shape[:-1]) * call.pieces
+    call.outer_axes = len(outer)
+    axes = [number for axis in reversed(outer) for number in axis]
+    target.recorder.add(Step(_pass_of(target.itemsize), call, [source, target], axes))
+
+
+def copy(view: View, order: Dims | None = None) -> View:
+    """Record a copy whose axes lie in an order; by default, in that of the original."""
+    result = view.recorder.empty(view.shape, view.dtype, order or view.memory_order)
+    _assign(result, view)
+    return result
+
+
+def contiguous(view: View) -> View:
+    """Return a view in C order, which is a copy if need be."""
+    return view if view.is_contiguous else copy(view, tuple(range(view.ndim)))
+
+
+def in_order_of(model: View, view: View) -> View:
+    """Return a view with no gaps, whose axes lie as those of one to which it broadcasts."""
+    view = view.broadcast_to((1,) * (model.ndim - view.ndim) + view.shape)
+    order = model.memory_order
+    return view if view.transpose(order).is_contiguous else copy(view, order)
+
+
+def reshape(view: View, shape: Dims) -> View:
+    """Do as NumPy's function, given every length."""
+    if shape == view.shape:
+        return view
+    return contiguous(view).laid_out(shape, dense_strides(shape, view.itemsize))
+
+
+def concatenate(parts: Sequence[View], axis: int) -> View:
+    """Do as NumPy's function, given parts that fit together."""
+    first = parts[0]
+    length = sum(part.shape[axis] for part in parts)
+    joined = first.recorder.empty(first.part(axis, 0, length).shape, first.dtype)
+    start = 0
+    for part in parts:
+        stop = start + part.shape[axis]
+        _assign(joined.part(axis, start, stop), part)
+        start = stop
+    return joined

@@ -1,0 +1,133 @@
+"""Cross-entropy with one int64 label for each row of scores, and its gradient."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from oarlock._dtypes import DType
+from oarlock._kernels.maths import ONE, ZERO
+from oarlock._kernels.operations import calls, copies
+from oarlock._kernels.operations.recorder import Step
+from oarlock._kernels.operations.rows import scores_of
+from oarlock._kernels.operations.views import View
+from oarlock._kernels.passes.access import add
+from oarlock._kernels.passes.description import SUM, Across, RowBody, Rows, Team
+from oarlock._runtime.compiler import scalar
+from oarlock._runtime.memory import load, store
+from oarlock._runtime.structs import struct
+
+
+@struct
+class _Entropy(calls.Call):
+    """Its first array is the labels."""
+
+    #: The label of a row that does not count.
+    ignored: int
+    #: For a total: how many labels are counted to divide it by.
+    counted: int
+    #: For a gradient: 1 if each row has a factor of its own, and 0 if all share one.
+    factor_step: int
+
+
+_entropy_at = calls.accessor(_Entropy)
+
+
+def _losses(dtype: DType, across: Across) -> RowBody:
+    real, size = dtype.type, dtype.itemsize
+    largest, sum_of_powers = scores_of(dtype, across)
+
+    @scalar
+    def loss_of_row(address: int, row: int, team: Team) -> None:
+        call = _entropy_at(address, 0)
+        width, label, loss = call.width, load(call.address0, row, np.int64), 0.0
+        if label != call.ignored:
+            if not 0 <= label < width:
+                call.refused = 1
+                return
+            x = call.address1 + row * width * size
+            top = largest(x, width, team)
+            loss = math.log(sum_of_powers(x, width, team, top, None)) + (top - load(x, label, real))
+        if team[0] == 0:
+            store(call.address2, row, real(loss))
+
+    return loss_of_row
+
+
+def _total(dtype: DType, across: Across) -> RowBody:
+    real = dtype.type
+
+    @scalar
+    def total_per_label(address: int, row: int, team: Team) -> None:
+        thread, threads, _ = team
+        call = _entropy_at(address, 0)
+        total, count = 0.0, 0
+        for index in range(thread, call.width, threads):
+            total = add(total, load(call.address1, index, real))
+        for index in range(thread, call.counted, threads):
+            count += load(call.address0, index, np.int64) != call.ignored
+        total = across(team, SUM, total) / max(across(team, SUM, np.float64(count)), 1.0)
+        if thread == 0:
+            store(call.address2, 0, real(total))
+
+    return total_per_label
+
+
+def _slopes(dtype: DType, across: Across) -> RowBody:
+    real, size = dtype.type, dtype.itemsize
+    largest, sum_of_powers = scores_of(dtype, across)
+
+    @scalar
+    def slopes_of_row(address: int, row: int, team: Team) -> None:
+        thread, threads, _ = team
+        call = _entropy_at(address, 0)
+        width, label = call.width, load(call.address0, row, np.int64)
+        x, target = call.address1 + row * width * size, call.address3 + row * width * size
+        if label == call.ignored:
+            for column in range(thread, width, threads):
+                store(target, column, real(0))
+            return
+        factor = load(call.address2, row * call.factor_step, real)
+        share = real(1 / sum_of_powers(x, width, team, largest(x, width, team), target))
+        for column in range(thread, width, threads):
+            wanted = ONE if column == label else ZERO
+            store(target, column, (load(target, column, real) * share - wanted) * factor)
+
+    return slopes_of_row
+
+
+@functools.cache
+def _pass_of(body_of: Callable[[DType, Across], RowBody], dtype: DType) -> Rows:
+    return Rows(functools.partial(body_of, dtype))
+
+
+def _reduced(values: View, labels: View, ignored: int, reduction: str) -> View:
+    """Record the sum of some values. For a mean, it is divided by the rows that count."""
+    if reduction == "none":
+        return values
+    result = values.recorder.empty((), values.dtype)
+    call = _Entropy(length=labels.size, height=1, width=values.size, ignored=ignored)
+    call.counted = labels.size if reduction == "mean" else 0
+    values.recorder.add(Step(_pass_of(_total, values.dtype), call, [labels, values, result]))
+    return result
+
+
+def entropy(x: View, labels: View, ignore_index: int, reduction: str) -> View:
+    """Record the losses. A run is refused if a label is out of range."""
+    x, labels = copies.contiguous(x), copies.contiguous(labels)
+    losses = x.recorder.empty(labels.shape, x.dtype)
+    call = _Entropy(length=x.size, height=labels.size, width=x.shape[-1], ignored=ignore_index)
+    x.recorder.add(Step(_pass_of(_losses, x.dtype), call, [labels, x, losses]))
+    return _reduced(losses, labels, ignore_index, reduction)
+
+
+def entropy_gradient(g: View, x: View, labels: View, ignore_index: int, reduction: str) -> View:
+    """Record the gradient of the scores, given that of `entropy`'s result."""
+    x, labels = copies.contiguous(x), copies.contiguous(labels)
+    factors = _reduced(copies.contiguous(g), labels, ignore_index, reduction)
+    slopes = x.recorder.empty(x.shape, x.dtype)
+    call = _Entropy(length=x.size, height=labels.size, width=x.shape[-1], ignored=ignore_index)
+    call.factor_step = reduction == "none"
+    x.recorder.add(Step(_pass_of(_slopes, x.dtype), call, [labels, x, factors, slopes]))
+    return slopes
