@@ -1,6 +1,6 @@
 """Saving over an earlier file, and loading from the page cache.
 
-Only Oarlock waits for the disk when it saves, and verifies checksums when it loads.
+Every save waits for the disk. Only Oarlock computes checksums, and verifies them when it loads.
 """
 
 import importlib
@@ -34,13 +34,22 @@ def saving(name, count, shape):
     save, _, tensor = functions(name)
     random = np.random.default_rng(0)
     state = {f"layer{i}.weight": tensor(random.random(shape, np.float32)) for i in range(count)}
-    return partial(save, state, os.path.join(folder().name, "checkpoint"))
+    path = os.path.join(folder().name, "checkpoint")
+
+    def call():
+        if name == "oarlock":
+            return save(state, path)
+        save(state, f"{path}.new")  # as Oarlock does, so that no crash can lose the checkpoint
+        with open(f"{path}.new", "rb") as file:
+            os.fsync(file.fileno())
+        return os.replace(f"{path}.new", path)
+
+    return call
 
 
 def loading(name, count, shape):
-    save = saving(name, count, shape)
-    save()
-    return partial(functions(name)[1], save.args[1])
+    saving(name, count, shape)()
+    return partial(functions(name)[1], os.path.join(folder().name, "checkpoint"))
 
 
 WORKLOADS = [
@@ -48,7 +57,7 @@ WORKLOADS = [
         f"{verb}, {model}",
         {name: partial(setup, name) for name in ("oarlock", "torch", "paddle", "safetensors")},
         sizes,
-        target={"torch": 1},
+        target=1,
     )
     for verb, setup in (("save", saving), ("load", loading))
     for model, sizes in MODELS.items()

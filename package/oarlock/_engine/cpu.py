@@ -48,6 +48,7 @@ class CpuExecutor(Executor):
     """A gradient is bound in Python once. Later ones of the same form are bound in native code."""
 
     gathers = True
+    batch_bytes = 2**19  # which stay in the cache
 
     def __init__(
         self, records: list[Record], extents: overlap.Extents, convert: Converter, place: str

@@ -179,7 +179,9 @@ def load(path: FilePath | Readable, *, return_numpy: bool = False) -> Any:
     return_numpy = _checks.flag("return_numpy", return_numpy)
     try:
         with (
-            io.BytesIO(path.read()) if _is_file(path, "read") else open(_local(path), "rb") as file
+            io.BytesIO(path.read())
+            if _is_file(path, "read")
+            else open(_local(path), "rb", _PIECE) as file
         ):
             if _foreign.is_foreign(file):
                 return _foreign.read(file)

@@ -36,6 +36,7 @@ DTYPES: dict[str, DType] = {
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
+_compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _OTHER_FORMATS = {
     rb"PK\x03\x04": "a zip archive, as torch.save and numpy.savez write",
@@ -67,10 +68,14 @@ def parsing() -> Iterator[None]:
 
 
 def _blocks(arrays: Iterable[Array]) -> list[list[Array]]:
-    """Cut the bytes of C-ordered arrays, end to end, into blocks; each is a list of views."""
+    """Cut the bytes of C-ordered arrays, end to end, into blocks; each is a list of arrays."""
     blocks: list[list[Array]] = []
     room = 0
     for array in arrays:
+        if 0 < array.nbytes <= room:
+            blocks[-1].append(array)
+            room -= array.nbytes
+            continue
         rest = array.reshape(-1).view(np.uint8)
         while rest.size:
             if not room:
@@ -109,7 +114,7 @@ def _for_each(count: int, work: Callable[[int], None]) -> None:
         raise errors[0]
 
 
-def _checksum(pieces: Iterable[bytes | memoryview]) -> bytes:
+def _checksum(pieces: Iterable[bytes | Array]) -> bytes:
     crc = 0
     for piece in pieces:
         crc = zlib.crc32(piece, crc)
@@ -124,7 +129,7 @@ def write(file: BinaryIO, tree: str, arrays: dict[str, Array]) -> None:
     for name, array in arrays.items():
         span = end, (end := end + array.nbytes)
         entries[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": span}
-    table = "," + json.dumps(entries, separators=(",", ":"))[1:] if entries else "}"
+    table = "," + _compact(entries)[1:] if entries else "}"
     rest = f'","oarlock.tree":{json.dumps(tree)}}}{table}'.encode()
     blocks = _blocks(arrays.values())
     length = len(_OPENING) + _DIGITS * (1 + len(blocks)) + len(rest)
@@ -140,7 +145,7 @@ def write(file: BinaryIO, tree: str, arrays: dict[str, Array]) -> None:
 
     def write_block(index: int) -> None:
         # A copy, so that the checksum holds even if another thread is changing the arrays.
-        block = np.concatenate(blocks[index]).data
+        block = b"".join(blocks[index])
         checksums[index] = _checksum([block])
         with lock:
             file.seek(8 + length + index * _BLOCK)
@@ -174,8 +179,9 @@ def allocate(entries: dict[str, Entry], dtypes: dict[str, DType], size: int) -> 
     layout, end = [], 0
     for name, entry in entries.items():
         shape, dtype = entry["shape"], dtypes[entry["dtype"]]
-        if len(shape) > 64 or not all(type(n) is int and 0 <= n < 2**63 for n in shape):
-            raise ValueError(f"the shape of {name!r}")
+        for axis, length in enumerate(shape):
+            if axis >= 64 or type(length) is not int or not 0 <= length < 2**63:
+                raise ValueError(f"the shape of {name!r}")
         if entry["data_offsets"] != [end, (end := end + math.prod(shape) * dtype.itemsize)]:
             raise ValueError(f"the offsets of {name!r}")
         layout.append((name, shape, dtype))
@@ -216,7 +222,7 @@ def read(file: io.BufferedIOBase) -> tuple[str, dict[str, Array]]:
 
     def read_block(index: int) -> None:
         offset = 8 + length + index * _BLOCK
-        pieces = [piece.data for piece in blocks[index]]
+        pieces = blocks[index]
         with lock:
             file.seek(offset)
             for piece in pieces:

@@ -6,11 +6,11 @@ What JSON can say exactly stands as itself. Anything else is an object with one 
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from oarlock._dtypes import Array
+from oarlock._dtypes import COMPUTE, Array
 from oarlock._runtime import devices
 from oarlock.serialization._container import METADATA, parsing
 from oarlock.tensor._convert import as_array
@@ -31,75 +31,89 @@ def _key(key: object, path: tuple[object, ...]) -> str | int:
     return int(key) if isinstance(key, np.integer) else key
 
 
-def split(obj: object) -> tuple[str, dict[str, Array]]:
-    """Return the JSON text of ``obj``, and its arrays by name, C-ordered and on the host."""
-    arrays: dict[str, Array] = {}
-    names: dict[int, str] = {}  # by the id of the object
-    held: list[object] = []  # lest an id be used again
+# The recursions are not closures, whose cycles would keep the arrays until the collector ran.
 
-    def store(value: object, path: tuple[object, ...]) -> str:
-        if id(value) not in names:
+
+class _Splitter:
+    def __init__(self) -> None:
+        self.arrays: dict[str, Array] = {}
+        #: By the id of an object: its name, and the object, lest the id be used again.
+        self._names: dict[int, tuple[str, object]] = {}
+
+    def _store(self, value: object, path: tuple[object, ...]) -> str:
+        if id(value) not in self._names:
             # Other readers of safetensors show these names, and need them to be valid UTF-8.
             name = ".".join(map(str, path)).encode(errors="replace").decode() or "obj"
-            while name in arrays or name == METADATA:
-                name += f"#{len(arrays)}"
-            array = devices.move(as_array(_where(path), value), "cpu")
-            arrays[name] = np.asarray(array, order="C")
-            names[id(value)] = name
-            held.append(value)
-        return names[id(value)]
+            while name in self.arrays or name == METADATA:
+                name += f"#{len(self.arrays)}"
+            if type(value) is np.ndarray and value.dtype in COMPUTE:
+                array = value
+            else:
+                array = devices.move(as_array(_where(path), value), "cpu")
+            self.arrays[name] = np.asarray(array, order="C")
+            self._names[id(value)] = name, value
+        return self._names[id(value)][0]
 
-    def encode(value: object, path: tuple[object, ...]) -> Json:
+    def encode(self, value: object, path: tuple[object, ...]) -> Json:
         if len(path) > MAX_DEPTH:
             raise ValueError(f"{_where(path[:3])} holds itself or is nested over {MAX_DEPTH} deep")
         if value is None or isinstance(value, str | int):
             return value
         if isinstance(value, np.generic):
-            return {"scalar": store(value, path)}
+            return {"scalar": self._store(value, path)}
         if isinstance(value, float):
             return value if math.isfinite(value) else {"float": str(value)}
         if isinstance(value, Tensor):
-            return {"tensor": store(value, path)}
+            return {"tensor": self._store(value, path)}
         if devices.is_array(value):
-            return {"array": store(value, path)}
+            return {"array": self._store(value, path)}
         if isinstance(value, Mapping):
-            return {"dict": [[_key(k, path), encode(v, (*path, k))] for k, v in value.items()]}
+            return {"dict": [[_key(k, path), self.encode(v, (*path, k))] for k, v in value.items()]}
         if isinstance(value, list | tuple):
-            items = [encode(item, (*path, index)) for index, item in enumerate(value)]
+            items = [self.encode(item, (*path, index)) for index, item in enumerate(value)]
             return items if isinstance(value, list) else {"tuple": items}
         cure = "save its state_dict()"
         if not hasattr(value, "state_dict"):
             cure = "use arrays, tensors, numbers, strings, None, dicts, lists and tuples"
         raise TypeError(f"cannot save {_where(path)}, of type {type(value).__name__}: {cure}")
 
-    return json.dumps(encode(obj, ()), separators=(",", ":")), arrays
+
+def split(obj: object) -> tuple[str, dict[str, Array]]:
+    """Return the JSON text of ``obj``, and its arrays by name, C-ordered and on the host."""
+    splitter = _Splitter()
+    tree = splitter.encode(obj, ())
+    return json.dumps(tree, separators=(",", ":"), check_circular=False), splitter.arrays
 
 
-def join(tree: str, arrays: dict[str, Array], return_numpy: bool) -> object:
-    """Undo :func:`split`. An array that is named twice comes back as one."""
+class _Joiner(NamedTuple):
+    arrays: dict[str, Array]
+    return_numpy: bool
 
-    def decode(node: object, depth: int) -> object:
+    def decode(self, node: object, depth: int) -> object:
         if depth > MAX_DEPTH:
             raise ValueError(f"nested over {MAX_DEPTH} deep")
         if type(node) is list:
-            return [decode(item, depth + 1) for item in node]
+            return [self.decode(item, depth + 1) for item in node]
         if type(node) is not dict:
             return node
         ((kind, content),) = node.items()
         match kind, content:
-            case "dict", list() if all(type(key) in (str, int, bool) for key, _ in content):
-                return {key: decode(item, depth + 1) for key, item in content}
+            case "tensor", str() if not self.return_numpy:
+                return wrap(self.arrays[content])
+            case "array" | "tensor", str():
+                return self.arrays[content]
+            case "dict", list() if {type(key) for key, _ in content} <= {str, int, bool}:
+                return {key: self.decode(item, depth + 1) for key, item in content}
             case "tuple", list():
-                return tuple([decode(item, depth + 1) for item in content])
+                return tuple([self.decode(item, depth + 1) for item in content])
             case "float", "inf" | "-inf" | "nan":
                 return float(content)
             case "scalar", str():
-                return arrays[content][()]
-            case "tensor", str() if not return_numpy:
-                return wrap(arrays[content])
-            case "array" | "tensor", str():
-                return arrays[content]
+                return self.arrays[content][()]
         raise ValueError(f"a node of kind {kind!r}")
 
+
+def join(tree: str, arrays: dict[str, Array], return_numpy: bool) -> object:
+    """Undo :func:`split`. An array that is named twice comes back as one."""
     with parsing():
-        return decode(json.loads(tree), 0)
+        return _Joiner(arrays, return_numpy).decode(json.loads(tree), 0)

@@ -33,7 +33,7 @@ def test_no_kernel_spills_and_plain_maps_move_whole_vectors(dtype, names, monkey
     for work in passes_of(dtype, names, monkeypatch):
         for code in compiled(cuda.kernel_of(work)):
             assert code.spilled == 0
-            if isinstance(work, Map) and not work.is_broadcast:
+            if isinstance(work, Map) and work.reads and not work.is_broadcast:
                 assert vector_bytes(code.ptx, "ld") >= 16
                 assert vector_bytes(code.ptx, "st") >= 16
 

@@ -30,7 +30,7 @@ def matmul(a: Array, b: Array) -> Array:
     if type(a) is not np.ndarray and devices.place_of(a) != "cpu":
         product = lazy.module("_kernels.gemm.gpu").matmul(a, b)
     elif a.itemsize == 2:
-        product = lazy.module("_kernels.gemm.cpu").matmul(a, b)
+        product = lazy.module("_kernels.gemm.cpu").stacked_matmul(a[None], b[None])[0]
     elif len(b) == 1:  # NumPy would take an outer product to a slow scalar loop
         product = np.multiply(a, b, order="C")
     elif a.flags.forc and b.flags.forc:
@@ -43,14 +43,15 @@ def matmul(a: Array, b: Array) -> Array:
 def stacked_matmul(a: Array, b: Array, *, symmetric: bool = False) -> Array:
     """Return the product of each pair of matrices in two stacks, none of them empty.
 
-    The caller may know that the products are symmetric. On the CPU a stack holds one matrix.
+    The caller may know that the products are symmetric.
     """
+    products: Array
     if type(a) is not np.ndarray:
-        products: Array = lazy.module("_kernels.gemm.gpu").stacked_matmul(a, b)
-        return products
-    assert len(a) == len(b) == 1
-    left, right = a[0], b[0]
-    if symmetric and len(left) >= _SYMMETRIC:
-        product: Array = lazy.module("_kernels.gemm.symmetric").matmul(left, right, matmul)
-        return product[None]
-    return matmul(left, right)[None]
+        products = lazy.module("_kernels.gemm.gpu").stacked_matmul(a, b)
+    elif symmetric and a.shape[1] >= _SYMMETRIC:
+        products = lazy.module("_kernels.gemm.symmetric").stacked_matmul(a, b, matmul)
+    elif a.itemsize == 2:
+        products = lazy.module("_kernels.gemm.cpu").stacked_matmul(a, b)
+    else:
+        products = a @ b
+    return products

@@ -6,7 +6,8 @@ them first. An element's sum is taken in the same order however the result is cu
 """
 
 import contextlib
-import struct
+import ctypes
+from struct import Struct
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from oarlock._runtime import pool, recycling
 from oarlock._runtime.compiler import native
 from oarlock._runtime.devices import address
 from oarlock._runtime.memory import atomic_add, call, load, records, store
+from oarlock._runtime.structs import dtype_of, struct
 
 _WIDEN_FLOAT16, _WIDEN_BFLOAT16, _DOT = range(3)
 
@@ -45,24 +47,37 @@ _LEAST = _SUMS + _BLOCK_ROWS * _ROW_STEP  # the least exponents that the task me
 _SCRATCH_BYTES = _LEAST + VECTOR
 
 
-# What the threads of one product share. It is followed by the scratch memory of each.
-_FIELDS = (
-    *(
-        "claimed",
-        "pack",
-        "accumulate",
-        "narrow",
-        "mode",
-        "rows",
-        "columns",
-        "inner",
-        "height",
-        "width",
-    ),
-    *("out", "a", "a_row", "a_inner", "b", "b_inner", "b_column"),
-)
-_JOB, _JOB_BYTES = struct.Struct(f"{len(_FIELDS)}q"), 192
-_job_at = records(np.dtype([(name, np.int64) for name in _FIELDS]))
+@struct
+class _Job(ctypes.Structure):
+    """What the threads of a stack of products share. The scratch memory of each follows it."""
+
+    claimed: int
+    pack: int
+    accumulate: int
+    narrow: int
+    mode: int
+    count: int
+    rows: int
+    columns: int
+    inner: int
+    #: The shape of a block.
+    height: int
+    width: int
+    out: int
+    a: int
+    a_matrix: int
+    a_row: int
+    a_inner: int
+    b: int
+    b_matrix: int
+    b_inner: int
+    b_column: int
+
+
+_JOB_BYTES = -(-ctypes.sizeof(_Job) // VECTOR) * VECTOR
+_job_at = records(dtype_of(_Job))
+# It fills in a job in a fraction of the time that ctypes takes.
+_write_job = Struct(f"{len(_Job._fields_)}q").pack_into
 
 
 # Memory kept from one product to the next, with its address. Whoever pops an entry owns it.
@@ -180,48 +195,40 @@ def _task(start: int, index: int) -> None:
     mode, inner, note = job.mode, job.inner, scratch + _LEAST
     dot = np.int64(mode == _DOT)
     stride, across = _DEPTH * (1 + dot), -(-job.columns // job.width)
+    down = -(-job.rows // job.height)
     store(note, 0, np.uint16(0xFFFF))
     while True:
-        block = atomic_add(start, 0, 1)
-        top, left = block // across * job.height, block % across * job.width
-        if top >= job.rows:
+        matrix, block = divmod(atomic_add(start, 0, 1), across * down)
+        if matrix >= job.count:
             return
+        top, left = block // across * job.height, block % across * job.width
+        first, second = job.a + matrix * job.a_matrix, job.b + matrix * job.b_matrix
         bottom, columns = min(top + job.height, job.rows), min(job.width, job.columns - left)
         for done in range(0, inner, stride):
             length = min(stride, inner - done)
-            b = (job.b + left * job.b_column + done * job.b_inner, columns, job.b_column)
+            b = (second + left * job.b_column + done * job.b_inner, columns, job.b_column)
             call(job.pack, (mode, scratch + _RIGHT, note + 1, *b, length, job.b_inner))
             for row in range(top, bottom, _STRIP_ROWS):
                 rows = min(_STRIP_ROWS, bottom - row)
-                a = (job.a + row * job.a_row + done * job.a_inner, rows, job.a_row)
+                a = (first + row * job.a_row + done * job.a_inner, rows, job.a_row)
                 call(job.pack, (mode, scratch, note, *a, length, job.a_inner))
                 sums = scratch + _SUMS + ((row - top) * _ROW_STEP if inner > stride else 0)
                 call(job.accumulate, (dot, sums, scratch, rows, columns, length, done))
                 if done + length == inner:
-                    out = job.out + 2 * (row * job.columns + left)
+                    out = job.out + 2 * ((matrix * job.rows + row) * job.columns + left)
                     call(job.narrow, (mode, out, 2 * job.columns, sums, rows, columns))
 
 
 def _multiply(mode: int, a: Array, b: Array, out: Array) -> tuple[int, int]:
     """Write the product; for ``_DOT``, return the least exponent of each operand."""
-    (rows, columns), inner = out.shape, len(b)
-    tasks = blocks.task_count(rows, columns, inner, LANES, pool.get_num_threads)
+    (count, rows, columns), inner = out.shape, a.shape[2]
+    tasks = blocks.task_count(count * rows, columns, inner, LANES, pool.get_num_threads)
     most, unit = (_BLOCK_ROWS, _BLOCK_COLUMNS), (LANES, _TILE_COLUMNS)
+    block = blocks.block_shape((rows, columns), most, unit, tasks if count < 2 * tasks else 1)
     memory, start = _workspace(tasks)
-    _JOB.pack_into(
-        memory,
-        0,
-        *(
-            0,
-            *_STAGES,
-            mode,
-            rows,
-            columns,
-            inner,
-            *blocks.block_shape((rows, columns), most, unit, tasks),
-        ),
-        *(address(out), address(a), *a.strides, address(b), *b.strides),
-    )
+    sizes = count, rows, columns, inner, *block
+    arrays = address(out), address(a), *a.strides, address(b), *b.strides
+    _write_job(memory, 0, 0, *_STAGES, mode, *sizes, *arrays)
     if tasks > 1:
         pool.board().run(_task.address, start, tasks)
     else:
@@ -241,11 +248,12 @@ def _dot_was_exact(least_a: int, least_b: int) -> bool:
     return least_a > 0 and least_b > 0 and least_a + least_b - 2 * 134 >= -126
 
 
-def matmul(a: Array, b: Array) -> Array:
-    """Return the product of two float16 or two bfloat16 matrices."""
+def stacked_matmul(a: Array, b: Array) -> Array:
+    """Return the product of each pair in two stacks of float16 or bfloat16 matrices."""
+    shape = *a.shape[:2], b.shape[2]
     if not (a.size and b.size):
-        return np.zeros((len(a), b.shape[1]), a.dtype)
-    out = recycling.empty((len(a), b.shape[1]), a.dtype)
+        return np.zeros(shape, a.dtype)
+    out = recycling.empty(shape, a.dtype)
     if a.dtype == float16:
         _multiply(_WIDEN_FLOAT16, a, b, out)
     elif not (HAS_DOT and _dot_was_exact(*_multiply(_DOT, a, b, out))):

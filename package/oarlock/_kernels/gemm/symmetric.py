@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from oarlock._dtypes import Array
-from oarlock._runtime import devices
+from oarlock._runtime import devices, recycling
 from oarlock._runtime.compiler import kernel
 from oarlock._runtime.memory import load, store
 
@@ -29,12 +29,12 @@ def _place(product: int, size: int, top: int, strip: int, height: int, like: Arr
                 store(product, (top + column) * size + top + row, value)
 
 
-def matmul(a: Array, b: Array, multiply_strip: Callable[[Array, Array], Array]) -> Array:
-    """Return ``a @ b``."""
-    size = len(a)
-    product = np.empty((size, size), a.dtype)
-    like = np.empty(0, f"u{a.itemsize}")
-    for top in range(0, size, _STRIP):
-        strip = multiply_strip(a[top : top + _STRIP], b[:, top:])
-        _place(devices.address(product), size, top, devices.address(strip), len(strip), like)
-    return product
+def stacked_matmul(a: Array, b: Array, multiply_strip: Callable[[Array, Array], Array]) -> Array:
+    """Return ``a @ b``, for two stacks of matrices."""
+    count, size, _ = a.shape
+    products, like = recycling.empty((count, size, size), a.dtype), np.empty(0, f"u{a.itemsize}")
+    for left, right, product in zip(a, b, products, strict=True):
+        for top in range(0, size, _STRIP):
+            strip = multiply_strip(left[top : top + _STRIP], right[:, top:])
+            _place(devices.address(product), size, top, devices.address(strip), len(strip), like)
+    return products
