@@ -18,6 +18,11 @@ def exp(x: Real) -> Real:
     return np.exp(x)
 
 
+def decay(x: Real) -> Real:
+    """Return `exp` of a number that is not positive, sooner. A subnormal result may be zero."""
+    return np.exp(x)
+
+
 def log(x: Real) -> Real:
     return np.log(x)
 

@@ -16,9 +16,11 @@ from numba import types
 
 from oarlock._kernels import maths
 from oarlock._kernels.maths import ONE, TWO, ZERO, Real
-from oarlock._runtime.compiler import implements, primitive
+from oarlock._runtime.compiler import implements, primitive, scalar
 
 _HALF = np.float32(0.5)
+#: Every float32 from here on is a whole number.
+_ALL_WHOLE = np.float32(2**23)
 # The first part has few bits, so that its product with any exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = -2.1219444005469058276787854e-4
@@ -79,30 +81,58 @@ def _rounded(form: _Format, numbers: Iterable[float | Fraction]) -> tuple[Real, 
     return tuple(form.real(float(number)) for number in numbers)
 
 
-@implements(maths.exp)
-def _exp(x: Any) -> Callable[[Real], Real]:
-    form = _FORMATS[x]
-    integer, shift, bias = form.integer, form.fraction_bits, form.bias
+def _exponential(form: _Format) -> Callable[[Real], tuple[Real, Real]]:
+    """Return a function that splits e ** x into a number near 1 and a power of two.
+
+    The power's exponent is in the low bits of an integer.
+    """
     series = _rounded(form, (1 / math.factorial(power) for power in range(form.exp_terms)))
     ln2_high, ln2_low, log2_e = _rounded(form, (_LN2_HIGH, _LN2_LOW, 1 / math.log(2)))
+    rounder = form.real(1.5 * 2.0**form.fraction_bits)  # adding it rounds to a whole number
+
+    @scalar
+    def split(x: Real) -> tuple[Real, Real]:
+        marked = _horner(x, (rounder, log2_e))
+        whole = rounder - marked
+        rest = _horner(whole, (_horner(whole, (x, ln2_high)), ln2_low))
+        return _horner(rest, series), bits_of(marked)
+
+    return split
+
+
+_SPLITS = {kind: _exponential(form) for kind, form in _FORMATS.items()}
+
+
+@implements(maths.exp)
+def _exp(x: Any) -> Callable[[Real], Real]:
+    form, split = _FORMATS[x], _SPLITS[x]
+    integer, shift, bias = form.integer, form.fraction_bits, form.bias
     least, most = _rounded(form, (-(bias + shift) * math.log(2), (bias + 2) * math.log(2)))
-    # Adding this rounds to a whole number, which it leaves in the low bits with twice the bias.
-    rounder = form.real(1.5 * 2.0**shift + 2 * bias)
 
     def exp(x: Real) -> Real:
         vanishes = x < least
-        bounded = ZERO if vanishes else (most if x > most else x)
-        marked = _horner(bounded, (rounder, log2_e))
-        whole = rounder - marked
-        rest = _horner(whole, (_horner(whole, (bounded, ln2_high)), ln2_low))
+        near_one, exponent = split(ZERO if vanishes else (most if x > most else x))
         # The power of two is in two halves, since it may itself be too large or subnormal.
-        exponents = bits_of(marked)
-        half = integer(exponents >> 1)
-        first, second = integer(half << shift), integer(integer(exponents - half) << shift)
-        result = _horner(rest, series) * float_of(first) * float_of(second)
-        return ZERO if vanishes else result
+        both = integer(exponent + 2 * bias)
+        half = integer(both >> 1)
+        first, second = integer(half << shift), integer(integer(both - half) << shift)
+        return ZERO if vanishes else near_one * float_of(first) * float_of(second)
 
     return exp
+
+
+@implements(maths.decay)
+def _decay(x: Any) -> Callable[[Real], Real]:
+    form, split = _FORMATS[x], _SPLITS[x]
+    integer, shift, bias = form.integer, form.fraction_bits, form.bias
+    least = form.real((1 - bias) * math.log(2))
+
+    def decay(x: Real) -> Real:
+        near_one, exponent = split(x)
+        power = integer(integer(exponent + bias) << shift)
+        return ZERO if x < least else near_one * float_of(power)
+
+    return decay
 
 
 @implements(maths.log)
@@ -147,7 +177,8 @@ def _tanh(x: Any) -> Callable[[Real], Real]:
     def tanh(x: Real) -> Real:
         size, square = abs(x), x * x
         near = _horner(square * _horner(square, series), (size, size))
-        far = ONE - TWO / (maths.exp(size + size) + ONE)
+        small = maths.decay(-TWO * size)
+        far = ONE - (small + small) / (ONE + small)
         return math.copysign(near if size < series_end else far, x)
 
     return tanh
@@ -179,15 +210,19 @@ def _absolute(x: Any) -> Callable[[Real], Real]:
 @implements(maths.power)
 def _power(x: Any, y: Any) -> Callable[[Real, Real], Real]:
     def power(x: Real, y: Real) -> Real:
-        # Where the exponent is one number, the compiler makes a vector loop for each case.
-        if y == TWO:
-            return x * x
-        if y == ONE:
-            return x
-        if y == _HALF:
-            return math.sqrt(x)
-        if y == -ONE:
-            return ONE / x
-        return x**y
+        size = abs(x)
+        result: Real = np.float32(maths.exp(np.float64(y) * maths.log(np.float64(size))))
+        result = ONE if (y == ZERO) | (size == ONE) else result
+        is_whole, is_even = _is_whole(y), _is_whole(y * _HALF)
+        result = math.copysign(result, x) if is_whole & (not is_even) else result
+        return np.float32(math.nan) if (x < ZERO) & (size < math.inf) & (not is_whole) else result
 
-    return power
+    # A float64 power would need still wider arithmetic, so it is left to the C library.
+    return power if x == y == types.float32 else lambda x, y: x**y
+
+
+@scalar
+def _is_whole(x: Real) -> Real:
+    """Say whether a float32 is a whole number or infinite."""
+    size = abs(x)
+    return (size >= _ALL_WHOLE) | (size + _ALL_WHOLE - _ALL_WHOLE == size)

@@ -81,9 +81,10 @@ def run(primitive: Primitive, *arrays: Gradient, **attributes: object) -> Any:
     dense: tuple[Array, ...] = arrays  # type: ignore[assignment]
     key = (primitive, *map(form_of, dense), *attributes.items())
     try:
-        routine = _routines[key]
-    except KeyError:
-        routine = None
+        routine = _routines.get(key)
+    except TypeError:  # Python 3.11 cannot hash a slice
+        key = (*key[: 1 + len(dense)], repr(attributes))
+        routine = _routines.get(key)
     if routine is None and key not in _routines:
         if len(_routines) >= _MOST_ROUTINES:
             _routines.clear()

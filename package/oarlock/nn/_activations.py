@@ -13,8 +13,13 @@ from oarlock.tensor._tensor import Tensor
 from oarlock.tensor._types import TensorLike
 
 
+def _sigmoid(x: Real) -> Real:
+    small = maths.decay(-maths.absolute(x))
+    return (small if x < ZERO else ONE) / (ONE + small)
+
+
 def _sigmoid_grad(g: Real, x: Real) -> Real:
-    small = maths.exp(-maths.absolute(x))  # y * (1 - y) would lose every digit once y rounds to 1
+    small = maths.decay(-maths.absolute(x))  # y * (1 - y) would lose every digit as y nears 1
     return g * small / ((ONE + small) * (ONE + small))
 
 
@@ -33,7 +38,7 @@ def _along_axis(name: str, value: Native, gradient: Native) -> Primitive:
 RELU = unary(
     "relu", lambda x: ZERO if x <= ZERO else x, lambda g, y: g if y > ZERO else ZERO, RESULT, "relu"
 )
-SIGMOID = unary("sigmoid", lambda x: ONE / (ONE + maths.exp(-x)), _sigmoid_grad)
+SIGMOID = unary("sigmoid", _sigmoid, _sigmoid_grad)
 SOFTMAX = _along_axis(
     "softmax",
     Native(lambda kernels, x, axis: kernels.softmax(x, axis=axis)),

@@ -5,10 +5,12 @@ from typing import Any
 
 from oarlock import _checks
 from oarlock._dtypes import Array, int64
+from oarlock._kernels.operations.views import View
 from oarlock._runtime import devices
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import Emit, Namespace, Operand, Primitive, like
-from oarlock.ir import DTypeLike
+from oarlock.autograd._primitive import Emit, Kernels, Namespace, Native, Operand, Primitive, like
+from oarlock.autograd._sums import record_cast
+from oarlock.ir import DTypeLike, Shaped
 from oarlock.nn._activations import relu
 from oarlock.nn._create import AttrLike, create_parameter
 from oarlock.nn._layer import Layer
@@ -130,13 +132,46 @@ def _derivative(
 
 
 _SETTINGS = ("padding_idx", "sparse")
+
+
+def _is_plain(table: Shaped, ids: Shaped, **_: object) -> bool:
+    return ids.dtype == int64 and 0 not in table.shape
+
+
+def _record_look_up(
+    kernels: Kernels, table: View, ids: View, padding_idx: int | None, sparse: bool
+) -> View:
+    return kernels.take_rows(table, ids, wraps=False, padding=padding_idx)
+
+
+def _record_grad(
+    kernels: Kernels, g: View, table: View, ids: View, padding_idx: int | None, sparse: bool
+) -> View:
+    sums = kernels.add_rows(g, table, ids, wraps=False, padding=padding_idx)
+    return record_cast(kernels, sums, table.dtype)
+
+
 EMBEDDING_GRAD = Primitive(
-    "embedding_grad", like(1), settings=_SETTINGS, forward=_look_up_grad, takes="stored"
+    "embedding_grad",
+    like(1),
+    Native(
+        _record_grad,
+        lambda g, table, ids, padding_idx, sparse: _is_plain(table, ids) and not sparse,
+        on_gpu=False,
+    ),
+    settings=_SETTINGS,
+    forward=_look_up_grad,
+    takes="stored",
 )
 EMBEDDING = Primitive(
     "embedding",
     lambda table, ids, **_: (ids.shape + table.shape[1:], table.dtype),
-    None,
+    Native(
+        _record_look_up,
+        _is_plain,
+        on_gpu=False,
+        validate=lambda table, ids, **_: check_range("x", ids, len(table)),
+    ),
     _derivative,
     {0: (1,)},
     _SETTINGS,

@@ -113,7 +113,7 @@ def mse_loss(
     return as_type(apply(MSE, as_type(x, wide), as_type(y, wide), reduction=reduction), dtype)
 
 
-def _infer_entropy(x: Shaped, label: Shaped, ignore_index: int, reduction: str) -> Signature:
+def _infer_entropy(x: Shaped, label: Shaped, reduction: str, **_: object) -> Signature:
     if not (agree(label.shape, x.shape[:-1]) or agree(label.shape, (*x.shape[:-1], 1))):
         raise ValueError(
             f"label must hold one class for each row of input, so its shape must be "
@@ -130,7 +130,7 @@ def _kept(label: Array, ignore_index: int) -> tuple[Array, Array]:
     return rows, label if len(rows) == len(label) else label[rows]
 
 
-def _check_labels(x: Array, label: Array, ignore_index: int, reduction: str) -> None:
+def _check_labels(x: Array, label: Array, ignore_index: int, **_: object) -> None:
     check_range("label", _kept(label, ignore_index)[1], x.shape[-1])
 
 
@@ -141,13 +141,12 @@ def _entropy_derivative(
     result: Operand,
     x: Operand,
     label: Operand,
-    ignore_index: int,
-    reduction: str,
+    **settings: object,
 ) -> Operand:
-    return emit(ENTROPY_GRAD, g, x, label, ignore_index=ignore_index, reduction=reduction)
+    return emit(ENTROPY_GRAD, g, x, label, **settings)
 
 
-_SETTINGS = ("ignore_index", "reduction")
+_SETTINGS = ("ignore_index", "reduction", "smoothing")
 ENTROPY_GRAD = Primitive(
     "cross_entropy_grad",
     like(1),
@@ -261,9 +260,14 @@ def cross_entropy(
         order = [*range(axis), *range(axis + 1, ndim), axis]
         x, label = x.transpose(order), label.transpose(order) if label.ndim == ndim else label
     scores = use_softmax is True or _checks.flag("use_softmax", use_softmax)
-    if scores and weight is None and not soft and not smoothing:
+    if scores and weight is None and not soft:
         loss = apply(
-            ENTROPY, x, as_type(label, int64), ignore_index=ignore_index, reduction=reduction
+            ENTROPY,
+            x,
+            as_type(label, int64),
+            ignore_index=ignore_index,
+            reduction=reduction,
+            smoothing=smoothing,
         )
     else:
         logs = apply(LOG_SOFTMAX, x, axis=ndim - 1) if scores else apply(LOG_PROBABILITY, x)
@@ -277,7 +281,7 @@ def _infer_target(
     label: Shaped, x: Shaped, ignore_index: int, soft: bool, smoothing: float
 ) -> Signature:
     if not soft:
-        _infer_entropy(x, label, ignore_index, "none")
+        _infer_entropy(x, label, "none")
     elif not agree(label.shape, x.shape):
         raise ValueError(
             f"with soft_label=True, label must have the shape of input, {list(x.shape)}, "
@@ -328,7 +332,7 @@ def _general(
     soft: bool,
     smoothing: float,
 ) -> Tensor:
-    """Return the cross-entropy with soft labels, smoothing or weights, from log-probabilities."""
+    """Return the cross-entropy with soft labels or weights, from log-probabilities."""
     label = as_type(label, logs.dtype) if soft else label
     settings = {"ignore_index": ignore_index, "soft": soft, "smoothing": smoothing}
     target = apply(TARGET, label, logs.detach(), **settings)

@@ -32,7 +32,7 @@ def _abs_grad(g: Real, x: Real) -> Real:
 
 
 def _tanh_grad(g: Real, x: Real) -> Real:
-    small = maths.exp(-TWO * maths.absolute(x))  # 1 - y * y would lose every digit as y nears 1
+    small = maths.decay(-TWO * maths.absolute(x))  # 1 - y * y would lose its digits as y nears 1
     return g * (TWO * TWO * small / ((ONE + small) * (ONE + small)))
 
 
@@ -48,6 +48,16 @@ DIVIDE = binary(
     (lambda g, x, y: -g * (x / y) / y, (0, 1)),
 )
 POW = binary("pow", lambda x, y: maths.power(x, y), (_pow_grad_x, (0, 1)), (_pow_grad_y, (0, 1)))
+#: The usual exponents need no logarithm.
+_POWERS = {
+    exponent: binary("pow", value, (gradient, (0,)))
+    for exponent, value, gradient in [
+        (2, lambda x, y: x * x, lambda g, x: g * (x + x)),
+        (3, lambda x, y: x * x * x, lambda g, x: g * (x + x + x) * x),
+        (0.5, lambda x, y: maths.sqrt(x), lambda g, x: g / (TWO * maths.sqrt(x))),
+        (-1, lambda x, y: ONE / x, lambda g, x: -g / x / x),
+    ]
+}
 NEGATIVE = mapped("negative", like(0), lambda x: -x)
 NEGATIVE.derivative = lambda emit, i, g, result, x: emit(NEGATIVE, g)
 EXP = unary("exp", lambda x: maths.exp(x), lambda g, y: g * y, RESULT)
@@ -84,6 +94,8 @@ def _operator(
             x, y = pair(x, y)
         elif isinstance(y, int | float | np.integer | np.floating):
             x, y = _with_number(floating("x", x) if primitive is DIVIDE else x, y, compared)
+            if primitive is POW and not reflected and x._data.dtype in COMPUTE:
+                return apply(_POWERS.get(float(y._data), POW), x, y)
         elif isinstance(y, list | tuple) or hasattr(y, "__array__") or hasattr(y, "__dlpack__"):
             x, y = pair(x, y)
         else:

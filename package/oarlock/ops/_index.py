@@ -7,11 +7,22 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from oarlock import _checks
-from oarlock._dtypes import Array, float64
+from oarlock._dtypes import Array, float64, int64
+from oarlock._kernels.operations.views import View
 from oarlock._runtime import devices
 from oarlock.autograd import _mode
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import REST, Emit, Namespace, Operand, Primitive, like
+from oarlock.autograd._primitive import (
+    REST,
+    Emit,
+    Kernels,
+    Namespace,
+    Native,
+    Operand,
+    Primitive,
+    like,
+)
+from oarlock.autograd._sums import record_cast
 from oarlock.ir import UNKNOWN, Dims, Shaped, Signature
 from oarlock.ops._operands import index_operand, operand
 from oarlock.tensor._convert import as_array, contents, widen
@@ -76,15 +87,74 @@ def _scatter(xp: Namespace, g: Array, x: Array, *arrays: Array, index: _Fixed) -
     return gradient.astype(x.dtype, copy=False)
 
 
+def _takes_rows(x: Shaped, *arrays: Shaped, index: _Fixed) -> bool:
+    return index == (_OPERAND,) and arrays[0].dtype == int64 and x.ndim > 0 and 0 not in x.shape
+
+
+def _record_scatter(kernels: Kernels, g: View, x: View, rows: View, index: _Fixed) -> View:
+    return record_cast(kernels, kernels.add_rows(g, x, rows, wraps=True), x.dtype)
+
+
+def _check_rows(x: Array, rows: Array, index: _Fixed) -> None:
+    np.empty(x.shape, _NO_BYTES)[rows]
+
+
+def _slice(xp: Kernels | None, x: Array | View, index: _Fixed) -> Array | View:
+    if isinstance(x, View):
+        return x.indexed(index)
+    part = x[index]  # type: ignore[index]
+    return devices.mark(part, devices.place_of(x)) if isinstance(part, np.generic) else part
+
+
 def _derivative(
     emit: Emit[Operand], i: int, g: Operand, result: Operand, *operands: Operand, index: _Fixed
 ) -> Operand:
-    return emit(INDEX_GRAD, g, *operands, index=index)
+    return emit(INDEX_GRAD if len(operands) > 1 else SLICE_GRAD, g, *operands, index=index)
 
 
-INDEX_GRAD = Primitive("index_grad", like(1), settings=("index",), forward=_scatter, takes="stored")
+_SETTINGS = ("index",)
+INDEX_GRAD = Primitive(
+    "index_grad",
+    like(1),
+    Native(
+        _record_scatter,
+        lambda g, *operands, index: _takes_rows(*operands, index=index),
+        on_gpu=False,
+    ),
+    settings=_SETTINGS,
+    forward=_scatter,
+    takes="stored",
+)
 INDEX = Primitive(
-    "index", _infer, None, _derivative, {0: (REST,)}, ("index",), forward=_gather, takes="stored"
+    "index",
+    _infer,
+    Native(
+        lambda kernels, x, rows, index: kernels.take_rows(x, rows, wraps=True),
+        _takes_rows,
+        on_gpu=False,
+        validate=_check_rows,
+    ),
+    _derivative,
+    {0: (REST,)},
+    _SETTINGS,
+    forward=_gather,
+    takes="stored",
+)
+SLICE_GRAD = Primitive(
+    "index_grad",
+    like(1),
+    Native(lambda kernels, g, x, index: kernels.scattered(g, x.shape, index)),
+    settings=_SETTINGS,
+)
+#: An index with no arrays, which gives a view.
+SLICE = Primitive(
+    "index",
+    _infer,
+    Native(_slice, lambda x, index: True, only_views=True),
+    _derivative,
+    settings=_SETTINGS,
+    forward=_slice,
+    takes="raw",
 )
 
 
@@ -110,7 +180,7 @@ def _split(x: Tensor, key: Index) -> tuple[_Fixed, list[Tensor]]:
 @method("__getitem__")
 def _getitem(x: Tensor, key: Index) -> Tensor:
     index, arrays = _split(x, key)
-    return apply(INDEX, x, *arrays, index=index)
+    return apply(INDEX if arrays else SLICE, x, *arrays, index=index)
 
 
 @method("__setitem__")

@@ -72,6 +72,11 @@ def _write_all(file: Writable, data: memoryview) -> None:
         file.flush()
 
 
+def _opened(path: FilePath) -> io.BufferedReader:
+    """Open a file with a buffer that holds many small arrays."""
+    return io.BufferedReader(io.FileIO(_local(path)), _PIECE)
+
+
 @contextlib.contextmanager
 def _replacing(path: str) -> Iterator[BinaryIO]:
     """Yield a new file that takes the place of ``path`` once all of it is on the disk."""
@@ -178,11 +183,7 @@ def load(path: FilePath | Readable, *, return_numpy: bool = False) -> Any:
     """
     return_numpy = _checks.flag("return_numpy", return_numpy)
     try:
-        with (
-            io.BytesIO(path.read())
-            if _is_file(path, "read")
-            else open(_local(path), "rb", _PIECE) as file
-        ):
+        with io.BytesIO(path.read()) if _is_file(path, "read") else _opened(path) as file:
             if _foreign.is_foreign(file):
                 return _foreign.read(file)
             return _tree.join(*_container.read(file), return_numpy)

@@ -13,7 +13,7 @@ import re
 import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import BinaryIO, TypedDict
+from typing import Any, BinaryIO, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -46,6 +46,10 @@ _OTHER_FORMATS = {
 }
 
 
+#: Bytes, or a C-ordered array. The stubs of Python 3.11 do not know that an array is a buffer.
+_Bytes: TypeAlias = Any
+
+
 class Entry(TypedDict):
     """What the header says of one array."""
 
@@ -67,9 +71,9 @@ def parsing() -> Iterator[None]:
         raise UnreadableError(f"damaged: its header is malformed ({error!s:.100})") from None
 
 
-def _blocks(arrays: Iterable[Array]) -> list[list[Array]]:
+def _blocks(arrays: Iterable[Array]) -> list[list[_Bytes]]:
     """Cut the bytes of C-ordered arrays, end to end, into blocks; each is a list of arrays."""
-    blocks: list[list[Array]] = []
+    blocks: list[list[_Bytes]] = []
     room = 0
     for array in arrays:
         if 0 < array.nbytes <= room:
@@ -114,7 +118,7 @@ def _for_each(count: int, work: Callable[[int], None]) -> None:
         raise errors[0]
 
 
-def _checksum(pieces: Iterable[bytes | Array]) -> bytes:
+def _checksum(pieces: Iterable[_Bytes]) -> bytes:
     crc = 0
     for piece in pieces:
         crc = zlib.crc32(piece, crc)

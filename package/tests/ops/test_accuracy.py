@@ -51,6 +51,17 @@ def test_powers_are_numpys(dtype, exponent):
 
 
 @each_type
+@np.errstate(all="ignore")
+def test_a_power_of_two_tensors_has_every_special_case_of_cs(dtype):
+    sizes = [0, 1e-40, 0.3, 0.5, 1, 2, 3, 7.5, 2**23 + 1, 2**24, 2**24 - 1, 1e30, np.inf, np.nan]
+    x, y = np.meshgrid(*[np.array([*sizes, *np.negative(sizes)], dtype)] * 2)
+    expected = np.power(x.astype(np.longdouble), y.astype(np.longdouble)).astype(dtype)
+    found = (ol.to_tensor(x) ** y).numpy()
+    np.testing.assert_allclose(found, expected, rtol=np.finfo(dtype).eps)
+    assert (np.signbit(found) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
+@each_type
 @pytest.mark.parametrize("width", [3, 100, 1500])
 def test_softmax_masks_minus_infinity_and_keeps_nan_to_its_row(dtype, width):
     x = np.zeros((4, width), dtype)

@@ -71,6 +71,29 @@ def test_softmax_takes_any_axis(data, shape):
     np.testing.assert_allclose(ol.nn.functional.softmax(x, axis), expected, rtol=1e-14)
 
 
+@quick
+@given(st.data(), arrays.array_shapes(max_dims=3, max_side=4))
+def test_an_index_passes_its_gradient_to_what_it_took(data, shape):
+    rows = arrays.arrays(np.int64, shapes, elements=st.integers(-shape[0], shape[0] - 1))
+    index = data.draw(arrays.basic_indices(shape, allow_newaxis=True) | rows)
+    x = ol.Parameter(laid_out(data, shape))
+    taken, expected = x[index], np.zeros(shape)
+    assert_equal(taken, x.numpy()[index])
+    g = laid_out(data, tuple(taken.shape))
+    taken.backward(g)
+    np.add.at(expected.reshape(-1), np.arange(x.size).reshape(shape)[index], g)
+    assert_equal(x.grad, expected)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_large_table_sums_the_gradients_of_repeated_rows(dtype):
+    table, ids = ol.nn.Embedding(1001, 70, 3, dtype=dtype), np.arange(300_000) % 1000
+    table(ids).backward()
+    assert table.weight.grad.tolist() == [
+        [300 * (row not in (3, 1000))] * 70 for row in range(1001)
+    ]
+
+
 @pytest.mark.parametrize("shape", [(2, 40_000, 1), (3, 70_000, 2), (2, 300, 2100), (1, 257, 5)])
 def test_long_sums_are_cut_up_and_put_together(shape):
     x = np.random.default_rng(0).integers(-9, 10, shape).astype(np.float32)

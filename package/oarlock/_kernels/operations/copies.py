@@ -113,6 +113,13 @@ def reshape(view: View, shape: Dims) -> View:
     return contiguous(view).laid_out(shape, dense_strides(shape, view.itemsize))
 
 
+def scattered(values: View, shape: Dims, index: object) -> View:
+    """Record an array of zeros, but for some values at a basic index."""
+    whole = copy(values.recorder.constant(0, values.dtype).broadcast_to(shape))
+    _assign(whole.indexed(index), values)
+    return whole
+
+
 def concatenate(parts: Sequence[View], axis: int) -> View:
     """Do as NumPy's function, given parts that fit together."""
     first = parts[0]

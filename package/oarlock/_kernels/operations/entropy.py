@@ -7,7 +7,6 @@ from collections.abc import Callable
 import numpy as np
 
 from oarlock._dtypes import DType
-from oarlock._kernels.maths import ONE, ZERO
 from oarlock._kernels.operations import calls, copies
 from oarlock._kernels.operations.recorder import Step
 from oarlock._kernels.operations.rows import scores_of
@@ -25,6 +24,8 @@ class _Entropy(calls.Call):
 
     #: The label of a row that does not count.
     ignored: int
+    #: The share of a label that is spread over all the classes.
+    smoothing: float
     #: For a total: how many labels are counted to divide it by.
     counted: int
     #: For a gradient: 1 if each row has a factor of its own, and 0 if all share one.
@@ -40,6 +41,7 @@ def _losses(dtype: DType, across: Across) -> RowBody:
 
     @scalar
     def loss_of_row(address: int, row: int, team: Team) -> None:
+        thread, threads, _ = team
         call = _entropy_at(address, 0)
         width, label, loss = call.width, load(call.address0, row, np.int64), 0.0
         if label != call.ignored:
@@ -48,8 +50,15 @@ def _losses(dtype: DType, across: Across) -> RowBody:
                 return
             x = call.address1 + row * width * size
             top = largest(x, width, team)
-            loss = math.log(sum_of_powers(x, width, team, top, None)) + (top - load(x, label, real))
-        if team[0] == 0:
+            loss = np.float64(top - load(x, label, real))
+            if call.smoothing:
+                gaps = 0.0
+                for column in range(thread, width, threads):
+                    gaps = add(gaps, top - load(x, column, real))
+                loss = (1 - call.smoothing) * loss if call.smoothing < 1 else 0.0
+                loss += call.smoothing * across(team, SUM, gaps) / width
+            loss += math.log(sum_of_powers(x, width, team, top, None))
+        if thread == 0:
             store(call.address2, row, real(loss))
 
     return loss_of_row
@@ -90,8 +99,10 @@ def _slopes(dtype: DType, across: Across) -> RowBody:
             return
         factor = load(call.address2, row * call.factor_step, real)
         share = real(1 / sum_of_powers(x, width, team, largest(x, width, team), target))
+        spread = call.smoothing / width
+        of_label, of_others = real(1 - call.smoothing + spread), real(spread)
         for column in range(thread, width, threads):
-            wanted = ONE if column == label else ZERO
+            wanted = of_label if column == label else of_others
             store(target, column, (load(target, column, real) * share - wanted) * factor)
 
     return slopes_of_row
@@ -113,21 +124,25 @@ def _reduced(values: View, labels: View, ignored: int, reduction: str) -> View:
     return result
 
 
-def entropy(x: View, labels: View, ignore_index: int, reduction: str) -> View:
+def entropy(x: View, labels: View, ignore_index: int, reduction: str, smoothing: float) -> View:
     """Record the losses. A run is refused if a label is out of range."""
     x, labels = copies.contiguous(x), copies.contiguous(labels)
     losses = x.recorder.empty(labels.shape, x.dtype)
     call = _Entropy(length=x.size, height=labels.size, width=x.shape[-1], ignored=ignore_index)
+    call.smoothing = smoothing
     x.recorder.add(Step(_pass_of(_losses, x.dtype), call, [labels, x, losses]))
     return _reduced(losses, labels, ignore_index, reduction)
 
 
-def entropy_gradient(g: View, x: View, labels: View, ignore_index: int, reduction: str) -> View:
+def entropy_gradient(
+    g: View, x: View, labels: View, ignore_index: int, reduction: str, smoothing: float
+) -> View:
     """Record the gradient of the scores, given that of `entropy`'s result."""
     x, labels = copies.contiguous(x), copies.contiguous(labels)
     factors = _reduced(copies.contiguous(g), labels, ignore_index, reduction)
     slopes = x.recorder.empty(x.shape, x.dtype)
     call = _Entropy(length=x.size, height=labels.size, width=x.shape[-1], ignored=ignore_index)
     call.factor_step = reduction == "none"
+    call.smoothing = smoothing
     x.recorder.add(Step(_pass_of(_slopes, x.dtype), call, [labels, x, factors, slopes]))
     return slopes

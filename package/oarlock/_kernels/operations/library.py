@@ -1,8 +1,9 @@
 """All that an operation may record, under one name. Importing it loads Numba."""
 
 from oarlock._kernels.gemm.vectors import HAS_FMA
-from oarlock._kernels.operations.copies import concatenate, copy, reshape
+from oarlock._kernels.operations.copies import concatenate, copy, reshape, scattered
 from oarlock._kernels.operations.entropy import entropy, entropy_gradient
+from oarlock._kernels.operations.lookups import add_rows, take_rows
 from oarlock._kernels.operations.maps import elementwise
 from oarlock._kernels.operations.products import product
 from oarlock._kernels.operations.routines import record
@@ -16,6 +17,7 @@ from oarlock._kernels.operations.sums import divided, total
 
 __all__ = [
     "HAS_FMA",
+    "add_rows",
     "concatenate",
     "copy",
     "divided",
@@ -27,7 +29,9 @@ __all__ = [
     "product",
     "record",
     "reshape",
+    "scattered",
     "softmax",
     "softmax_gradient",
+    "take_rows",
     "total",
 ]

@@ -56,7 +56,7 @@ def scores_of(dtype: DType, across: Across) -> Scores:
         for first in range(thread, width, _RUN * threads):
             some = real(0)
             for column in range(first, min(first + _RUN * threads, width), threads):
-                power = maths.exp(load(row, column, real) - top)
+                power = maths.decay(load(row, column, real) - top)
                 some = add(some, power)
                 if target is not None:
                     store(target, column, power)

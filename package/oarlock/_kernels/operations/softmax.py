@@ -87,7 +87,7 @@ def _log_softmax_gradient(dtype: DType, across: Across) -> RowBody:
         total = real(across(team, SUM, own))
         for column in range(thread, width, threads):
             # A row that counts for nothing may be all -inf, or NaN.
-            share = maths.exp(load(y, column, real)) * total if total != ZERO else total
+            share = maths.decay(load(y, column, real)) * total if total != ZERO else total
             store(target, column, load(g, column, real) - share)
 
     return log_softmax_gradient_row

@@ -3,7 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from oarlock._dtypes import DType
 from oarlock.ir import Dims
@@ -93,6 +96,13 @@ class View:
         shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
         offset = self.offset + start * self.strides[axis]
         return View(self.buffer, offset, shape, self.strides, self.dtype)
+
+    def indexed(self, index: Any) -> "View":
+        """Return what NumPy's basic indexing would, given a tuple."""
+        probe = as_strided(np.empty(1, np.uint8), self.shape, self.strides)  # which is never read
+        part = probe[index if ... in index else (*index, ...)]
+        offset = self.offset + part.ctypes.data - probe.ctypes.data
+        return View(self.buffer, offset, part.shape, part.strides, self.dtype)
 
 
 def merged(views: Sequence[View]) -> list[View]:
