@@ -7,6 +7,8 @@ from collections import defaultdict
 
 import pytest
 
+from benchmarks import readme
+from benchmarks.__main__ import RESULTS
 from docs.build import LANGUAGES
 from doctests import public
 
@@ -52,6 +54,11 @@ def test_each_figure_on_the_home_page_is_the_median_of_the_rows_that_it_links_to
 def test_the_home_page_leads_to_what_has_not_run_on_a_gpu(articles, language):
     link = articles[language]["index.html"].select_one('.points a[href="guides/gpu.html"]')
     assert "CUDA 12" in link.parent.get_text()
+
+
+def test_the_readmes_figures_are_the_recorded_ones():
+    text = readme.README.read_text("utf-8")
+    assert readme.updated(text, RESULTS) == text
 
 
 def test_the_chinese_workloads_hold_no_english_word(articles):

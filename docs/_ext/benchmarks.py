@@ -10,7 +10,7 @@ from html import escape
 
 from sphinx.application import Sphinx
 
-from benchmarks import LIMIT, OURS, library, report, workloads
+from benchmarks import LIMIT, OURS, finetune, library, report, workloads
 from benchmarks.__main__ import RESULTS
 from docs._ext.fragments import Page, add_fragment, figure, say, table
 from docs._ext.messages import translate
@@ -88,6 +88,38 @@ def benchmark_machines(page: Page) -> str:
     return table([say("Processor"), say("Cores"), say("Date"), say("Versions")], rows)
 
 
+def fine_tuning(page: Page) -> str:
+    rows = [
+        [
+            f"<code>{row['library']}</code>",
+            row["dtype"],
+            f"{row['loss']:.4f}",
+            report.duration(row["seconds"]),
+            f"{row['mebibytes']:,} MiB",
+        ]
+        for row in json.loads(finetune.RESULTS.read_text("utf-8"))
+    ]
+    head = [
+        say("The AdamW of"),
+        say("Type of the weights"),
+        say("Final loss"),
+        say("Time of the optimizer's step"),
+        say("Peak memory"),
+    ]
+    caption = say(
+        "Single runs of {steps} steps on {model}, each on {batch} sequences of {tokens} tokens "
+        "from Python's language reference. The loss is the mean of the last {last} steps. Recorded "
+        "by {command}.",
+        steps=finetune.STEPS,
+        model=f"<code>{finetune.MODEL}</code>",
+        batch=finetune.BATCH,
+        tokens=finetune.TOKENS,
+        last=finetune.LAST,
+        command="<code>python -m benchmarks.finetune</code>",
+    )
+    return figure(table(head, rows), caption)
+
+
 def _ratio(value: float) -> str:
     """Show a ratio with its recorded digits, so that a loss is never rounded to a tie."""
     rounded = float(f"{value:.3g}")  # or 1,230 would show as 1.23e+03
@@ -129,6 +161,6 @@ def note_labels(app: Sphinx) -> None:
 
 
 def setup(app: Sphinx) -> None:
-    for write in (benchmarks, benchmark_machines, headline):
+    for write in (benchmarks, benchmark_machines, fine_tuning, headline):
         add_fragment(app, write)
     app.connect("builder-inited", note_labels, priority=600)

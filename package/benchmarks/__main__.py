@@ -7,7 +7,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from benchmarks import Workload, report, timing, workloads
+from benchmarks import Workload, readme, report, timing, workloads
 
 RESULTS = Path(__file__).with_name("results.json")
 
@@ -50,10 +50,12 @@ def main() -> int:
             failed.append(workload.name)
         else:
             rows.append(report.make_row(group, workload, seconds))
+    print(report.table(rows), *(f"FAILED: {name}" for name in failed), sep="\n")
     if options.record:
         defined = {(group, workload.name) for group in groups for workload in _workloads(group)}
         report.record(RESULTS, rows, defined)
-    print(report.table(rows), *(f"FAILED: {name}" for name in failed), sep="\n")
+        text = readme.updated(readme.README.read_text("utf-8"), RESULTS)
+        readme.README.write_text(text, "utf-8")
     return 1 if failed else 0
 
 

@@ -13,6 +13,8 @@ MODELS = {
     "300 small tensors": [(32, 32)] * 300,
     "1M": [(512, 512), (512,)] * 4,
     "25M": [(50000, 128), *(_BLOCK + [(512,)] * 4) * 6],
+    "250M": [(4096, 4096)] * 15,
+    "10,000 small tensors": [(32, 32)] * 10_000,
     "5M, ragged": [(37 * n + 1, 211 - 3 * n) for n in range(1, 48)] + [(n,) for n in range(1, 48)],
 }
 # The other libraries' names for an optimizer, where they have one.
@@ -36,7 +38,8 @@ class Step:
     dtype: str = "float32"
     #: Whether each step has other gradient arrays than the last.
     fresh: bool = False
-    #: For Oarlock alone.
+    #: These two are for Oarlock alone.
+    rate: float = 1e-3
     options: dict = field(default_factory=dict)
 
     def arrays(self, seed, dtype=None):
@@ -70,7 +73,7 @@ def _our_optimizer(step, parameters):
 
     clip = step.clipping(ol)
     kind = getattr(ol.optimizer, step.optimizer)
-    return kind(1e-3, parameters=parameters, grad_clip=clip, **step.options)
+    return kind(step.rate, parameters=parameters, grad_clip=clip, **step.options)
 
 
 def ours(step):

@@ -114,18 +114,20 @@ def workload(dtype, shape, target=None, gradients=False):
 SMALL = [(12, 1024, 1024), (96, 256, 256)]
 LARGE = (1024, 768, 3072)
 RAGGED = (333, 1001, 777)
-BLAS = {"numpy": 0.95}
+FEW_ROWS = [(12, 1024, 1024), (27, 700, 1500)]
 
 WORKLOADS = [
-    workload("float64", LARGE, BLAS),
-    workload("float32", (32, 64, 128)),
-    *(workload("float32", shape, BLAS) for shape in [*SMALL, LARGE]),
+    workload("float64", LARGE, 1),
+    workload("float32", (32, 64, 128), {"torch": 1}),
+    *(workload(dtype, shape, 1.2) for dtype in ("float32", "float64") for shape in FEW_ROWS),
+    *(workload("float32", shape, 1) for shape in [SMALL[1], RAGGED, LARGE, (1, 4096, 4096)]),
+    workload("float32", FEW_ROWS[0], 1.2, gradients=True),
     *(workload("bfloat16", shape, 1.25) for shape in SMALL),
     *(workload("bfloat16", shape, 1) for shape in [LARGE, (2048, 2048, 2048)]),
     *(workload("bfloat16", shape) for shape in [RAGGED, (1, 4096, 4096)]),
     *(workload("float16", shape, 2) for shape in SMALL),
     *(workload("float16", shape, {"limit": 0.9}) for shape in [LARGE, RAGGED]),
-    workload("float32", LARGE, BLAS, gradients=True),
+    workload("float32", LARGE, 1, gradients=True),
     workload("bfloat16", LARGE, 1, gradients=True),
     workload("float16", LARGE, {"limit": 0.9}, gradients=True),
     *(workload(dtype, SMALL[1], gradients=True) for dtype in ["float32", "bfloat16", "float16"]),

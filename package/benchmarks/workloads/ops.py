@@ -8,6 +8,9 @@ import numpy as np
 from benchmarks import Workload
 
 SHAPES = [(32, 100), (1000, 777)]
+#: Rows this short fill no vector.
+NARROW = (50000, 10)
+FUSED = ("sigmoid", "softmax", "mse_loss", "cross_entropy")
 
 
 def _cast(library, x, y, labels):
@@ -29,6 +32,9 @@ def _activation(name, *arguments):
 DIFFERENTIABLE = {
     "x * y + y": lambda library, x, y, labels: x * y + y,
     **{name: _unary(name) for name in ("exp", "log", "sqrt", "abs", "tanh", "sum", "mean")},
+    "x ** 3": lambda library, x, y, labels: x**3,
+    "x.sum(0)": lambda library, x, y, labels: x.sum(0),
+    "x[i]": lambda library, x, y, labels: x[labels],
     "relu": _activation("relu"),
     "sigmoid": _activation("sigmoid"),
     "softmax": _activation("softmax", -1),
@@ -45,7 +51,7 @@ def differentiating(name, operation, shape):
     library, random = importlib.import_module(name), np.random.default_rng(0)
     tensor = library.tensor if name == "torch" else library.to_tensor
     x, y = (tensor(random.random(shape, np.float32) + 0.5) for _ in range(2))
-    labels = tensor(random.integers(shape[1], size=shape[0]))
+    labels = tensor(random.integers(min(shape), size=shape[0]))
     if name == "torch":
         x.requires_grad_()
     else:
@@ -70,6 +76,9 @@ def jax_differentiating(operation, shape):
 
     function = {
         "x * y + y": lambda x, y, labels: x * y + y,
+        "x ** 3": lambda x, y, labels: x**3,
+        "x.sum(0)": lambda x, y, labels: x.sum(0),
+        "x[i]": lambda x, y, labels: x[labels],
         "mse_loss": lambda x, y, labels: jnp.square(x - y).mean(),
         "cross_entropy": lambda x, y, labels: optax.softmax_cross_entropy_with_integer_labels(
             x, labels
@@ -92,7 +101,7 @@ def jax_differentiating(operation, shape):
     jax.config.update("jax_enable_x64", operation == "cast")
     random = np.random.default_rng(0)
     x, y = (jnp.array(random.random(shape, np.float32) + 0.5) for _ in range(2))
-    labels = jnp.array(random.integers(shape[1], size=shape[0]))
+    labels = jnp.array(random.integers(min(shape), size=shape[0]))
     seed = function(x, y, labels)
     return lambda: jax.block_until_ready(both(x, y, labels, seed))
 
@@ -116,12 +125,14 @@ def setups(setup):
     return {name: partial(setup, name) for name in ("oarlock", "torch", "paddle")} | others
 
 
+def workload(setup, name, shape):
+    note = ", with gradient" if setup is differentiating else ""
+    target = {"torch": 1.5 if name in FUSED and shape == SHAPES[1] else 1}
+    return Workload(f"{name}{note}, {shape[0]}x{shape[1]}", setups(setup), (name, shape), target)
+
+
 WORKLOADS = [
-    Workload(f"{name}{note}, {shape[0]}x{shape[1]}", setups(setup), (name, shape))
-    for setup, names, note in (
-        (differentiating, DIFFERENTIABLE, ", with gradient"),
-        (drawing, ("rand", "randn", "randint"), ""),
-    )
-    for name in names
-    for shape in SHAPES
+    *(workload(differentiating, name, shape) for name in DIFFERENTIABLE for shape in SHAPES),
+    *(workload(differentiating, name, NARROW) for name in ("softmax", "cross_entropy", "x.sum(0)")),
+    *(workload(drawing, name, shape) for name in ("rand", "randn", "randint") for shape in SHAPES),
 ]

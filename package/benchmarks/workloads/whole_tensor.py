@@ -143,6 +143,8 @@ def optax_lbfgs(size, iterations, search):
     return lambda: solve(start).block_until_ready()
 
 
+#: These rules' steps grow with the weights. On a constant gradient, a usual rate would overflow.
+_STEADY = 1e-7
 _LAMB = {"oarlock": _steps.ours, "optax": _steps.optax_step, "paddle": _steps.paddle_step}
 _ADAFACTOR = {"oarlock": _steps.ours, "optax": _steps.optax_step} | {
     f"torch {mode}": partial(_steps.torch_step, mode=mode) for mode in ("single", "foreach")
@@ -153,14 +155,14 @@ _LBFGS = {"oarlock": our_lbfgs, "torch": torch_lbfgs, "optax": optax_lbfgs, "sci
 
 WORKLOADS = [
     *(Workload(f"Lamb, {model}", _LAMB, (Step("Lamb", model),), 1) for model in ("tiny", "25M")),
-    Workload("Adafactor, tiny", _ADAFACTOR, (Step("Adafactor", "tiny"),)),
+    Workload("Adafactor, tiny", _ADAFACTOR, (Step("Adafactor", "tiny", rate=_STEADY),)),
     Workload(
         "Adafactor, 25M",
         _ADAFACTOR,
         (Step("Adafactor", "25M"),),
         {"torch single": 8, "torch foreach": 8},
     ),
-    Workload("Prodigy, tiny", _PRODIGY, (Step("Prodigy", "tiny"),)),
+    Workload("Prodigy, tiny", _PRODIGY, (Step("Prodigy", "tiny", rate=_STEADY),)),
     Workload("Prodigy, 25M", _PRODIGY, (Step("Prodigy", "25M"),), {"prodigyopt": 3}),
     *(Workload(f"Muon, {name}", _MUON, (shapes,), 1) for name, shapes in MATRICES.items()),
     Workload("LBFGS, 1,000 weights, 100 iterations", _LBFGS, (1000, 100, "strong_wolfe"), 1),

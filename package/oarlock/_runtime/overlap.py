@@ -71,6 +71,7 @@ class Extents:
         self._keys: list[Hashable] = []
         self._rows: dict[Hashable, int] = {}
         self._ranges: Array = np.zeros((1, 2), np.int64)
+        self._order: Array = np.zeros(0, np.int64)
         self._table: Array | None = None
 
     def set(self, key: Hashable, array: Array | None) -> None:
@@ -94,7 +95,10 @@ class Extents:
         A range meets an array if the last pair that starts below its end ends above its start.
         """
         if self._table is None:
-            self._table = self._ranges[self._ranges[:, 0].argsort()]
+            # From the last order, which few have left, a merge sort takes one pass.
+            order = np.concatenate([self._order, np.arange(len(self._order), len(self._ranges))])
+            self._order = order[self._ranges[:, 0][order].argsort(kind="stable")]
+            self._table = self._ranges.take(self._order, axis=0)
             self._table[:, 1] = np.maximum.accumulate(self._table[:, 1])
         return self._table
 

@@ -55,8 +55,8 @@ def chosen_threads() -> int | None:
 def set_num_threads(count: int) -> None:
     """Set the number of threads that CPU kernels may use.
 
-    Results do not depend on it. NumPy's BLAS, which multiplies float32 and float64 matrices, has
-    its own setting.
+    Results do not depend on it. NumPy's BLAS, which LBFGS and batched matrix products use, has its
+    own setting.
 
     Parameters
     ----------

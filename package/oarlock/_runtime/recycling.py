@@ -34,6 +34,11 @@ _idle: dict[int, _Block] = {}
 _lent: dict[int, tuple["weakref.ref[Array]", _Block]] = {}
 
 
+def block_size(size: int) -> int:
+    """Round some bytes up, by at most an eighth."""
+    return size + -size % (1 << (size.bit_length() - _SIZE_BITS))
+
+
 def idle_bytes() -> int:
     """Return how much memory is kept for later arrays."""
     return sum(block.size for block in list(_idle.values()))
@@ -62,8 +67,7 @@ def empty(shape: tuple[int, ...], dtype: DType) -> Array:
     size = count * dtype.itemsize
     if not LARGE <= size <= LIMIT:
         return np.empty(shape, dtype)
-    unit = 1 << (size.bit_length() - _SIZE_BITS)
-    block = _block_of(size + -size % unit)
+    block = _block_of(block_size(size))
     # Every view keeps this array alive, since its own base is no array.
     owner = np.frombuffer(block.memory, dtype, count)
     reference = weakref.ref(owner, _take_back)

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 from oarlock._dtypes import COMPUTE, Array
 from oarlock._kernels.operations.views import View
-from oarlock.ir import Shaped, Signature
+from oarlock.ir import Shaped, Signature, Type
 from oarlock.tensor._tensor import Tensor
 
 #: In `Primitive.reads`: the operation's own result, and all the operands after the first.
@@ -42,18 +42,25 @@ def _is_float(first: Shaped, *others: Shaped, **attributes: object) -> bool:
     return first.dtype in COMPUTE
 
 
+def may_be_contiguous(x: Shaped | View) -> bool:
+    """Say whether an operand is in C order with no gaps, or has no layout yet."""
+    if isinstance(x, View):
+        return x.is_contiguous
+    return isinstance(x, Type) or x.flags.c_contiguous
+
+
 @dataclass(frozen=True, slots=True)
 class Native:
     """How kernels compute an operation."""
 
     #: ``(kernels, *views, **attributes) -> view``
     record: Callable[..., Any]
-    #: ``(*operands, **attributes)`` -> whether they can, from the operands' types alone.
+    #: ``(*operands, **attributes)`` -> whether they can. An operand may be a `View`.
     applies: Callable[..., bool] = _is_float
     _: KW_ONLY
     on_gpu: bool = True
-    #: Whether it computes nothing, so that it is recorded only among other operations.
-    only_views: bool = False
+    #: When it is worth a routine of its own, if ``forward`` gives the same bits. A view never is.
+    alone: Literal["always", "if large", "never"] = "always"
     #: ``(*arrays, **attributes)``, which raises the error for operands that a kernel refuses.
     validate: Callable[..., None] | None = None
 

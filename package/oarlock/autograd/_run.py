@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 #: All that a routine depends on in an operand.
 form_of = operator.attrgetter("__class__", "shape", "strides", "dtype")
 
+_size = operator.attrgetter("size")
+#: With fewer elements, NumPy moves them in less time than a new form takes to record.
+_LARGE = 2**17
 _MOST_ROUTINES = 4096
 #: By the primitive, its attributes and the forms of its operands, which have passed its checks.
 _routines: "dict[Hashable, Routine | None]" = {}
@@ -74,7 +77,12 @@ def _recorded(
 def run(primitive: Primitive, *arrays: Gradient, **attributes: object) -> Any:
     """Compute a primitive, having checked its operands."""
     native = primitive.native
-    if native is None or native.only_views or SparseRows in map(type, arrays):
+    if (
+        native is None
+        or native.alone == "never"
+        or SparseRows in map(type, arrays)
+        or (native.alone == "if large" and sum(map(_size, arrays)) < _LARGE)
+    ):
         if primitive.checks:
             primitive.infer(*arrays, **attributes)
         return _run_forward(primitive, arrays, attributes)

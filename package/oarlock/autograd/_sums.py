@@ -13,17 +13,8 @@ from oarlock.tensor._convert import convert
 from oarlock.tensor._sparse import Gradient, SparseRows
 
 
-def _itself(x: Real) -> Real:
-    return x
-
-
 def _plus(x: Real, y: Real) -> Real:
     return x + y
-
-
-def record_cast(kernels: Kernels, x: View, dtype: DType) -> View:
-    """Record a change of float type."""
-    return x if x.dtype == dtype else kernels.elementwise(_itself, [x], dtype)
 
 
 def casts_natively(x: Shaped, dtype: DType) -> bool:
@@ -36,7 +27,7 @@ def casts_natively(x: Shaped, dtype: DType) -> bool:
 def _sum_like(kernels: Kernels, gradient: View, operand: View) -> View:
     dtype, extra = COMPUTE[gradient.dtype], gradient.ndim - operand.ndim
     if gradient.shape == operand.shape:
-        return record_cast(kernels, gradient, dtype)
+        return kernels.cast(gradient, dtype)
     spread = (extra + axis for axis, length in enumerate(operand.shape) if length == 1)
     return kernels.reshape(
         kernels.total([gradient], (*range(extra), *spread), dtype), operand.shape
@@ -81,7 +72,7 @@ CAST_LIKE = Primitive(
     "cast_like",
     like(1),
     Native(
-        lambda kernels, gradient, operand: record_cast(kernels, gradient, operand.dtype),
+        lambda kernels, gradient, operand: kernels.cast(gradient, operand.dtype),
         lambda gradient, operand: casts_natively(gradient, operand.dtype),
     ),
     forward=_cast_like,
@@ -90,9 +81,7 @@ CAST_LIKE = Primitive(
 ONES_LIKE = Primitive(
     "ones_like",
     like(0),
-    Native(
-        lambda kernels, x: x.recorder.constant(1, x.dtype).broadcast_to(x.shape), only_views=True
-    ),
+    Native(lambda kernels, x: x.recorder.constant(1, x.dtype).broadcast_to(x.shape), alone="never"),
     forward=_ones_like,
     takes="stored",
 )

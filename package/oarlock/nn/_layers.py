@@ -8,8 +8,16 @@ from oarlock._dtypes import Array, int64
 from oarlock._kernels.operations.views import View
 from oarlock._runtime import devices
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import Emit, Kernels, Namespace, Native, Operand, Primitive, like
-from oarlock.autograd._sums import record_cast
+from oarlock.autograd._primitive import (
+    Emit,
+    Kernels,
+    Namespace,
+    Native,
+    Operand,
+    Primitive,
+    like,
+    may_be_contiguous,
+)
 from oarlock.ir import DTypeLike, Shaped
 from oarlock.nn._activations import relu
 from oarlock.nn._create import AttrLike, create_parameter
@@ -148,7 +156,7 @@ def _record_grad(
     kernels: Kernels, g: View, table: View, ids: View, padding_idx: int | None, sparse: bool
 ) -> View:
     sums = kernels.add_rows(g, table, ids, wraps=False, padding=padding_idx)
-    return record_cast(kernels, sums, table.dtype)
+    return kernels.cast(sums, table.dtype)
 
 
 EMBEDDING_GRAD = Primitive(
@@ -168,7 +176,7 @@ EMBEDDING = Primitive(
     lambda table, ids, **_: (ids.shape + table.shape[1:], table.dtype),
     Native(
         _record_look_up,
-        _is_plain,
+        lambda table, ids, **_: _is_plain(table, ids) and may_be_contiguous(table),
         on_gpu=False,
         validate=lambda table, ids, **_: check_range("x", ids, len(table)),
     ),

@@ -249,6 +249,8 @@ def cross_entropy(
     axis = axis_of("axis", axis, ndim)
     if type(ignore_index) is not int:
         ignore_index = _checks.integer("ignore_index", ignore_index)
+    if not -(2**63) <= ignore_index < 2**63:
+        raise ValueError(f"ignore_index must fit int64, but is {ignore_index}")
     smoothing = label_smoothing
     if type(smoothing) is not float or smoothing:
         smoothing = _checks.real("label_smoothing", smoothing, at_least=0, at_most=1)

@@ -52,9 +52,9 @@ POW = binary("pow", lambda x, y: maths.power(x, y), (_pow_grad_x, (0, 1)), (_pow
 _POWERS = {
     exponent: binary("pow", value, (gradient, (0,)))
     for exponent, value, gradient in [
-        (2, lambda x, y: x * x, lambda g, x: g * (x + x)),
-        (3, lambda x, y: x * x * x, lambda g, x: g * (x + x + x) * x),
-        (0.5, lambda x, y: maths.sqrt(x), lambda g, x: g / (TWO * maths.sqrt(x))),
+        (2, lambda x, y: x * x, lambda g, x: (g + g) * x),
+        (3, lambda x, y: x * x * x, lambda g, x: (g + g + g) * (x * x)),
+        (0.5, lambda x, y: maths.sqrt(x), lambda g, x: g / (TWO * maths.sqrt(x + ZERO))),
         (-1, lambda x, y: ONE / x, lambda g, x: -g / x / x),
     ]
 }

@@ -21,8 +21,8 @@ from oarlock.autograd._primitive import (
     Operand,
     Primitive,
     like,
+    may_be_contiguous,
 )
-from oarlock.autograd._sums import record_cast
 from oarlock.ir import UNKNOWN, Dims, Shaped, Signature
 from oarlock.ops._operands import index_operand, operand
 from oarlock.tensor._convert import as_array, contents, widen
@@ -92,7 +92,7 @@ def _takes_rows(x: Shaped, *arrays: Shaped, index: _Fixed) -> bool:
 
 
 def _record_scatter(kernels: Kernels, g: View, x: View, rows: View, index: _Fixed) -> View:
-    return record_cast(kernels, kernels.add_rows(g, x, rows, wraps=True), x.dtype)
+    return kernels.cast(kernels.add_rows(g, x, rows, wraps=True), x.dtype)
 
 
 def _check_rows(x: Array, rows: Array, index: _Fixed) -> None:
@@ -130,7 +130,7 @@ INDEX = Primitive(
     _infer,
     Native(
         lambda kernels, x, rows, index: kernels.take_rows(x, rows, wraps=True),
-        _takes_rows,
+        lambda x, *arrays, index: _takes_rows(x, *arrays, index=index) and may_be_contiguous(x),
         on_gpu=False,
         validate=_check_rows,
     ),
@@ -143,14 +143,20 @@ INDEX = Primitive(
 SLICE_GRAD = Primitive(
     "index_grad",
     like(1),
-    Native(lambda kernels, g, x, index: kernels.scattered(g, x.shape, index)),
+    Native(
+        lambda kernels, g, x, index: kernels.scattered(g, x.shape, index),
+        on_gpu=False,
+        alone="if large",
+    ),
     settings=_SETTINGS,
+    forward=_scatter,
+    takes="stored",
 )
 #: An index with no arrays, which gives a view.
 SLICE = Primitive(
     "index",
     _infer,
-    Native(_slice, lambda x, index: True, only_views=True),
+    Native(_slice, lambda x, index: True, alone="never"),
     _derivative,
     settings=_SETTINGS,
     forward=_slice,

@@ -14,7 +14,7 @@ from oarlock.autograd._run import kernels, run
 from oarlock.autograd._sums import SUM_LIKE
 from oarlock.ir import UNKNOWN, Dims, Shaped, Signature
 from oarlock.ops._elementwise import ADD
-from oarlock.ops._operands import broadcast, pair
+from oarlock.ops._operands import agree, broadcast, pair
 from oarlock.ops._shape import TRANSPOSE
 from oarlock.tensor._tensor import Tensor, method
 from oarlock.tensor._types import TensorLike
@@ -178,7 +178,10 @@ def _infer_linear(x: Shaped, weight: Shaped, bias: Shaped | None = None) -> Sign
             f"the last axis of input must have length {inputs} (in_features), "
             f"but its shape is {list(shape)}"
         )
-    return (*shape[:-1], outputs), x.dtype
+    result = (*shape[:-1], outputs)
+    if bias is not None and not agree(broadcast(result, bias.shape), result):
+        raise ValueError(f"bias must have shape [{outputs}], not {list(bias.shape)}")
+    return result, x.dtype
 
 
 _BY_ROWS_GRADIENTS = (

@@ -149,7 +149,7 @@ def uniform(
     --------
     >>> import oarlock as ol
     >>> ol.uniform([3], "float64", min=10, max=20, seed=1).numpy()
-    array([10.79328582, 14.1446344 , 11.06774747])
+    array([10.41362887, 13.19975621, 13.09617362])
     """
     low = _checks.real("min", min)
     high = _checks.real("max", max, at_least=low)
@@ -188,7 +188,7 @@ def rand(
     >>> import oarlock as ol
     >>> _ = ol.seed(0)
     >>> ol.rand([3], "float64").numpy()
-    array([0.94532311, 0.91067455, 0.04625738])
+    array([0.54175363, 0.83830572, 0.29618085])
     """
     return _draw(UNIFORM, shape, _float_type(dtype), place, generator=None, low=0.0, high=1.0)
 
@@ -222,7 +222,7 @@ def randn(
     >>> import oarlock as ol
     >>> _ = ol.seed(0)
     >>> ol.randn([3], "float64").numpy()
-    array([1.39304452, 0.54070024, 0.45590921])
+    array([-0.53855359,  0.09239542, -1.3743713 ])
     """
     return _draw(RANDN, shape, _float_type(dtype), place, generator=None)
 
@@ -266,7 +266,7 @@ def randint(
     >>> import oarlock as ol
     >>> _ = ol.seed(0)
     >>> ol.randint(1, 7, [5]).tolist()
-    [1, 6, 1, 6, 5]
+    [4, 6, 2, 1, 3]
     """
     low = _checks.integer("low", low)
     low, high = (0, low) if high is None else (low, _checks.integer("high", high))

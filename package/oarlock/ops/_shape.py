@@ -96,7 +96,7 @@ def _viewing(
     settings: tuple[str, ...] = (),
 ) -> Primitive:
     """Define an operation by one function, for arrays and for the views that stand for them."""
-    native = Native(view, lambda *_, **__: True, only_views=True)
+    native = Native(view, lambda *_, **__: True, alone="never")
     return Primitive(name, infer, native, derivative, settings=settings, forward=view, takes="raw")
 
 
@@ -124,6 +124,7 @@ CONCAT = Primitive(
         lambda kernels, *parts, axis: kernels.concatenate(parts, axis),
         lambda *_, axis: True,
         on_gpu=False,
+        alone="if large",
     ),
     lambda emit, i, g, result, *parts, axis: emit(CONCAT_GRAD, g, *parts[: i + 1], axis=axis),
     settings=("axis",),

@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 _MOST_ROUTINES = 256
 
 
+class _NoKernel(Exception):
+    """A step has none for the shapes or layouts of this run."""
+
+
 class Step(NamedTuple):
     """An operation that reads and writes numbered slots."""
 
@@ -54,10 +58,15 @@ class Stretch:
                 assert primitive.native is not None
                 given = [views[read] for read in reads]
                 primitive.infer(*given, **settings)  # a mask's count is known only now
+                if not primitive.native.applies(*given, **settings):
+                    raise _NoKernel
                 views[slot] = primitive.native.record(library, *given, **settings)
             return [views[slot] for slot in self.outputs]
 
-        routine: Routine = library.record(operations, arrays, on_gpu=False)
+        try:
+            routine: Routine = library.record(operations, arrays, on_gpu=False)
+        except _NoKernel:
+            return None
         return routine
 
     def run(self, values: list[Any], place: str) -> None:
@@ -80,7 +89,7 @@ class Stretch:
 def _is_native(step: Step, types: Sequence[Type], *, continues: bool) -> bool:
     """``continues`` says whether it reads a result of the stretch so far."""
     native = step.primitive.native
-    if native is None or (native.only_views and not continues):
+    if native is None or (native.alone == "never" and not continues):
         return False
     return native.applies(*[types[read] for read in step.reads], **step.settings)
 

@@ -107,7 +107,7 @@ def check_fits(name: str, dtype: DType, *numbers: float) -> None:
 
 
 def own_copy(array: Array, dtype: DType) -> Array:
-    """Return a copy for a tensor to keep. BLAS reads a large one faster if it is aligned."""
+    """Return a copy for a tensor to keep. A kernel reads a large one faster if it is aligned."""
     if type(array) is not np.ndarray or array.size < _LARGE or not array.flags.c_contiguous:
         return convert(array, dtype, copy=True)
     copy: Array = devices.aligned(array.shape, dtype, lambda size: np.empty(size, np.uint8))

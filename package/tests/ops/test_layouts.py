@@ -1,5 +1,7 @@
 """Operations on arrays of any shape and layout give what NumPy gives."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,9 +9,16 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import oarlock as ol
+from oarlock.autograd import _run
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 shapes = arrays.array_shapes(min_dims=0, max_dims=5, min_side=0, max_side=4)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _kernels_take_small_arrays_too():
+    with mock.patch.object(_run, "_LARGE", 0):
+        yield
 
 
 def laid_out(data, shape, dtype=np.float64):

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -120,3 +122,39 @@ def test_saturated_activations_keep_their_slopes():
 def test_bad_input_names_its_cause(call, error, message):
     with pytest.raises(error, match=message):
         call(ol.ones([2, 3]))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_an_empty_batch_has_no_loss(reduction):
+    x = ol.Parameter(ol.zeros([0, 3]))
+    loss = ol.nn.functional.cross_entropy(x, ol.zeros([0], "int64"), reduction=reduction)
+    loss.backward()
+    assert (loss.item(), x.grad.shape) == (0, [0, 3])
+
+
+def test_a_few_rows_of_a_table_with_gaps_cost_only_themselves():
+    table = ol.ones([20_000, 65])[:, :64]
+    table[[1]]
+    tracemalloc.start()
+    rows = table[[1, 2, 3]]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert rows.tolist() == [[1] * 64] * 3
+    assert peak < 100_000
+
+
+def test_a_tensor_may_have_as_many_axes_as_numpy_allows():
+    x = ol.Parameter(np.ones((2,) + (1,) * 62 + (3,)))
+    (x * x).mean().backward()
+    assert x.grad.numpy().ravel().tolist() == [1 / 3] * 6
+
+
+def test_a_subnormal_probability_keeps_its_loss():
+    probabilities = ol.nn.functional.softmax([[0.0, -90.0]])
+    loss = ol.nn.functional.cross_entropy(probabilities, [1], use_softmax=False)
+    assert loss.item() == pytest.approx(90)
+
+
+def test_an_ignored_label_that_would_wrap_around_is_refused():
+    with pytest.raises(ValueError, match="ignore_index must fit int64"):
+        ol.nn.functional.cross_entropy([[0.0, 1.0]], [0], ignore_index=2**64)

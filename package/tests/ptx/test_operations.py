@@ -16,7 +16,7 @@ def passes_of(dtype, names, monkeypatch):
     """Return the passes that some operations and their gradients use."""
     found, kernel_of = {}, cpu.kernel_of
     monkeypatch.setattr(_run, "_routines", {})
-    monkeypatch.setattr(sums, "cpu", cuda)  # for its count of columns
+    monkeypatch.setattr(sums, "_CPU_COLUMNS", sums._GPU_COLUMNS)
     monkeypatch.setattr(cpu, "kernel_of", lambda work: kernel_of(found.setdefault(work, work)))
     for name in names:
         CASES[name].function(*map(ol.Parameter, CASES[name].inputs(dtype))).backward()

@@ -1,9 +1,11 @@
 """What is saved comes back whole, in a file that other programs can read."""
 
+import gc
 import gzip
 import io
 import json
 import tracemalloc
+import weakref
 from collections import OrderedDict, namedtuple
 from pathlib import Path
 
@@ -233,3 +235,15 @@ def test_a_path_of_another_type_is_refused(wrong):
         ol.save("run.safetensors", wrong)
     with pytest.raises(TypeError, match="path must be a path or a binary file"):
         ol.load(wrong)
+
+
+def test_no_array_waits_for_the_collector(tmp_path):
+    saved = np.ones(3)
+    gc.disable()
+    try:
+        ol.save({"w": [saved]}, tmp_path / "state")
+        references = [weakref.ref(saved), weakref.ref(ol.load(tmp_path / "state")["w"][0])]
+        del saved
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()

@@ -1,6 +1,8 @@
 """A program runs as few native calls, with the results of eager mode."""
 
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -131,3 +133,35 @@ def test_threads_may_run_one_program_at_once():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(run, range(40))) == [300 * (n + 1) * (n + 2) for n in range(40)]
+
+
+def test_a_batch_may_be_empty_and_an_index_is_still_checked():
+    with ol.static.program_guard(program := ol.static.Program()):
+        x, w = ol.static.data("x", [None, None]), ol.Parameter([2.0])
+        rows = (x * w)[ol.static.data("i", [None], "int64")]
+        [(_, gradient)] = ol.static.append_backward((rows * rows).sum())
+
+    def run(x, i):
+        return ol.static.Executor().run(program, {"x": x, "i": np.array(i, int)}, [gradient])[0]
+
+    assert [run(np.ones((2, 2)), [1]), run(np.ones((2, 2)), []), run(np.ones((0, 2)), [])] == [
+        8,
+        0,
+        0,
+    ]
+    with pytest.raises(IndexError):
+        run(np.ones((2, 0)), [5])
+
+
+def test_values_that_are_not_fetched_share_their_memory():
+    with ol.static.program_guard(program := ol.static.Program()):
+        y = ol.static.data("x", [1000])
+        for _ in range(2000):
+            y = y + 1
+    run = partial(ol.static.Executor().run, program, {"x": np.zeros(1000, np.float32)}, [y])
+    assert run()[0].tolist() == [2000] * 1000
+    tracemalloc.start()
+    run()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 200 * 4000

@@ -11,7 +11,7 @@ from oarlock._kernels.operations.calls import ABSENT, ADDRESSES, MOST_ARRAYS, SL
 from oarlock._kernels.operations.planning import Plan, Result
 from oarlock._kernels.operations.recorder import Step
 from oarlock._kernels.passes import cpu
-from oarlock._kernels.passes.description import Each, Map, Reduce, Rows
+from oarlock._kernels.passes.description import Map, Rows
 from oarlock._kernels.passes.tiles import quotient
 from oarlock._runtime import devices, pool, recycling
 from oarlock._runtime.compiler import kernel, native
@@ -66,11 +66,11 @@ def _execute(first: int, end: int, arrays: int, arena: int, queue: int, run_chun
 def _compile(step: Step) -> None:
     """Fill in a call's kernel, and how threads share it. A product has chosen that already."""
     work, task = step.work, step.call
-    if not isinstance(work, Map | Reduce | Each | Rows):
+    if not isinstance(work, Map | Rows):
         task.function = work.address
         return
     task.function = cpu.kernel_of(work).address
-    task.items = work.items(task) if isinstance(work, Each | Rows) else task.length
+    task.items = work.items(task) if isinstance(work, Rows) else task.length
     is_large = task.length >= cpu.PARALLEL
     task.grain = max(1, task.items * cpu.CHUNK // task.length) if is_large else task.items
 

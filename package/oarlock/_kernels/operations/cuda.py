@@ -14,7 +14,7 @@ from oarlock._kernels.operations.calls import ABSENT, ADDRESSES, MOST_ARRAYS, SL
 from oarlock._kernels.operations.planning import Plan
 from oarlock._kernels.passes import cuda as passes
 from oarlock._kernels.passes.access import write_tuple
-from oarlock._kernels.passes.description import Each, Map, Rows, TaskList
+from oarlock._kernels.passes.description import Map, Rows, TaskList
 from oarlock._runtime import cuda_launch, devices
 from oarlock._runtime.cuda_launch import WORD_COUNT, Words
 from oarlock._runtime.structs import WORD
@@ -60,7 +60,7 @@ class CudaRoutine:
         self._addresses: list[tuple[int, int]] = []
         words = _HEADER.tolist()
         for step in plan.steps:
-            assert isinstance(step.work, Map | Each | Rows)
+            assert isinstance(step.work, Map | Rows)
             blocks = passes.block_count(step.work, step.call)
             self._launches.append(_Launch(passes.kernel_of(step.work), blocks, WORD * len(words)))
             start, call = len(words) + 2, plan.words(step)

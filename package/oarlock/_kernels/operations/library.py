@@ -4,7 +4,7 @@ from oarlock._kernels.gemm.vectors import HAS_FMA
 from oarlock._kernels.operations.copies import concatenate, copy, reshape, scattered
 from oarlock._kernels.operations.entropy import entropy, entropy_gradient
 from oarlock._kernels.operations.lookups import add_rows, take_rows
-from oarlock._kernels.operations.maps import elementwise
+from oarlock._kernels.operations.maps import cast, elementwise
 from oarlock._kernels.operations.products import product
 from oarlock._kernels.operations.routines import record
 from oarlock._kernels.operations.softmax import (
@@ -18,6 +18,7 @@ from oarlock._kernels.operations.sums import divided, total
 __all__ = [
     "HAS_FMA",
     "add_rows",
+    "cast",
     "concatenate",
     "copy",
     "divided",

@@ -99,7 +99,8 @@ def _call(table: View, indices: View, wraps: bool, padding: int | None) -> _Look
 
 def take_rows(table: View, indices: View, *, wraps: bool, padding: int | None = None) -> View:
     """Record ``table[indices]``. A run is refused if an index is out of range."""
-    table, indices = copies.contiguous(table), copies.contiguous(indices)
+    assert table.is_contiguous  # a copy would cost far more than the rows
+    indices = copies.contiguous(indices)
     rows = table.recorder.empty(indices.shape + table.shape[1:], table.dtype)
     call = _call(table, indices, wraps, padding)
     call.length = rows.size

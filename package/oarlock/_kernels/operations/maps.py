@@ -1,6 +1,7 @@
 """A formula of single elements, over operands that broadcast."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -33,14 +34,15 @@ def _to_bfloat16(value: Real) -> Real:
     return codecs.from_bfloat16(codecs.to_bfloat16(np.float32(value)))
 
 
-@scalar
-def _unrounded(value: Real) -> Real:
+@compilable
+def itself(value: Real) -> Real:
+    """The formula that changes nothing."""
     return value
 
 
 def rounder(dtype: DType) -> Formula:
     """Return what a value goes through before it is stored. A store rounds all but bfloat16."""
-    return _to_bfloat16 if dtype == bfloat16 else _unrounded
+    return _to_bfloat16 if dtype == bfloat16 else itself
 
 
 @functools.cache
@@ -81,7 +83,8 @@ def elementwise(
     formula: Formula, operands: Sequence[View], dtype: DType, role: Role = None
 ) -> View:
     """Record a formula. Its result lies in the order of the first operand that has its shape."""
-    shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+    axes = itertools.zip_longest(*(each.shape[::-1] for each in operands), fillvalue=1)
+    shape = tuple(max(lengths) if all(lengths) else 0 for lengths in axes)[::-1]
     order = next((operand.memory_order for operand in operands if operand.shape == shape), None)
     result = operands[0].recorder.empty(shape, dtype, order)
     if not result.size:
@@ -100,3 +103,8 @@ def elementwise(
     call = Call(length=result.size, height=height, width=width)
     result.recorder.add(Step(_pass_of(formula, reads, dtype), call, [*views], role=role))
     return result
+
+
+def cast(x: View, dtype: DType) -> View:
+    """Record a change of float type, if there is one."""
+    return x if x.dtype == dtype else elementwise(itself, [x], dtype)

@@ -1,9 +1,10 @@
 """Giving each buffer its place: a slot among a run's arrays, and an offset there.
 
 The slots hold the operands, the constants, the results and last the *arena*, which has all other
-buffers. Those whose lives do not overlap share its memory.
+buffers. Those of about one size whose lives do not overlap share its memory.
 """
 
+import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,8 +15,12 @@ from oarlock._kernels.operations import copies, folding
 from oarlock._kernels.operations.calls import ABSENT, ADDRESSES, MOST_ARRAYS, SLOTS, words_of
 from oarlock._kernels.operations.recorder import Recorder, Step
 from oarlock._kernels.operations.views import Buffer, View, inverse
+from oarlock._runtime import recycling
 from oarlock._runtime.memory import CACHE_LINE
 from oarlock.ir import Dims
+
+#: Sizes from here on are rounded to whole cache lines. Even an empty buffer needs an address.
+_LEAST_BYTES = 8 * CACHE_LINE
 
 
 class Result(NamedTuple):
@@ -55,23 +60,21 @@ def _arena(steps: Sequence[Step], placed: dict[Buffer, Place]) -> tuple[dict[Buf
     used = [[view.buffer for view in step.arrays if view is not None] for step in steps]
     last_use = {buffer: number for number, buffers in enumerate(used) for buffer in buffers}
     offsets: dict[Buffer, int] = {}
-    alive: dict[Buffer, tuple[int, int]] = {}
-    size = 0
+    sizes: dict[Buffer, int] = {}
+    free: dict[int, list[int]] = collections.defaultdict(list)  # offsets, by size
+    end = 0
     for number, buffers in enumerate(used):
-        for buffer in buffers:
-            if buffer in placed or buffer in offsets:
-                continue
-            assert buffer.size is not None
-            start, length = 0, buffer.size + -buffer.size % CACHE_LINE
-            for taken, end in sorted(alive.values()):
-                if taken - start >= length:
-                    break
-                start = max(start, end)
-            offsets[buffer] = start
-            alive[buffer] = start, start + length
-            size = max(size, start + length)
-        alive = {buffer: span for buffer, span in alive.items() if last_use[buffer] > number}
-    return offsets, size
+        own = [buffer for buffer in dict.fromkeys(buffers) if buffer not in placed]
+        for buffer in own:
+            if buffer not in offsets:
+                assert buffer.size is not None
+                size = sizes[buffer] = recycling.block_size(max(buffer.size, _LEAST_BYTES))
+                offsets[buffer] = free[size].pop() if free[size] else end
+                end = max(end, offsets[buffer] + size)
+        for buffer in own:
+            if last_use[buffer] == number:
+                free[sizes[buffer]].append(offsets[buffer])
+    return offsets, end
 
 
 class Plan:

@@ -10,7 +10,7 @@ import numpy as np
 from oarlock._dtypes import Array, DType
 from oarlock._kernels.operations.calls import Call
 from oarlock._kernels.operations.views import Buffer, View, dense_strides, inverse
-from oarlock._kernels.passes.description import Pass
+from oarlock._kernels.passes.description import Map, Rows
 from oarlock._runtime.compiler import Native
 from oarlock.ir import Dims
 
@@ -23,7 +23,7 @@ class Step:
     """A call whose arrays have no addresses yet."""
 
     #: A product is compiled for the CPU alone.
-    work: Pass[Any] | Native
+    work: Map[Any] | Rows | Native
     call: Call
     #: It writes the last, and reads the others.
     arrays: list[View | None]

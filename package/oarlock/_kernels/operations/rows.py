@@ -29,7 +29,7 @@ class Scores(NamedTuple):
 
 
 @functools.cache
-def scores_of(dtype: DType, across: Across) -> Scores:
+def scores_of(dtype: DType, across: Across, exp: Callable[[Real], Real] = maths.decay) -> Scores:
     """Return the functions for float32 or float64 on one device."""
     real, integer = dtype.type, np.dtype(f"i{dtype.itemsize}").type
     sign, magnitude = 8 * dtype.itemsize - 1, np.iinfo(integer).max
@@ -56,7 +56,7 @@ def scores_of(dtype: DType, across: Across) -> Scores:
         for first in range(thread, width, _RUN * threads):
             some = real(0)
             for column in range(first, min(first + _RUN * threads, width), threads):
-                power = maths.decay(load(row, column, real) - top)
+                power = exp(load(row, column, real) - top)
                 some = add(some, power)
                 if target is not None:
                     store(target, column, power)

@@ -20,7 +20,8 @@ from oarlock._runtime.memory import load, store
 
 def _softmax(dtype: DType, across: Across) -> RowBody:
     real, size = dtype.type, dtype.itemsize
-    largest, sum_of_powers = scores_of(dtype, across)
+    # A subnormal probability is kept, since its logarithm may be taken.
+    largest, sum_of_powers = scores_of(dtype, across, maths.exp)
 
     @scalar
     def softmax_row(address: int, row: int, team: Team) -> None:

@@ -10,35 +10,41 @@ from oarlock._dtypes import DType, float64
 from oarlock._kernels.maths import Real
 from oarlock._kernels.operations import calls, copies, maps
 from oarlock._kernels.operations.calls import Call
-from oarlock._kernels.operations.maps import Formula
+from oarlock._kernels.operations.maps import Formula, itself
 from oarlock._kernels.operations.recorder import Step
 from oarlock._kernels.operations.views import View, inverse
-from oarlock._kernels.passes import access, axes, cpu, cuda
+from oarlock._kernels.passes import access
 from oarlock._kernels.passes.description import (
     COLUMN,
     ELEMENT,
     ROW,
     SUM,
     Across,
-    Each,
-    Reduce,
+    Addresses,
     RowBody,
     Rows,
     Stream,
     Team,
-    Values,
 )
 from oarlock._kernels.passes.tiles import quotient
 from oarlock._runtime.compiler import scalar
-from oarlock._runtime.memory import store
+from oarlock._runtime.memory import load, store
+from oarlock._runtime.structs import WORD, struct
 from oarlock.ir import Dims
 
 #: A longer row is summed in pieces, and then those are summed.
 _PIECE = 16384
+#: So are longer columns, in bands of so many rows. A team takes some columns of a band together.
+_BAND, _CPU_COLUMNS, _GPU_COLUMNS = 256, 4096, 256
 
 
-def _itself(x: Real) -> Real:
-    return x
+@struct
+class _Columns(Call):
+    #: Those of one matrix.
+    rows: int
+
+
+_columns_at = calls.accessor(_Columns)
 
 
 def _ratio(x: Real, y: Real) -> Real:
@@ -82,15 +88,43 @@ def _along_rows(formula: Formula, reads: tuple[Stream, ...]) -> Rows:
 
 
 @functools.cache
-def _down_columns(formula: Formula, reads: tuple[Stream, ...], together: int) -> Each:
-    compute = maps.compilable(formula)
+def _down_columns(formula: Formula, reads: tuple[Stream, ...], together: int) -> Rows:
+    """Return the pass in which a row is one band of so many columns together."""
+    read, compute, totals = access.reader(reads, float64), maps.compilable(formula), len(reads)
 
     @scalar
-    def element(values: Values, constants: int, index: int) -> Values:
-        return (compute(*values),)
+    def term(where: Addresses, row: int, width: int, column: int) -> np.float64:
+        return np.float64(compute(*read(where, (row * width + column, 0, row, column, 0, 0))))
 
-    work = Reduce(reads, float64, calls.addresses, calls.no_constants, element, SUM, 1)
-    return axes.totals_pass(work, COLUMN, len(reads), together)
+    @scalar
+    def sum_band(address: int, item: int, team: Team) -> None:
+        thread, threads, _ = team
+        call, where = _columns_at(address, 0), calls.addresses(address)
+        width, bands = call.width, quotient(call.rows + _BAND - 1, _BAND)
+        groups = quotient(width + together - 1, together)
+        band = quotient(item, groups)
+        first, matrix = (item - band * groups) * together, quotient(band, bands)
+        top = matrix * call.rows + (band - matrix * bands) * _BAND
+        bottom = min(top + _BAND, (matrix + 1) * call.rows)
+        columns = range(first + thread, min(first + together, width), threads)
+        sums, middle = where[totals] + WORD * band * width, bottom - ((bottom - top) & 3)
+        for column in columns:
+            store(sums, column, np.float64(0))
+        for row in range(top, middle, 4):  # so that the sums are read and written less often
+            for column in columns:
+                upper = term(where, row, width, column) + term(where, row + 1, width, column)
+                lower = term(where, row + 2, width, column) + term(where, row + 3, width, column)
+                store(sums, column, load(sums, column, np.float64) + (upper + lower))
+        for row in range(middle, bottom):
+            for column in columns:
+                store(
+                    sums, column, load(sums, column, np.float64) + term(where, row, width, column)
+                )
+
+    def body_for(across: Across) -> RowBody:
+        return sum_band
+
+    return Rows(body_for)
 
 
 def _row_sums(
@@ -100,17 +134,18 @@ def _row_sums(
     sums = recorder.empty((rows, -(-width // _PIECE)), float64)
     call = Call(length=rows * width, height=sums.size, width=width)
     recorder.add(Step(_along_rows(formula, _streams(operands, indexing)), call, [*operands, sums]))
-    return sums if width <= _PIECE else _row_sums(_itself, [sums], sums.shape)
+    return sums if width <= _PIECE else _row_sums(itself, [sums], sums.shape)
 
 
 def _column_sums(formula: Formula, operands: Sequence[View], shape: Dims) -> View:
     (matrices, height, width), recorder = shape, operands[0].recorder
-    sums = recorder.empty((matrices, -(-height // axes.PART), width), float64)
-    together = (cuda if recorder.on_gpu else cpu).COLUMNS
+    sums = recorder.empty((matrices, -(-height // _BAND), width), float64)
+    together = _GPU_COLUMNS if recorder.on_gpu else _CPU_COLUMNS
+    call = _Columns(length=math.prod(shape), width=width, rows=height)
+    call.height = matrices * sums.shape[1] * -(-width // together)
     work = _down_columns(formula, _streams(operands, ROW), together)
-    call = Call(length=math.prod(shape), height=height, width=width)
     recorder.add(Step(work, call, [*operands, sums]))
-    return sums if height <= axes.PART else _column_sums(_itself, [sums], sums.shape)
+    return sums if height <= _BAND else _column_sums(itself, [sums], sums.shape)
 
 
 def _sums(formula: Formula, operands: Sequence[View], summed: Dims) -> View:
@@ -158,11 +193,11 @@ def total(
     summed: Dims,
     dtype: DType,
     divisor: int = 1,
-    formula: Formula = _itself,
+    formula: Formula = itself,
 ) -> View:
     """Record the sum of an operand over some axes, which are dropped, divided by a number.
 
     Over all the axes, it may be the sum of a formula of several operands of one shape.
     """
-    assert formula is _itself or len(summed) == operands[0].ndim
+    assert formula is itself or len(summed) == operands[0].ndim
     return divided(_sums(formula, operands, summed), divisor, dtype)
