@@ -32,7 +32,8 @@ class GroupRanks:
         return devices.move(devices.adopt(stack), devices.place_of(array))
 
     def reduce(self, array: Array, *, largest: bool) -> Array:
-        distributed, tensor = sys.modules["torch.distributed"], self._tensor(array)
+        distributed = sys.modules["torch.distributed"]
+        tensor = self._tensor(array)
         operation = distributed.ReduceOp.MAX if largest else distributed.ReduceOp.SUM
         distributed.all_reduce(tensor, operation, self.group)
         return devices.move(devices.adopt(tensor), devices.place_of(array))
@@ -85,7 +86,8 @@ def _cuts(parameter: Foreign) -> list[tuple[int, int]]:
             continue
         if not hasattr(placement, "dim"):
             raise _unknown_layout(parameter)
-        axis, factor = placement.dim % parameter.ndim, getattr(placement, "split_factor", 1)
+        axis = placement.dim % parameter.ndim
+        factor = getattr(placement, "split_factor", 1)
         if factor == 1:
             cuts.insert(0, (dimension, axis))
         elif factor == math.prod(mesh.size(later) for later, cut in cuts if cut == axis):
@@ -97,10 +99,12 @@ def _cuts(parameter: Foreign) -> list[tuple[int, int]]:
 
 def shard_of(parameter: Foreign) -> Shard | None:
     """Return where a DTensor's local part lies in it, or None if this rank holds it all."""
-    mesh, local = parameter.device_mesh, local_part(parameter)
+    mesh = parameter.device_mesh
+    local = local_part(parameter)
     # FSDP may keep its shards on the host, though the mesh's collectives take tensors on a GPU.
     device = local.device if local.device.type == mesh.device_type else mesh.device_type
-    shape, splits = list(parameter.shape), []
+    shape = list(parameter.shape)
+    splits = []
     for dimension, axis in _cuts(parameter):
         count, own = mesh.size(dimension), mesh.get_coordinate()[dimension]
         if own != mesh.get_local_rank(dimension):
@@ -122,7 +126,8 @@ def around(
 
     ``DTensor.from_local`` would copy offloaded state to the mesh's device.
     """
-    whole, model = local.new_empty(shape, device="meta"), parameter._spec
+    whole = local.new_empty(shape, device="meta")
+    model = parameter._spec
     meta = model.tensor_meta._replace(shape=whole.shape, stride=whole.stride(), dtype=whole.dtype)
     spec = type(model)(model.mesh, tuple(placements), tensor_meta=meta)
     return sys.modules["torch.distributed.tensor"].DTensor(local, spec, requires_grad=False)

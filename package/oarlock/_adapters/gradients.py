@@ -15,9 +15,13 @@ def converted(label: str, gradient: object, array: Array) -> Array | SparseRows:
 
     A gradient with no place of its own, such as a list, goes beside the parameter.
     """
-    shape, place, is_complex = array.shape, devices.place_of(array), False
+    shape = array.shape
+    place = devices.place_of(array)
+    is_complex = False
     if isinstance(gradient, ForComplex):
-        gradient, shape, is_complex = gradient.gradient, shape[:-1], True
+        gradient = gradient.gradient
+        shape = shape[:-1]
+        is_complex = True
     if framework := framework_of(gradient):
         gradient = (torch if framework == "torch" else paddle).unpacked(gradient)
     if is_scipy_sparse(gradient):

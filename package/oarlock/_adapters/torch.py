@@ -151,7 +151,8 @@ class TorchAdapter(FrameworkAdapter):
     @contextlib.contextmanager
     def gpu_context(place: str) -> Iterator[None]:
         # Memory comes from torch too, which can then count it, and reuse what a step lets go.
-        torch, device = sys.modules["torch"], int(place[4:])
+        torch = sys.modules["torch"]
+        device = int(place[4:])
         exchange = lazy.module("_runtime.exchange")
         allocate = functools.partial(torch.empty, dtype=torch.uint8, device=device)
         stream = torch.cuda.current_stream(device).cuda_stream

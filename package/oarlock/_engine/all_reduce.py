@@ -118,7 +118,8 @@ def _own_totals(binding: Binding, stage: Reduction) -> Array:
 
 
 def _write_results(member: Member, stage: Reduction, totals: Array) -> None:
-    record, results = member.binding.record, member.binding.results[stage.name]
+    record = member.binding.record
+    results = member.binding.results[stage.name]
     if stage.by == "mean":
         totals = totals / math.prod((1, 1, *record.whole_shape)[a] for a in REDUCED_AXES[stage.per])
     elif stage.by == "norm":
@@ -152,7 +153,8 @@ def has_results_alone(binding: Binding) -> bool:
 
 def keep_results(member: Member) -> None:
     """Copy the results of such a shard to its slots, as a pass does for the other ranks."""
-    binding, slots = member.binding, member.binding.record.state.arrays
+    binding = member.binding
+    slots = member.binding.record.state.arrays
     for stage in binding.joined_stages.values():
         if stage.name in slots and not member.words[_HELD]:
             slots[str(stage.name)][...] = binding.results[stage.name]

@@ -102,7 +102,8 @@ class Binding:
 
     def write_numbers(self) -> None:
         """Copy the record's options and settings."""
-        descriptor, options = self.descriptor, self.record.options
+        descriptor = self.descriptor
+        options = self.record.options
         descriptor.rate_factor = options.rate_factor
         descriptor.ema_share = 1 - (options.ema_decay or 0.0)
         descriptor.gain = options.gain
@@ -113,7 +114,8 @@ class Binding:
             self._reals[word] = self.update.settings[name]  # type: ignore[call-overload]
 
     def _attach_state(self) -> None:
-        record, descriptor = self.record, self.descriptor
+        record = self.record
+        descriptor = self.descriptor
         record.fit_state()
         arrays = self.kept["state"] = record.common.arrays | record.state.arrays
         descriptor.counter = devices.address(record.state.counter)
@@ -138,7 +140,8 @@ class Binding:
         """Make room for the reductions along an axis."""
         if not self.axis_stages:
             return
-        record, place = self.record, self.record.state_place
+        record = self.record
+        place = self.record.state_place
         for stage in self.axis_stages:
             results = devices.empty(shape_per(stage.per, record.array.shape), record.real, place)
             self.results[stage.name] = results
@@ -161,7 +164,8 @@ class Binding:
         One that ``gathers`` takes strided arrays and sparse gradients as they are. One that
         ``lists_param`` wants only the rows that a lazy update changes.
         """
-        array, order = self.record.array, self.order
+        array = self.record.array
+        order = self.order
         gathers = gathers and not self.axis_stages  # those passes do not go chunk by chunk
         rows = None
         if hasattr(gradient, "rows"):
@@ -174,7 +178,8 @@ class Binding:
             if not gathers or order != layout.logical_order(array):
                 dense = layout.zeros(array.shape, gradient.dtype, order, devices.place_of(array))
                 dense[rows] = gradient
-                rows, gradient = None, dense
+                rows = None
+                gradient = dense
         if not gathers:
             array, gradient = layout.densely(array, order), layout.densely(gradient, order)
         return Operands(array, gradient, rows, False)
@@ -192,7 +197,8 @@ class Binding:
     def point_at(self, operands: Operands, *, penalized: bool) -> None:
         """Describe the arrays of a step. `accept` then gives the descriptor its gradient."""
         param, grad, rows, is_lazy = operands
-        descriptor, record = self.descriptor, self.record
+        descriptor = self.descriptor
+        record = self.record
         self.addresses[PARAM] = devices.address(param)
         descriptor.length = grad.size if is_lazy else record.array.size
         descriptor.listed = devices.address(rows) if rows is not None and is_lazy else 0

@@ -35,7 +35,8 @@ def kernels_of(variant: Variant, measures: bool) -> Array:
 
 def use_host_kernels(binding: Binding, *, measures: bool) -> None:
     """Point a descriptor at the CPU's kernels for its variant."""
-    descriptor, kernels = binding.descriptor, kernels_of(binding.variant, measures)
+    descriptor = binding.descriptor
+    kernels = kernels_of(binding.variant, measures)
     descriptor.kernels = devices.address(kernels)
     if binding.axis_stages:
         items = binding.kept["items"] = np.zeros_like(kernels)
@@ -74,7 +75,8 @@ class CpuExecutor(Executor):
         unscale: float | None,
     ) -> int:
         schedule = self._prepare_job(len(arrays), rate, unscale)
-        job, start = self._job_address, schedule.start
+        job = self._job_address
+        start = schedule.start
         if self._elements >= cpu.PARALLEL:
             self._job.queue = self.team or pool.board().address
         if schedule.partials:
@@ -107,7 +109,8 @@ class CpuExecutor(Executor):
             self._job.partials = devices.address(self._partials)
 
     def _choose_kernels(self, index: int, binding: Binding, operands: Operands) -> None:
-        descriptor, (param, grad, rows, is_lazy) = binding.descriptor, operands
+        descriptor = binding.descriptor
+        param, grad, rows, is_lazy = operands
         use_host_kernels(binding, measures=self._measures)
 
         descriptor.gather = 0

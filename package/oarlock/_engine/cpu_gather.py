@@ -20,7 +20,9 @@ from oarlock._runtime.memory import atomic_swap, call, load, store
 # A thread's stack may be too small for a chunk, so it borrows a block of this memory: a cache line
 # that says whether it is taken, then room for parameters and for gradients. A chunk of 8-bit
 # state may start early, where its first block does.
-_BUFFER_BYTES, _LINE, _BLOCKS = 8 * (CHUNK + BLOCK), 64, 64
+_BUFFER_BYTES = 8 * (CHUNK + BLOCK)
+_LINE = 64
+_BLOCKS = 64
 _BLOCK_BYTES = _LINE + 2 * _BUFFER_BYTES
 _memory = mmap.mmap(-1, _BLOCKS * _BLOCK_BYTES, access=mmap.ACCESS_COPY)  # a child gets its own
 _FIRST_BLOCK = np.frombuffer(_memory, np.uint8).ctypes.data
@@ -66,7 +68,9 @@ def _exchange(
     """Copy a range of a strided array's elements into a buffer, or back."""
     length, stride = load(strides, 0, np.int64), load(strides, 1, np.int64)
     while start < stop:
-        at, rest, axis = array, start, 0
+        at = array
+        rest = start
+        axis = 0
         while rest:
             at += rest % load(strides, axis, np.int64) * load(strides, axis + 1, np.int64)
             rest //= load(strides, axis, np.int64)

@@ -118,7 +118,8 @@ class CudaExecutor(Executor):
             known = picked(self._arrays, chosen)
             if not all(map(operator.is_, arrays, known)):
                 addresses *= list(map(operator.is_, arrays, known))
-            listed, operands = 0 if chosen is None else id(chosen), {}
+            listed = 0 if chosen is None else id(chosen)
+            operands = {}
             if not cuda_gradients.accept_all(self._job_address, listed, devices.address(addresses)):
                 operands = self._bind_rest(chosen, arrays, gradients)
             return self._finish(schedule, chosen, operands, asks=unscale is not None)
@@ -164,7 +165,8 @@ class CudaExecutor(Executor):
         old = self._bindings[index]
         before = old and self._descriptors[index] and (old.variant, old.descriptor.length)
         self._watch.trust(index, None)
-        image_key, self._image_key = self._image_key, None
+        image_key = self._image_key
+        self._image_key = None
         gradient = given.array() if type(given) is DeviceWindow else given
         operands = super()._bind(position, index, gradient)
         (binding,) = self._bound([index])
@@ -178,7 +180,8 @@ class CudaExecutor(Executor):
             memory = transfers.pinned(2 * WORD * _BLOCK)
             self._counters.append(memory[: WORD * _BLOCK].view(np.float64))
             self._reports.append(memory[WORD * _BLOCK :].view(np.int64))
-        state, counter = self._records[index].state, self._counters[block][offset, ...]
+        state = self._records[index].state
+        counter = self._counters[block][offset, ...]
         counter[...] = state.counter
         state.counter = counter
         binding = super()._new_binding(index)

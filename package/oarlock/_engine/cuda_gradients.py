@@ -36,7 +36,8 @@ class GradientWatch:
         if same and all(map(operator.is_, gradients, self._windows)):
             latest: Array = gradients[0].addresses  # type: ignore[attr-defined]
             return latest.copy() if chosen is None else latest[chosen]
-        types, trusted = self._types, picked(self._trusted, chosen)
+        types = self._types
+        trusted = picked(self._trusted, chosen)
         kinds = set(map(type, gradients))
         self._windows = []
         if kinds.issubset(types) and all(map(operator.eq, map(_form_of, gradients), trusted)):
@@ -60,7 +61,8 @@ class GradientWatch:
 @kernel(_nrt=False)
 def accept_all(job_address: int, chosen: int, gradients: int) -> bool:
     """Make a task of each parameter, given `GradientWatch.addresses`, and say if all could be."""
-    job, complete = job_at(job_address, 0), True
+    job = job_at(job_address, 0)
+    complete = True
     for position in range(job.count):
         address = load(job.descriptors, index_at(chosen, position), np.int64)
         gradient = load(gradients, position, np.int64)

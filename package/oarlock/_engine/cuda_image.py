@@ -62,9 +62,11 @@ class Image:
         positions: dict[int, tuple[Pass[Constants], list[int]]] = {}
         for position, work in passes:
             positions.setdefault(id(work), (work, []))[1].append(position)
-        launches, offsets = [], self._offsets.tolist()
+        launches = []
+        offsets = self._offsets.tolist()
         for work, members in positions.values():
-            listing, blocks = WORD * (self._listings_word + len(self._listings)), 0
+            listing = WORD * (self._listings_word + len(self._listings))
+            blocks = 0
             for position in members:
                 blocks += cuda.block_count(work, self._bindings[position].descriptor)
                 self._listings += blocks, offsets[position]
@@ -125,7 +127,8 @@ def _copy_job(
     copy.partials = device + partials
     first_chunk = 0
     for position in range(job.count):
-        address, offset = load(job.tasks, position, np.int64), load(offsets, position, np.int64)
+        address = load(job.tasks, position, np.int64)
+        offset = load(offsets, position, np.int64)
         _copy_words(address, host + offset, descriptor_at(address, 0).size)
         store(host + tasks, position, np.int64(device + offset))
         descriptor = descriptor_at(host + offset, 0)

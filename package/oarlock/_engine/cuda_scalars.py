@@ -19,8 +19,10 @@ def kernel_of(rule: Rule) -> Callable[[int, int, int], None]:
     It takes their addresses, of which either may be 0. `FOLD` takes a block for each task, and
     anything else takes one block.
     """
-    fold, total = scalars.folder(across_block), scalars.totaller(across_block)
-    guard, write_constants = scalars.guard_of(across_block), scalars.coefficients_of(rule)
+    fold = scalars.folder(across_block)
+    total = scalars.totaller(across_block)
+    guard = scalars.guard_of(across_block)
+    write_constants = scalars.coefficients_of(rule)
 
     @scalar
     def run(job_address: int, combining: int, coefficients: int, block: int, team: Team) -> None:

@@ -261,7 +261,8 @@ class Executor(abc.ABC):
     def _only(self, positions: Sequence[int]) -> Iterator[None]:
         """Leave the job only some of its tasks for a while."""
         job = self._job
-        count, tasks = job.count, self._tasks[list(positions)]
+        count = job.count
+        tasks = self._tasks[list(positions)]
         try:
             job.count = len(tasks)
             job.tasks = devices.address(tasks)

@@ -24,8 +24,10 @@ from oarlock._runtime.memory import call
 from oarlock._runtime.structs import WORD
 
 #: The bytes in a window, and the elements that a thread takes at a time.
-WINDOW, PIECE = 2**25, 2**15
-_WINDOWS, _ALIGNMENT = 3, 64
+WINDOW = 2**25
+PIECE = 2**15
+_WINDOWS = 3
+_ALIGNMENT = 64
 
 
 @structs.struct
@@ -84,12 +86,15 @@ def _loads(entry: Entry, bindings: list[Binding]) -> tuple[list[_Load], int]:
     Each descriptor gets the range of its pieces as its chunks. A pass over items may read any
     element, so there a parameter is not cut, and its window may be larger.
     """
-    loads, count = [_Load()], 0
+    loads = [_Load()]
+    count = 0
     for binding in bindings:
-        descriptor, variant = binding.descriptor, binding.variant
+        descriptor = binding.descriptor
+        variant = binding.variant
         function = int(cpu.kernels_of(variant, False)[entry.number])
         grad_bytes, param_bytes = variant.grad.itemsize, variant.param.itemsize
-        length, start = descriptor.length if function else 0, 0
+        length = descriptor.length if function else 0
+        start = 0
         descriptor.first_chunk = count
         while start < length:
             room = (WINDOW - loads[-1].used - 2 * _ALIGNMENT) // (grad_bytes + param_bytes)
@@ -103,7 +108,9 @@ def _loads(entry: Entry, bindings: list[Binding]) -> tuple[list[_Load], int]:
             if reads_operands(entry):
                 grad = load.take(load.grads, binding.addresses[GRAD], grad_bytes, start, stop)
                 param = load.take(load.params, binding.addresses[PARAM], param_bytes, start, stop)
-            first, end, size = start, stop, PIECE
+            first = start
+            end = stop
+            size = PIECE
             if entry.operation == EACH:
                 end = int(binding.kept["items"][entry.number])  # type: ignore[index]
                 size = max(1, end * PIECE // length)

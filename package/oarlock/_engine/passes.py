@@ -75,10 +75,12 @@ def norm_pass(grad: DType, listed: bool) -> Reduce[int]:
 
 
 def _slot_streams(variant: Variant) -> dict[str, Stream]:
-    layout, streams = layout_of(variant.rule), {}
+    layout = layout_of(variant.rule)
+    streams = {}
     for slot, dtype in zip(variant.rule.slots, variant.slots, strict=True):
         if slot.per in INDEXING:
-            position, indexing = layout.slots[slot.name], INDEXING.index(slot.per)
+            position = layout.slots[slot.name]
+            indexing = INDEXING.index(slot.per)
             scales = layout.scales[slot.name] if dtype == int8 else None
             streams[slot.name] = Stream(position, dtype, indexing, scales)
     return streams
@@ -122,16 +124,19 @@ def _key(constants: Constants) -> Noise:
 
 @functools.cache
 def _constants(variant: Variant) -> Callable[[int], Constants]:
-    layout, real = layout_of(variant.rule), variant.real
+    layout = layout_of(variant.rule)
+    real = variant.real
     offset = WORD * (layout.wide if real == float64 else layout.narrow)
     read_front = tuple_reader(real, tuple(range(FRONT)))
     read_own = tuple_reader(real, tuple(range(FRONT, FRONT + variant.rule.coefficient_count)))
     # A float64 gradient is scaled before it is narrowed, as it may be too large until then.
-    wide, noisy = variant.grad == float64, _noise_source(variant) is not None
+    wide = variant.grad == float64
+    noisy = _noise_source(variant) is not None
 
     @scalar
     def constants(address: int) -> Constants:
-        descriptor, front = descriptor_at(address, 0), read_front(address + offset)
+        descriptor = descriptor_at(address, 0)
+        front = read_front(address + offset)
         scale = descriptor.scale if wide else front[0]
         key = scrambled(scrambled(descriptor.step) + descriptor.seed) if noisy else np.uint32(0)
         return scale, front, read_own(address + offset), (key, np.uint32(descriptor.first_element))
@@ -141,7 +146,8 @@ def _constants(variant: Variant) -> Callable[[int], Constants]:
 
 def _arguments(variant: Variant, done: int) -> Callable[[Values, Constants], Arguments]:
     """Return the function from stored values to the arguments of a rule, or of a later stage."""
-    rule, penalized = variant.rule, variant.penalized
+    rule = variant.rule
+    penalized = variant.penalized
     real: Callable[[float], float] = variant.real.type
     refined = None if variant.master is None else masters.joiner(variant.param, variant.master)
     fields = fields_at(rule.slots, rule.stages[:done])
@@ -170,15 +176,20 @@ def _arguments(variant: Variant, done: int) -> Callable[[Values, Constants], Arg
 
 def update_pass(variant: Variant) -> Map[Constants]:
     """Return the pass that applies the rule, to each element whose results are all finite."""
-    rule, done = foreign(variant.rule.update), len(variant.rule.stages)
+    rule = foreign(variant.rule.update)
+    done = len(variant.rule.stages)
     real: Callable[[float], float] = variant.real.type
-    arguments, reads = _arguments(variant, done), _reads(variant, done)
+    arguments = _arguments(variant, done)
+    reads = _reads(variant, done)
     finite = tuple(slot.finite for slot in variant.rule.slots if slot.is_returned)
-    dtypes, end = variant.slots[: len(finite)], _FIRST_FIELD + len(finite)
+    dtypes = variant.slots[: len(finite)]
+    end = _FIRST_FIELD + len(finite)
     round_slots = rounding.slots_rounder(dtypes, finite, variant.real) if finite else None
     stretch, limit = rounding.bounds(variant.param, dtypes, variant.real)
     round_weight = rounding.weight_rounder(variant.param, variant.master)
-    noise_at, wide, averaged = _noise_source(variant), variant.param.itemsize > 2, variant.averaged
+    noise_at = _noise_source(variant)
+    wide = variant.param.itemsize > 2
+    averaged = variant.averaged
 
     @scalar
     def update(values: Values, constants: Constants, index: int) -> tuple[bool, Values]:
@@ -212,9 +223,11 @@ def update_pass(variant: Variant) -> Map[Constants]:
 
 def _transform_pass(variant: Variant, position: int, stage: Transform) -> Map[Constants]:
     """Return the pass that writes out what a transform is applied to."""
-    function, arguments = foreign(stage.function), _arguments(variant, position)
+    function = foreign(stage.function)
+    arguments = _arguments(variant, position)
     real: Callable[[object], float] = variant.real.type
-    layout, infinity = layout_of(variant.rule), real(np.inf)
+    layout = layout_of(variant.rule)
+    infinity = real(np.inf)
 
     @scalar
     def write_out(values: Values, constants: Constants, index: int) -> tuple[bool, Values]:
@@ -233,7 +246,8 @@ def _transform_pass(variant: Variant, position: int, stage: Transform) -> Map[Co
 
 
 def _reduction_pass(variant: Variant, position: int, stage: Reduction) -> Reduce[Constants]:
-    function, arguments = foreign(stage.function), _arguments(variant, position)
+    function = foreign(stage.function)
+    arguments = _arguments(variant, position)
     several = not isinstance(stage.name, str)
 
     @scalar
@@ -256,7 +270,8 @@ def _reduction_pass(variant: Variant, position: int, stage: Reduction) -> Reduce
 def passes_of(variant: Variant, columns: int) -> dict[int, Pass[Constants]]:
     """Return each pass but `norm_pass`, by its number, where a thread reduces so many columns."""
     passes: dict[int, Pass[Constants]] = {UPDATE_PASS: update_pass(variant)}
-    scratch, slots = layout_of(variant.rule).scratch, _slot_streams(variant)
+    scratch = layout_of(variant.rule).scratch
+    slots = _slot_streams(variant)
     for position, stage in enumerate(variant.rule.stages):
         values = pass_number(position, VALUES)
         if isinstance(stage, Transform):

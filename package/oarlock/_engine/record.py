@@ -137,7 +137,8 @@ class Record:
 
     def exact_weights(self) -> Array:
         """Return a copy of the weights, with any low bits, in the type of the arithmetic."""
-        low, place = self.state.arrays.get(MASTER_LOW), devices.place_of(self.array)
+        low = self.state.arrays.get(MASTER_LOW)
+        place = devices.place_of(self.array)
         if low is None or self.master_type is None or low.shape != self.array.shape:
             with devices.using(place):
                 return self.array.astype(self.real)

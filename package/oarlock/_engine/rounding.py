@@ -81,7 +81,8 @@ def slots_rounder(
     much cheaper than one of each term.
     """
     real: Callable[[float], float] = real_type.type
-    last, dtype = len(dtypes) - 1, dtypes[-1]
+    last = len(dtypes) - 1
+    dtype = dtypes[-1]
     stored = _flusher(real_type)
     if dtype is not None and dtype.itemsize < 4:
         stored = _to_encode if dtype == int8 else _stochastic_rounder(dtype, last)

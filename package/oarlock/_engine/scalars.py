@@ -90,7 +90,8 @@ def totaller(across: Across) -> Callable[[Job, Entry, Team], None]:
     def total(job: Job, entry: Entry, team: Team) -> None:
         thread, threads, _ = team
         for word in range(entry.results, entry.results + entry.count):
-            result, length = nothing(entry.by), 0.0
+            result = nothing(entry.by)
+            length = 0.0
             for position in range(thread, job.count, threads):
                 address = member(job, entry, position)
                 if address and _whole_length(address) and not descriptor_at(address, 0).held:
@@ -163,7 +164,8 @@ def _has_same_inputs(address: int, other: int, first_word: int, end_word: int) -
 @scalar
 def _leads(address: int, job: Job, entry: Entry) -> bool:
     """Say whether a descriptor that is not held is the first such that an entry is for."""
-    position, found = 0, member(job, entry, 0)
+    position = 0
+    found = member(job, entry, 0)
     while not found or descriptor_at(found, 0).held:
         position += 1
         found = member(job, entry, position)
@@ -172,7 +174,8 @@ def _leads(address: int, job: Job, entry: Entry) -> bool:
 
 def _single_slots(rule: Rule) -> tuple[Callable[..., None], Callable[..., None]]:
     """Return the functions that fetch the slots that are one number, and that store new values."""
-    layout, slots = layout_of(rule), rule.slots_per(*SINGLE)
+    layout = layout_of(rule)
+    slots = rule.slots_per(*SINGLE)
     count = len(slots)
     first_address = ADDRESSES + layout.slots[slots[0].name]
     first_word = layout.single_slots[slots[0].name]
@@ -210,17 +213,17 @@ def coefficients_of(rule: Rule) -> Callable[[int, Job, Entry, int], None]:
 
     Its last argument is one that it has just done, whose coefficients may serve again, or 0.
     """
-    layout, coefficients = layout_of(rule), foreign(rule.coefficients)
+    layout = layout_of(rule)
+    coefficients = foreign(rule.coefficients)
     words = layout.settings | layout.single_results | layout.single_slots
     read_arguments = tuple_reader(float64, tuple(words[name] for name in rule.arguments))
     first_result = min(layout.single_results.values(), default=0)
     end_result = first_result + len(layout.single_results)
     wide, narrow = layout.wide * WORD, layout.narrow * WORD
-    own_wide, read_own = (
-        wide + FRONT * WORD,
-        tuple_reader(float64, tuple(range(rule.coefficient_count))),
-    )
-    first_number, wide_word = ADDRESSES + layout.address_count, layout.wide
+    own_wide = wide + FRONT * WORD
+    read_own = tuple_reader(float64, tuple(range(rule.coefficient_count)))
+    first_number = ADDRESSES + layout.address_count
+    wide_word = layout.wide
     fetch_slots, keep_slots = _single_slots(rule) if layout.single_slots else (None, None)
 
     @scalar

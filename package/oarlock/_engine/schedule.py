@@ -74,7 +74,8 @@ def _reduction(
             yield Entry(operation=ALL_REDUCE_AXES, rule=number, number=position)
         yield Entry(operation=EACH, rule=number, number=pass_number(position, RESULTS))
         return
-    names, by = names_of(stage), COMBINATIONS.index(stage.by)
+    names = names_of(stage)
+    by = COMBINATIONS.index(stage.by)
     shared = {"rule": number, "count": len(names)}
     shared["results"] = layout_of(rule).single_results[names[0]]
     yield Entry(operation=REDUCE, number=pass_number(position, VALUES), **shared)

@@ -65,7 +65,8 @@ class Shard:
     @property
     def first_element(self) -> int:
         """The number of the part's first element, if the parts are laid end to end."""
-        shape, first = list(self.shape), 0
+        shape = list(self.shape)
+        first = 0
         for split in self.splits:
             shape[split.axis] = split.start
             first += math.prod(shape)

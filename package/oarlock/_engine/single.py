@@ -38,7 +38,8 @@ class SingleStep:
 
     def try_dense(self, arrays: Sequence[Array | None], step: int, rate: float) -> bool:
         """Take a step, unless the arrays need `through_copies`."""
-        binding, extents = self._binding, []
+        binding = self._binding
+        extents = []
         for position, array in enumerate(arrays):
             if array is not None:
                 address = binding.addresses[position] = devices.address(array)

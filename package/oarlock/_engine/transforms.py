@@ -112,7 +112,8 @@ class Transforms:
 
     def apply(self, batch: Batch) -> None:
         """Transform a batch whose inputs have been written. Shards are transformed as a whole."""
-        record, stage = batch.first.record, batch.stage
+        record = batch.first.record
+        stage = batch.stage
         stack = batch.stacked(self._inputs[: batch.input_bytes].view(record.real))
         stack = devices.move(stack, record.signature.place)
         if record.shard:

@@ -127,11 +127,14 @@ class GradScaler:
 
     def _scale(self) -> float:
         """Return the scale, having read the outcome of the last steps, which may wait for a GPU."""
-        state, outcomes, self._unread = self._state, self._unread, []
+        state = self._state
+        outcomes = self._unread
+        self._unread = []
         scale: float = state["scale"]
         if not outcomes:
             return scale
-        skipped, adapts = any(outcomes), state["use_dynamic_loss_scaling"]
+        skipped = any(outcomes)
+        adapts = state["use_dynamic_loss_scaling"]
         state["incr_count"] = 0 if skipped else state["incr_count"] + 1
         state["decr_count"] = state["decr_count"] + 1 if skipped else 0
         if adapts and state["decr_count"] >= state["decr_every_n_nan_or_inf"]:
@@ -172,7 +175,8 @@ class GradScaler:
 
     def _factor(self, optimizer: Optimizer) -> float:
         """Return the factor that unscales an optimizer's gradients, or refuse them."""
-        ledger, stepper = self._ledger, optimizer._stepper
+        ledger = self._ledger
+        stepper = optimizer._stepper
         ledger.check_unmixed(stepper)
         for other in self._unscaled:
             if any(other._stepper.index_of(each.parameter) is not None for each in stepper.records):
@@ -227,7 +231,8 @@ class GradScaler:
             return
         if optimizer in self._unscaled or optimizer in self._stepped:
             raise RuntimeError("call unscale_() once and before step(), then update()")
-        factor, held = self._factor(optimizer), _gradients.held_by(stepper)
+        factor = self._factor(optimizer)
+        held = _gradients.held_by(stepper)
         if any(framework_of(each.parameter) and each.values.dtype == float16 for each in held):
             raise ValueError(
                 "another framework's float16 gradients would vanish if unscaled in place; leave "
@@ -302,7 +307,8 @@ class GradScaler:
         """
         self._scale()  # each update counts, even with no call of `scale` in between
         self._unread += [*self._stepped.values(), *(not ok for ok in self._unscaled.values())]
-        self._stepped, self._unscaled = {}, {}
+        self._stepped = {}
+        self._unscaled = {}
 
     def minimize(
         self,
@@ -402,6 +408,8 @@ class GradScaler:
         cure = "it must come from a GradScaler's state_dict()"
         check_keys("state_dict", state_dict, set(_CHECKS), set(), cure)
         self._state = {key: check(key, state_dict[key]) for key, check in _CHECKS.items()}
-        self._stepped, self._unscaled, self._unread = {}, {}, []
+        self._stepped = {}
+        self._unscaled = {}
+        self._unread = []
 
     load_state_dict = set_state_dict

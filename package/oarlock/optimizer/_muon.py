@@ -189,7 +189,8 @@ class Muon(Optimizer):
         super().__init__(**passed_on(locals()))
 
     def settings_for(self, parameter: Shaped, settings: Arguments) -> Arguments:
-        shape, last = tuple(parameter.shape), _outputs_last(parameter, settings["weight_layout"])
+        shape = tuple(parameter.shape)
+        last = _outputs_last(parameter, settings["weight_layout"])
         outputs = inputs = 0
         if len(shape) > 1 and all(shape) and settings["orthogonalize"]:
             outputs = shape[-1 if last else 0]

@@ -103,7 +103,10 @@ class NAdam(Optimizer):
     def coefficients(
         rate: float, step: float, beta1: float, beta2: float, epsilon: float, momentum_decay: float
     ) -> Coefficients:
-        ratio, lag, product, count = 0.96**momentum_decay, 0.5, 1.0, 0
+        ratio = 0.96**momentum_decay
+        lag = 0.5
+        product = 1.0
+        count = 0
         while count < step and product > 1e-17:  # below this, 1 - product is 1
             lag *= ratio
             product *= beta1 * (1 - lag)

@@ -225,7 +225,8 @@ class Front(paddle.optimizer.Optimizer):  # type: ignore[misc]
 
     def _follow_defaults(self) -> None:
         """Read the optimizer's own options, each from its attribute or from ``_default_dict``."""
-        shown, names = self._default_dict, self._attribute_names
+        shown = self._default_dict
+        names = self._attribute_names
         keys = shown.keys() & names.keys()
         for key in keys:
             if shown[key] is not self._defaults.get(key):

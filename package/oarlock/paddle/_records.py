@@ -161,7 +161,8 @@ class Records:
 
     def _split(self, indices: list[int], old: Arguments) -> None:
         """Give some of a group's records a copy of it."""
-        stepper, group = self.core._stepper, old.copy()
+        stepper = self.core._stepper
+        group = old.copy()
         self._sizes[id(old)] -= len(indices)
         self._sizes[id(group)] = len(indices)
         for index in indices:

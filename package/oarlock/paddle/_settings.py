@@ -185,7 +185,8 @@ class Following(Front):
         keys = self._callback_keys
         if not any(each[key] for each in options for key in keys):
             return {}
-        index_of, numbers = self._core._stepper.index_of, self._records.numbers
+        index_of = self._core._stepper.index_of
+        numbers = self._records.numbers
         answers = dict(self._reading.answers) if self._reading else {}
         for parameter, _ in stepping():
             if (index := index_of(parameter)) is not None:
@@ -242,7 +243,8 @@ class Following(Front):
         made: dict[tuple[object, ...], Arguments] = {}
         wanted = {}
         for index, number in enumerate(self._records.numbers):
-            attributes, answer = reading.attributes[index], reading.answers.get(index, (True, 1.0))
+            attributes = reading.attributes[index]
+            answer = reading.answers.get(index, (True, 1.0))
             need_clip, own, _, own_rate = attributes
             key = number, bool(need_clip), id(own), own_rate, answer
             if key not in made:

@@ -11,7 +11,8 @@ from oarlock.torch._front import Front, Params, Scalar
 from oarlock.torch._groups import BETAS, ParamGroup
 from oarlock.torch._state import MOMENTS
 
-_adam_coefficients, _adam_rule = _adam.coefficients_with, _adam.Adam.rule
+_adam_coefficients = _adam.coefficients_with
+_adam_rule = _adam.Adam.rule
 
 
 class Coefficients(NamedTuple):

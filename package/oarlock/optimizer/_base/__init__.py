@@ -204,7 +204,8 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         """Add parameters, or refuse them all."""
         stepper = self._stepper
         with stepper.lock:
-            rate, nest = self.get_lr(), self._nest
+            rate = self.get_lr()
+            nest = self._nest
             reading = groups.Reading(parameters, self._defaults, self._checks, rate, stepper, nest)
             self._add(stepper, reading.records)
             nest.extend(reading.addition)
@@ -270,7 +271,8 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         self, indices: list[int], multiplier: float | None, changes: Arguments
     ) -> None:
         """Give the group of some records other checked arguments, or another rate multiplier."""
-        stepper, group = self._stepper, self._stepper.records[indices[0]].group
+        stepper = self._stepper
+        group = self._stepper.records[indices[0]].group
         (old,) = group["rate_factors"]
         if not changes and multiplier in (None, old):
             return
@@ -307,11 +309,13 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         self, pairs: Pairs | Arranged | None = None, unscale: float | None = None
     ) -> SupportsInt:
         """Step with some gradients, by default the ones that the parameters hold."""
-        stepper, rate = self._stepper, self._rate
+        stepper = self._stepper
+        rate = self._rate
         if not stepper.records:
             raise ValueError("the optimizer has no parameters; pass parameters= when making it")
         if pairs is None:
-            chosen, gradients = None, stepper.adapter.gradients()
+            chosen = None
+            gradients = stepper.adapter.gradients()
         else:
             chosen, gradients = stepper.arranged(pairs)
         step = stepper.adapter.untraced(stepper.step)

@@ -116,7 +116,8 @@ class AverageMethods:
         return record.state.arrays[EMA]
 
     def _check_has_average(self) -> None:
-        records, name = self._stepper.records, type(self).__name__
+        records = self._stepper.records
+        name = type(self).__name__
         if not records:
             raise ValueError("the optimizer has no parameters; pass parameters= when making it")
         if records[0].update is None:

@@ -157,12 +157,14 @@ class StateMethods(AverageMethods):
         >>> state["learning_rate"], list(state["state"]["w"])
         (0.1, ['step', 'velocity'])
         """
-        rate, stepper = self._rate, self._stepper
+        rate = self._rate
+        stepper = self._stepper
         with stepper.lock:
             stepper.check_not_averaging("state_dict")
             state = checkpoint.snapshot(stepper, copy=_checks.flag("copy", copy))
         pace = {"LR_Scheduler": rate.state_dict()} if callable(rate) else {"learning_rate": rate}
-        kind, settings = identity.kind_of(type(self)), identity.settings_of(stepper.records)
+        kind = identity.kind_of(type(self))
+        settings = identity.settings_of(stepper.records)
         return {
             "kind": kind,
             "settings": settings,

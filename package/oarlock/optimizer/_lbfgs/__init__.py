@@ -190,7 +190,8 @@ class LBFGS(Optimizer):
         """
         check_closure(closure)
         with self._stepper.lock:
-            space, rate = self._space(), self.get_lr()
+            space = self._space()
+            rate = self.get_lr()
             objective = Objective(space, self._stepper.adapter, closure, read=self._read_gradients)
             self._stop_reason = None
             try:
@@ -272,7 +273,8 @@ class LBFGS(Optimizer):
             if isinstance(state_dict, Mapping) and "history" in state_dict:
                 identity.check_kind(state_dict.get("kind"), type(self))
                 state_dict = dict(state_dict)
-                state, shared = state_dict.get("state"), state_dict.pop("history")
+                state = state_dict.get("state")
+                shared = state_dict.pop("history")
                 history, master = checkpoint.restored(
                     self._space(), state, shared, self._descent.limits.history_size
                 )

@@ -49,7 +49,8 @@ def restored(space: Space, state: Any, shared: Any, limit: int) -> tuple[History
     leads = {"point": (), "gradient": (), "master": (), "moves": (count,), "changes": (count,)}
     vectors = {name: np.empty((*lead, space.size), space.real) for name, lead in leads.items()}
     for record, span in zip(space.records, space.spans, strict=True):
-        label, saved = f"the state of parameter {record.key}", state[record.key]
+        label = f"the state of parameter {record.key}"
+        saved = state[record.key]
         check_keys(label, saved, set(leads), {"step"}, _CURE)  # TorchOptimizer adds a step
         for name, lead in leads.items():
             array = _array(label, saved, name, (*lead, *record.array.shape))

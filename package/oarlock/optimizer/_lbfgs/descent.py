@@ -142,7 +142,8 @@ class Descent:
     def run(self, objective: Objective, rate: float) -> StopReason:
         """Iterate until there is a reason to stop, and return it, or raise `NotFinite`."""
         here = objective.start(self.master)
-        self.master, first_loss = here.master, here.loss
+        self.master = here.master
+        first_loss = here.loss
         if here.loss == math.inf:
             raise NotFinite
         reason: StopReason | None = "tolerance_grad" if self._has_converged(here) else None

@@ -76,7 +76,8 @@ class History:
     def _free_row(self, limit: int) -> int:
         count = len(self.products)
         if count == limit:
-            row, self.oldest = self.oldest, (self.oldest + 1) % limit
+            row = self.oldest
+            self.oldest = (self.oldest + 1) % limit
             return row
         if count == len(self.moves):
             place = devices.place_of(self.point)
@@ -121,7 +122,9 @@ class History:
             self.moves[row], self.changes[row] = move, change
             self.products = products[-limit:, -limit:]
             vars(self).pop("curvature", None)
-        self.point, self.gradient, self.projections = point, gradient, projections
+        self.point = point
+        self.gradient = gradient
+        self.projections = projections
         return kept
 
     @np.errstate(all="ignore")
@@ -130,7 +133,8 @@ class History:
 
         The estimate starts from ``scale`` times the identity: by default, 1 over `curvature`.
         """
-        products, rows = self.products, self.rows()
+        products = self.products
+        rows = self.rows()
         if not len(rows):
             return -self.gradient if scale is None else -scale * self.gradient
         moves, changes = self.moves[: len(rows)], self.changes[: len(rows)]

@@ -84,7 +84,8 @@ class Space:
         """Return the point, with ``master`` wherever the stored weight is still its rounding."""
         point = self.point()
         if master is not None and self.rounds:
-            xp, master = devices.namespace(point), devices.move(master, self.place)
+            xp = devices.namespace(point)
+            master = devices.move(master, self.place)
             for each, part, kept in zip(
                 self.records, *map(self.parts, (point, master)), strict=True
             ):
@@ -208,7 +209,8 @@ class Objective:
 
     @np.errstate(all="ignore")
     def _gathered(self, master: Array, loss: float, gradients: list[object]) -> Sample:
-        space, arrays = self.space, []
+        space = self.space
+        arrays = []
         for record, given in zip(space.records, gradients, strict=True):
             array = None if given is None else converted_for(record.key, given, record.array)
             arrays.append(array.to_dense(len(record.array)) if type(array) is SparseRows else array)
@@ -217,7 +219,8 @@ class Objective:
                 "closure gave no parameter a gradient; call loss.backward() in it, or return "
                 "(loss, gradients)"
             )
-        gradient, point = space.joined(arrays), space.point() if space.rounds else master
+        gradient = space.joined(arrays)
+        point = space.point() if space.rounds else master
         for record, span, array in zip(space.records, space.spans, arrays, strict=True):
             l1, l2 = record.options.l1, record.options.l2
             if array is not None and (l1 or l2):

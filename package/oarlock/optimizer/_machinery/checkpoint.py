@@ -76,7 +76,8 @@ def _loaded(label: str, saved: Mapping[str, object], forms: list[Floats]) -> dic
 
 def _restored(record: Record, saved: Any) -> State:
     """Return a new state for a record, with the values of a snapshot."""
-    label, forms = f"the state of parameter {record.key}", list(record.forms())
+    label = f"the state of parameter {record.key}"
+    forms = list(record.forms())
     known = {"step", *ENGINE_NAMES, *(name for form in forms for name in form.names)}
     check_keys(label, saved, {"step"}, known, _SAME)
     step = step_count(f"the step in {label}", saved["step"], 0)
@@ -116,7 +117,8 @@ def restore(
     state_dict: Any, cls: type, stepper: Stepper, describe: Describer, rate: float | LRScheduler
 ) -> float | LRScheduler:
     """Load a whole state dict, or none of it, and return the rate or scheduler to go on with."""
-    scheduled, records = isinstance(rate, LRScheduler), stepper.records
+    scheduled = isinstance(rate, LRScheduler)
+    records = stepper.records
     state_dict = imports.translated(state_dict, cls, records, scheduled=scheduled)
     pace = "LR_Scheduler" if scheduled else "learning_rate"
     cure = (

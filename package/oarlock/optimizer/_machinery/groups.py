@@ -216,7 +216,8 @@ class Reading:
         """Return the options of the innermost group, laid over those around it."""
         key = tuple(map(id, groups))
         if key not in self._arguments:
-            outer, group = self._arguments_of(groups[:-1]), groups[-1]
+            outer = self._arguments_of(groups[:-1])
+            group = groups[-1]
             arguments = outer | _group_arguments(group, self._checks, self._rate)
             (factor,) = outer["rate_factors"]
             arguments["rate_factors"] = (factor * arguments.pop("learning_rate", 1.0),)
@@ -228,7 +229,8 @@ class Reading:
 
     def _index_for(self, leaf: _Leaf, name: str | None, chosen: str | None) -> int:
         """Return a parameter's index in the optimizer, making its record if it is new."""
-        parameter, arguments = leaf.parameter, self._arguments_of(leaf.groups)
+        parameter = leaf.parameter
+        arguments = self._arguments_of(leaf.groups)
         position = self._indices.setdefault(identity_of(parameter), len(self.records))
         if position == len(self.records):
             own, stable = own_name(parameter)
@@ -259,7 +261,8 @@ def _keyed(records: list[Record], chosen: list[str | None], taken: dict[str, int
 
 def resolve(tensors: Iterable[object] | None, records: list[Record]) -> list[Any]:
     """Return the tensors of a ``no_grad_set``, in which a name stands for each that bears it."""
-    found, lone = [], isinstance(tensors, str) or devices.is_array(tensors)
+    found = []
+    lone = isinstance(tensors, str) or devices.is_array(tensors)
     for item in [tensors] if lone else tensors or ():
         named = (
             [r.parameter for r in records if r.name == item] if isinstance(item, str) else [item]

@@ -68,7 +68,8 @@ def torch_pairs(state_dict: Any, records: list[Record]) -> list[tuple[Record, An
             f"state_dict has {len(saved)} parameters but the optimizer has {len(records)}; give "
             "it the same parameters"
         )
-    keys, by_name = list(saved), {name: key for key, (name, _) in saved.items()}
+    keys = list(saved)
+    by_name = {name: key for key, (name, _) in saved.items()}
     if by_name.keys() == {record.key for record in records}:
         keys = [by_name[record.key] for record in records]
     elif all(r.name == r.key for r in records) and not any(str(n).isdecimal() for n in by_name):
@@ -183,7 +184,8 @@ def _paddle_step(record: Record, slots: dict[str, Any]) -> int:
     """Take out the powers beta ** (step + 1), and return the step."""
     powers = []
     for name in ("beta1", "beta2"):
-        power, beta = slots.pop(f"{name}_pow_acc", None), record.arguments.get(name)
+        power = slots.pop(f"{name}_pow_acc", None)
+        beta = record.arguments.get(name)
         if power is not None and beta:
             power = devices.move(as_array(name, power, float64), "cpu").flat[0]
             powers.append((float(np.float32(beta)), float(power)))

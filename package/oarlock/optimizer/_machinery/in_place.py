@@ -104,7 +104,8 @@ def update(
     settings: dict[str, float],
 ) -> None:
     """Check a call's arrays, which replace what was given in the list, and update them."""
-    step, rate = step_count("step", step, 1), non_negative("learning_rate", rate)
+    step = step_count("step", step, 1)
+    rate = non_negative("learning_rate", rate)
     foreign: list[tuple[str, object]] = []
     given_grad = arrays[GRAD]
     for index in range(PARAM, len(_NAMES)):

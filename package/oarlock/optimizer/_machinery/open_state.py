@@ -66,7 +66,8 @@ class LiveState(MutableMapping[str, Any]):
     def __setitem__(self, name: str, value: object) -> None:
         with self._stepper.lock:
             if name == "step":
-                step, record = step_count("step", value, 0), self._record()
+                step = step_count("step", value, 0)
+                record = self._record()
                 self._open(record)
                 record.state.counter[...] = step
                 return
@@ -140,7 +141,8 @@ def carried_over(record: Record, change: Change, rows: object) -> State:
         return state
     new = dataclasses.replace(record, state=state, common=State())
     change.apply_to(new)
-    slots, place = {slot.name: slot for slot in new.slots}, new.state_place
+    slots = {slot.name: slot for slot in new.slots}
+    place = new.state_place
     for form in new.forms():
         slot = slots.get(form.name)
         per = slot.per if slot else "element"

@@ -142,7 +142,9 @@ class ParameterList:
         """Return the indices of some parameters in order, and their gradients for a step."""
         if isinstance(pairs, Arranged):
             return pairs.chosen, self.adapter.unfrozen(pairs.chosen, pairs.gradients)
-        by_id, indices, gradients = self.by_id, [], []
+        by_id = self.by_id
+        indices = []
+        gradients = []
         for pair in pairs:
             try:
                 parameter, gradient = pair if type(pair) in PAIR_TYPES else []

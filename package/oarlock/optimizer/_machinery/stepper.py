@@ -116,7 +116,8 @@ class Stepper(ParameterList):
     def change_multiplier(self, indices: list[int]) -> None:
         """Let the next step see the new rate multiplier of these records' group."""
         for index in indices:
-            record, own = self.records[index], self.described_with[index]
+            record = self.records[index]
+            own = self.described_with[index]
             factors = record.group["rate_factors"]
             if record.arguments is not record.group:
                 factors += record.arguments["rate_factors"][1:]  # those of a callback

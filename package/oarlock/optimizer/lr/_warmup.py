@@ -84,7 +84,8 @@ class LinearWarmup(LRScheduler):
         super().__init__(self.start_lr, last_epoch, verbose)
 
     def get_lr(self) -> float:
-        epoch, after = self.last_epoch, self.learning_rate
+        epoch = self.last_epoch
+        after = self.learning_rate
         if epoch < self.warmup_steps:
             return self.start_lr + (self.end_lr - self.start_lr) * epoch / self.warmup_steps
         if not isinstance(after, LRScheduler):

@@ -37,7 +37,8 @@ class Outline:
 
     def _add_level(self, members: dict[Path, Any], positions: dict[Path, int]) -> dict[Path, Any]:
         """Note what some members contain, and return it."""
-        level, inner = _Level([], [], []), {}
+        level = _Level([], [], [])
+        inner = {}
         for path, member in members.items():
             if (items := shapes.members_of(member)) is None:
                 continue
