@@ -74,7 +74,11 @@ class Binding:
         #: That of the last gradient.
         self.variant: Variant
         self._variant_kind: tuple[DType, bool, bool, bool] | None = None
-        #: Whatever else an executor points the descriptor at.
+        #: On the host, if it has stages along an axis: how many items each pass visits.
+        self.items: Array
+        #: Under offload, the host's copy of the rows of a sparse gradient.
+        self.host_rows: Array
+        #: Whatever else an executor points the descriptor at, only to keep it alive.
         self.kept: dict[str, object] = {}
         self.axis_stages = [
             stage

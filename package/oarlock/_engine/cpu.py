@@ -39,7 +39,7 @@ def use_host_kernels(binding: Binding, *, measures: bool) -> None:
     kernels = kernels_of(binding.variant, measures)
     descriptor.kernels = devices.address(kernels)
     if binding.axis_stages:
-        items = binding.kept["items"] = np.zeros_like(kernels)
+        items = binding.items = np.zeros_like(kernels)
         for number, work in passes.passes_of(binding.variant, cpu.COLUMNS).items():
             items[number] = work.items(descriptor) if isinstance(work, Each) else 0
         descriptor.items = devices.address(items)

@@ -1,6 +1,5 @@
 """Executing a schedule on the CPU in one native call, which Ctrl-C therefore cannot split."""
 
-import ctypes
 import functools
 from collections.abc import Callable, Iterable
 
@@ -15,6 +14,7 @@ from oarlock._engine.schedule import (
     ALL_REDUCE,
     ALL_REDUCE_AXES,
     EACH,
+    ENTRY_BYTES,
     FOLD,
     GUARD,
     MAP,
@@ -36,7 +36,6 @@ from oarlock._runtime.workers import RUN
 
 #: How a call of `step` ended.
 DONE, UNBOUND, REJECTED = range(3)
-_ENTRY_BYTES = ctypes.sizeof(Entry)
 
 
 @scalar
@@ -191,7 +190,7 @@ def step(job_address: int, first: int, end: int, chosen: int, arrays: int, gradi
     job = job_at(job_address, 0)
     if gradients and not _accept_all(job, chosen, arrays, gradients):
         return UNBOUND
-    for entry_address in range(first, end, _ENTRY_BYTES):
+    for entry_address in range(first, end, ENTRY_BYTES):
         if not job.skipped:
             call(entry_at(entry_address, 0).function, (job_address, entry_address))
     for position in range(job.count):

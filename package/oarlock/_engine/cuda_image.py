@@ -15,7 +15,7 @@ from oarlock._engine.binding import Binding
 from oarlock._engine.descriptor import Job
 from oarlock._engine.passes import Constants
 from oarlock._engine.scalars import descriptor_at, job_at
-from oarlock._engine.schedule import Entry, Schedule
+from oarlock._engine.schedule import ENTRY_BYTES, Schedule
 from oarlock._kernels.passes import cuda
 from oarlock._kernels.passes.description import Pass
 from oarlock._runtime import devices
@@ -25,7 +25,6 @@ from oarlock._runtime.structs import WORD
 from oarlock._runtime.uploads import Upload
 
 _JOB_WORDS = ctypes.sizeof(Job) // WORD
-_ENTRY_BYTES = ctypes.sizeof(Entry)
 
 
 class Launch(NamedTuple):
@@ -86,7 +85,7 @@ class Image:
 
     def entry_offset(self, position: int) -> int:
         """Return where an entry of the schedule is in the block, in bytes."""
-        return WORD * _JOB_WORDS + position * _ENTRY_BYTES
+        return WORD * _JOB_WORDS + position * ENTRY_BYTES
 
     def descriptor_offset(self, position: int) -> int:
         """Return where the descriptor of a task is in the block, in bytes."""

@@ -41,7 +41,8 @@ class OffloadExecutor(CudaExecutor):
 
     def _choose_kernels(self, index: int, binding: Binding, operands: Operands) -> None:
         cpu.use_host_kernels(binding, measures=False)
-        binding.kept["rows"] = None if operands.rows is None else devices.move(operands.rows, "cpu")
+        if operands.rows is not None:
+            binding.host_rows = devices.move(operands.rows, "cpu")
         super()._choose_kernels(index, binding, operands)
 
     def _host_entries(self, schedule: Schedule) -> int:
@@ -67,7 +68,7 @@ class OffloadExecutor(CudaExecutor):
         devices.fence()()
         for binding in self._stepping:
             if binding.variant.listed_grad:
-                binding.descriptor.listed = devices.address(binding.kept["rows"])  # type: ignore[arg-type]
+                binding.descriptor.listed = devices.address(binding.host_rows)
 
     @contextlib.contextmanager
     def _descriptor_words(
@@ -95,14 +96,16 @@ class OffloadExecutor(CudaExecutor):
             if self._job.skipped:
                 return
             if entry.operation < TRANSFORM:
-                self._stream(entry, self._stepping)
+                self._run_in_windows(entry, self._stepping)
             else:
                 self._run_on_host(schedule, position, position + 1)
 
     def _write_inputs(self, schedule: Schedule, position: int, batch: Batch) -> None:
-        self._stream(schedule.entries[position], [self._stepping[at] for at in batch.positions])
+        self._run_in_windows(
+            schedule.entries[position], [self._stepping[at] for at in batch.positions]
+        )
 
-    def _stream(self, entry: Entry, bindings: list[Binding]) -> None:
+    def _run_in_windows(self, entry: Entry, bindings: list[Binding]) -> None:
         members = [each for each in bindings if entry.rule in (EVERY_RULE, each.descriptor.rule)]
         self._partials = self._windows.run(entry, members)
         self._job.partials = devices.address(self._partials)

@@ -112,7 +112,7 @@ def _loads(entry: Entry, bindings: list[Binding]) -> tuple[list[_Load], int]:
             end = stop
             size = PIECE
             if entry.operation == EACH:
-                end = int(binding.kept["items"][entry.number])  # type: ignore[index]
+                end = int(binding.items[entry.number])
                 size = max(1, end * PIECE // length)
             cuts = [*range(first, end, size), end]
             if entry.operation == MAP and descriptor.span:

@@ -59,6 +59,9 @@ class Entry(ctypes.Structure):
     function: int
 
 
+ENTRY_BYTES = ctypes.sizeof(Entry)
+
+
 def reads_operands(entry: Entry) -> bool:
     """Say whether an entry's pass reads the parameters and the gradients."""
     part = (entry.number - _FIRST_STAGE_PASS) % len(_STAGE_PASSES)
@@ -146,4 +149,4 @@ class Schedule:
 
     def address_of(self, position: int) -> int:
         """Return the address of an entry."""
-        return self.start + position * ctypes.sizeof(Entry)
+        return self.start + position * ENTRY_BYTES
