@@ -98,7 +98,7 @@ class Ledger:
         records = [only] if only else self.records.all
         return [record for record in records if id(record.parameter) in self._loans]
 
-    def settle(self, only: Record | None = None) -> None:
+    def take_edits(self, only: Record | None = None) -> None:
         """Have the state take each edit. A parameter's edits that are refused are dropped."""
         for record in self._lent_records(only):
             loans = self._loans.pop(id(record.parameter))

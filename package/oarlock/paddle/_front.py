@@ -26,7 +26,7 @@ GradClip: TypeAlias = "paddle.nn.clip.ClipGradBase | Clip | None"
 #: A number, or a tensor that holds one.
 Scalar: TypeAlias = "float | paddle.Tensor"
 StateDict = dict[str, Any]
-Arguments = ParamSpec("Arguments")
+Signature = ParamSpec("Signature")
 Result = TypeVar("Result")
 
 #: The arguments of a constructor that are Oarlock's own, wherever Paddle's class lacks them.
@@ -46,11 +46,11 @@ def check_eager() -> None:
         )
 
 
-def eagerly(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def eagerly(method: Callable[Signature, Result]) -> Callable[Signature, Result]:
     """Refuse a method in static mode, and keep ``paddle.jit.to_static`` from tracing into it."""
 
     @functools.wraps(method)
-    def untraced(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+    def untraced(*arguments: Signature.args, **keywords: Signature.kwargs) -> Result:
         check_eager()
         tracer = paddle.base.core.set_eval_frame(None)
         try:

@@ -201,7 +201,7 @@ class FusedFront(Stateful):
                 own = self.append_regularization_ops(group["params"], self.regularization)
                 given = group | {"params": own} if len(group) > 1 else own
                 self._create_optimization_pass(given, param_group_idx=number)
-        self._ledger.settle()
+        self._ledger.take_edits()
 
     @contextlib.contextmanager
     def _options_kept(self) -> Iterator[None]:
@@ -235,7 +235,7 @@ class FusedFront(Stateful):
             index = self._index_for(parameter)
             record = self._records.all[index]
             self._follow_alone(index, group)
-            self._ledger.settle(record)
+            self._ledger.take_edits(record)
             self._core.set_lr(self._rate_of_pair(pair))
             self._core._update([(parameter, gradient)])
             self._ledger.refresh(record)

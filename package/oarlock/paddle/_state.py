@@ -73,7 +73,7 @@ class Stateful(Following):
         """Have the state take whatever a program has put in Paddle's mappings."""
         if self._accumulators_holder and not self._may_add_accumulators():
             self._load_state(dict(self._accumulators_holder))
-        self._ledger.settle()
+        self._ledger.take_edits()
 
     def _own_tensors(self) -> dict[str, paddle.Tensor]:
         columns = self._own_accumulators.values()

@@ -19,7 +19,7 @@ from oarlock.optimizer._schedule_free import Coefficients, coefficients_with
 from oarlock.tensor._convert import convert
 from oarlock.torch._front import Front, Params, Scalar
 from oarlock.torch._groups import BETAS, ParamGroup, rate_of
-from oarlock.torch._state import _like_parameter, tensor_over
+from oarlock.torch._state import like_parameter, tensor_over
 
 _Rule = optimizer.ScheduleFreeAdamW
 #: The key in ``state`` of the weights being trained, while the parameter holds the average.
@@ -227,7 +227,7 @@ class ScheduleFreeAdamW(Front):
         """Put a parameter's average in it, and keep its weights in ``state``."""
         trained = tensor_over(copy_beside_state(record))
         write(record.array, _average(record))
-        self.state[record.parameter][_TRAINED] = _like_parameter(trained, record.parameter, None)
+        self.state[record.parameter][_TRAINED] = like_parameter(trained, record.parameter, None)
 
     def _resume(self, record: Record) -> None:
         """Undo `_pause`. Weights that were not kept, or do not fit, follow from the average."""

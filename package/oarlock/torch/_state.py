@@ -70,7 +70,7 @@ def tensor_over(array: Array) -> torch.Tensor:
     return tensor.view(torch.bfloat16) if narrow else tensor
 
 
-def _like_parameter(
+def like_parameter(
     local: torch.Tensor, parameter: torch.Tensor, slot: ActiveSlot | None
 ) -> torch.Tensor:
     """Undo `plain`: return a slot, or another array of state, as complex or distributed."""
@@ -296,6 +296,6 @@ class Mirror:
             holds = isinstance(tensor, torch.Tensor) and not tensor.is_sparse
             if not (holds and plain(tensor).data_ptr() == devices.address(array)):
                 local = tensor_over(array)
-                tensor = entry[key] = _like_parameter(local, record.parameter, slots.get(name))
+                tensor = entry[key] = like_parameter(local, record.parameter, slots.get(name))
             tensors[name] = _address_holder(tensor)
         return tensors

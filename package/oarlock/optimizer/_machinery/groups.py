@@ -13,7 +13,7 @@ from oarlock._engine.record import Arguments, Record
 from oarlock._runtime import devices
 from oarlock.optimizer._machinery.checks import Check, non_negative, paddles_moment_bits
 from oarlock.optimizer._machinery.nests import Addition, Nest, shapes
-from oarlock.optimizer._machinery.nests.shapes import Path, Row, Shape, dotted
+from oarlock.optimizer._machinery.nests.shapes import Path, SequenceShape, Shape, dotted
 from oarlock.optimizer._machinery.parameters import ParameterList
 from oarlock.tensor._scipy import is_scipy_sparse
 
@@ -40,7 +40,11 @@ def _opened(parameters: object) -> object:
     """Return the argument, or a group's ``params``, with a list in place of any other iterable."""
     if shapes.is_named(parameters):
         return [parameters]
-    if devices.is_array(parameters) or shapes.is_mapping(parameters) or shapes.is_row(parameters):
+    if (
+        devices.is_array(parameters)
+        or shapes.is_mapping(parameters)
+        or shapes.is_sequence(parameters)
+    ):
         return parameters
     if is_scipy_sparse(parameters):
         return [parameters]  # to be refused as a parameter, and not as its rows
@@ -57,7 +61,7 @@ def _opened(parameters: object) -> object:
 def listed(parameters: object) -> list[Any]:
     """Return the items of the argument: parameters, pairs, groups or nests."""
     opened = _opened(parameters)
-    if shapes.is_row(opened):
+    if shapes.is_sequence(opened):
         return list(opened)
     return list(opened.items()) if shapes.is_mapping(opened) and not _is_group(opened) else [opened]
 
@@ -70,7 +74,7 @@ def _walk(value: object, path: Path, groups: tuple[Group, ...], found: list[_Lea
         if any(isinstance(value[key], int | float) for key in value.keys() & _COMMON_OPTIONS):
             raise ValueError(f"a parameter group needs the key 'params', but has {list(value)}")
         return {key: _walk(item, (*path, key), groups, found) for key, item in value.items()}
-    if shapes.is_row(value):
+    if shapes.is_sequence(value):
         fields = shapes.fields_of(value)
         steps, members = [], []
         for step, item in zip(fields or range(len(value)), value, strict=True):
@@ -79,7 +83,7 @@ def _walk(value: object, path: Path, groups: tuple[Group, ...], found: list[_Lea
             members.append(_walk(member, (*path, step), groups, found))
         if value and all(map(shapes.is_named, value)) and len(set(steps)) == len(steps):
             return dict(zip(steps, members, strict=True))
-        return Row(members, isinstance(value, list), fields)
+        return SequenceShape(members, isinstance(value, list), fields)
     if value is None:
         return None
     if is_scipy_sparse(value):
@@ -113,7 +117,7 @@ def _is_flat(shape: Shape) -> bool:
 
 def _names(shape: Shape, found: Sequence[_Leaf]) -> list[str | None]:
     """Return each leaf's path as a name. A position in a flat list is no name."""
-    by_position = isinstance(shape, Row) and _is_flat(shape)
+    by_position = isinstance(shape, SequenceShape) and _is_flat(shape)
     return [
         None if by_position and isinstance(leaf.path[0], int) else dotted(leaf.path) or None
         for leaf in found
@@ -174,7 +178,7 @@ class Reading:
         self.records: list[Record] = []
 
         opened = _opened(parameters)
-        is_listed = shapes.is_row(opened) and any(map(_is_group, opened))
+        is_listed = shapes.is_sequence(opened) and any(map(_is_group, opened))
         self.addition = Addition([], is_listed, set())
         for part in listed(opened) if is_listed else [opened]:
             self._add_group(part if _is_group(part) else {"params": part})
@@ -191,7 +195,7 @@ class Reading:
         shape = _walk(group, (), (), found)
         names = self._distinct_names(shape, found)
         # A flat named tuple is keyed as any other flat sequence is.
-        by_position = isinstance(shape, Row) and bool(shape.fields) and _is_flat(shape)
+        by_position = isinstance(shape, SequenceShape) and bool(shape.fields) and _is_flat(shape)
         indices = [
             self._index_for(leaf, name, None if by_position else name)
             for leaf, name in zip(found, names, strict=True)
@@ -208,7 +212,7 @@ class Reading:
         if _is_flat(shape) or not any(name in self._taken or name in keys for name in names):
             return names
         paths = [leaf.path for leaf in found]
-        if isinstance(shape, Row) and all(isinstance(path[0], int) for path in paths):
+        if isinstance(shape, SequenceShape) and all(isinstance(path[0], int) for path in paths):
             return [dotted((self._length + cast(int, first), *rest)) for first, *rest in paths]
         return [dotted((self._number, *path)) for path in paths]
 

@@ -148,8 +148,8 @@ class Stepper(ParameterList):
         """Wait until the records' states may be read, and report what a GPU has found."""
         with self.lock:
             if self._executor:
-                self._count_skips(*self._executor.synchronize(), depth=4)
-                self._warn_of_rejected(self._executor, depth=4)
+                self._count_skips(*self._executor.synchronize(), stacklevel=4)
+                self._warn_of_rejected(self._executor, stacklevel=4)
 
     def step(
         self,
@@ -185,11 +185,11 @@ class Stepper(ParameterList):
                     self._drop_unused_states(chosen)
                     raise
             if type(skipped) is int and skipped:  # `synchronize` counts a GPU's skips
-                self._count_skips(unscale is None, unscale is not None, depth=5)
+                self._count_skips(unscale is None, unscale is not None, stacklevel=5)
             else:
                 adapter.written(chosen)
             if executor.rejected:
-                self._warn_of_rejected(executor, depth=5)
+                self._warn_of_rejected(executor, stacklevel=5)
         return skipped
 
     def _drop_unused_states(self, chosen: Chosen) -> None:
@@ -217,7 +217,7 @@ class Stepper(ParameterList):
             self._executor.touched = self.touched
         return self._executor
 
-    def _warn_of_rejected(self, executor: "Executor", depth: int) -> None:
+    def _warn_of_rejected(self, executor: "Executor", stacklevel: int) -> None:
         records = picked(self.records, sorted(executor.rejected))
         executor.rejected.clear()
         if names := [record.name or record.key for record in records]:
@@ -226,12 +226,12 @@ class Stepper(ParameterList):
                 f"the update of parameter {', '.join(names[:_NAMED])}{others} was not finite, so "
                 "the affected weights and their state were left as they were",
                 RuntimeWarning,
-                stacklevel=depth,
+                stacklevel=stacklevel,
             )
 
-    def _count_skips(self, without_scaler: int, with_scaler: int, depth: int) -> None:
+    def _count_skips(self, without_scaler: int, with_scaler: int, stacklevel: int) -> None:
         self.skipped += without_scaler + with_scaler
         if without_scaler:
             steps = "a step" if without_scaler == 1 else f"{without_scaler} steps"
             message = f"a gradient was not finite, so the optimizer skipped {steps}"
-            warnings.warn(message, RuntimeWarning, stacklevel=depth)
+            warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)

@@ -9,7 +9,7 @@ from oarlock._runtime import devices
 from oarlock.optimizer._machinery.nests import shapes
 from oarlock.optimizer._machinery.nests.matching import Match, shape_of
 from oarlock.optimizer._machinery.nests.outline import Outline
-from oarlock.optimizer._machinery.nests.shapes import Row, Shape
+from oarlock.optimizer._machinery.nests.shapes import SequenceShape, Shape
 from oarlock.optimizer._machinery.parameters import Arranged, ParameterList
 from oarlock.tensor._scipy import is_scipy_sparse
 
@@ -33,12 +33,12 @@ class Addition(NamedTuple):
 
 
 def _is_couple(value: object) -> bool:
-    return shapes.is_row(value) and len(value) == 2
+    return shapes.is_sequence(value) and len(value) == 2
 
 
 def _has_only_couples(shape: Shape) -> bool:
-    items = shape.items if isinstance(shape, Row) and shape.items else [None]
-    return all(isinstance(item, Row) and len(item.items) == 2 for item in items)
+    items = shape.items if isinstance(shape, SequenceShape) and shape.items else [None]
+    return all(isinstance(item, SequenceShape) and len(item.items) == 2 for item in items)
 
 
 def _fit(gradients: Iterable[tuple[int | None, Any]], parameters: ParameterList) -> bool:
@@ -86,7 +86,7 @@ class Nest:
         """Return the nest of one list of parameters."""
         nest = cls()
         if count:
-            nest.extend(Addition([Row(list(range(count)))], False, set()))
+            nest.extend(Addition([SequenceShape(list(range(count)))], False, set()))
         return nest
 
     def __getstate__(self) -> dict[str, object]:
@@ -107,13 +107,15 @@ class Nest:
         with contextlib.suppress(shapes.Clash):
             wholes.append(shapes.overlaid(self.parts))
         if len(self.parts) > 1:
-            wholes.append(Row([item for part in self.parts for item in shapes.items_of(part)]))
+            wholes.append(
+                SequenceShape([item for part in self.parts for item in shapes.items_of(part)])
+            )
         return wholes
 
     def _shapes(self) -> list[Shape]:
         """Return each shape that a nest of gradients may have."""
         by_group = self._is_listed or len(self.parts) > 1
-        return self._wholes() + ([Row(self.parts)] if by_group else [])
+        return self._wholes() + ([SequenceShape(self.parts)] if by_group else [])
 
     def read(self, given: Any, parameters: ParameterList, label: str) -> Pairs | Arranged:
         """Return the pairs in an argument that errors call ``label``, or else its nest's leaves."""
@@ -123,7 +125,7 @@ class Nest:
                 return given
         if hasattr(given, "__next__"):
             return _listed(given, label)
-        if shapes.is_row(given):
+        if shapes.is_sequence(given):
             if self._holds_pairs(given, parameters, label):
                 return list(given)  # type: ignore[arg-type]
         elif isinstance(given, Iterable) and not _is_dict_or_leaf(given):
@@ -142,7 +144,7 @@ class Nest:
                 f"{label} starts with a parameter, like one pair; pass a list of (parameter, "
                 "gradient) pairs, or a copy of a gradient that is the parameter itself"
             )
-        if not (shapes.is_row(given[0]) and given[0] and devices.is_array(given[0][0])):
+        if not (shapes.is_sequence(given[0]) and given[0] and devices.is_array(given[0][0])):
             return False
         if parameters.index_of(given[0][0]) is None:
             return _is_couple(given[0]) and not self._may_be_nest(given)
@@ -163,10 +165,10 @@ class Nest:
     def _may_be_nest(self, given: Sequence[object]) -> bool:
         """Say whether couples that start with no parameter are a nest, and not pairs of copies."""
         first = self.parts[0]
-        if not (isinstance(first, Row) and first.items):
+        if not (isinstance(first, SequenceShape) and first.items):
             return False
         is_first_group = len(first.items) == 2 and first.is_list == isinstance(given[0], list)
-        return is_first_group or isinstance(first.items[0], Row)
+        return is_first_group or isinstance(first.items[0], SequenceShape)
 
     def _match(self, shape: Shape, given: object, parameters: ParameterList, label: str) -> Match:
         return Match(shape, given, parameters.records, self._options, label)

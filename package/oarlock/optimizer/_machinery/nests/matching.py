@@ -7,7 +7,7 @@ from typing import Any
 from oarlock._engine.record import Record
 from oarlock._runtime import devices
 from oarlock.optimizer._machinery.nests import shapes
-from oarlock.optimizer._machinery.nests.shapes import Path, Row, Shape, dotted
+from oarlock.optimizer._machinery.nests.shapes import Path, SequenceShape, Shape, dotted
 from oarlock.tensor import SparseRows
 from oarlock.tensor._scipy import is_scipy_sparse
 
@@ -26,7 +26,7 @@ def _inner_path(value: object, path: Path) -> Path | None:
 
 def _shape_of_numbers(value: object) -> tuple[int, ...] | None:
     """Return the shape of a number or of lists of numbers, and None for anything else."""
-    if not shapes.is_row(value):
+    if not shapes.is_sequence(value):
         return () if isinstance(value, numbers.Number) else None
     inner = set(map(_shape_of_numbers, value)) or {()}
     shape = inner.pop()
@@ -74,8 +74,8 @@ class Match:
             self._refuse_extra(given, path)
         elif isinstance(shape, int):
             self._leaf(shape, given, path, keys)
-        elif isinstance(shape, Row):
-            self._row(shape, given, path, keys)
+        elif isinstance(shape, SequenceShape):
+            self._sequence(shape, given, path, keys)
         else:
             self._dict(shape, given, path, keys)
 
@@ -101,7 +101,7 @@ class Match:
         if shapes.is_mapping(given):
             self._refuse_extra(given, path)
             raise self._wrong_kind(given, path, "one array")
-        if shapes.is_row(given):
+        if shapes.is_sequence(given):
             self.is_repeatable = False
         if not (devices.is_array(given) or type(given) is SparseRows or is_scipy_sparse(given)):
             self._check_numbers(index, given, path)
@@ -117,7 +117,7 @@ class Match:
     def _check_numbers(self, index: int, given: object, path: Path) -> None:
         """Tell a gradient that is written as lists from a deeper nest."""
         found, wanted = _shape_of_numbers(given), shape_of(self._records[index])
-        if found is None and shapes.is_row(given):
+        if found is None and shapes.is_sequence(given):
             raise self._wrong_kind(given, path, "one array")
         if found not in (None, wanted):
             raise ValueError(
@@ -125,8 +125,8 @@ class Match:
                 f"{list(wanted)}"
             )
 
-    def _row(self, shape: Row, given: object, path: Path, keys: Path) -> None:
-        if not shapes.is_row(given):
+    def _sequence(self, shape: SequenceShape, given: object, path: Path, keys: Path) -> None:
+        if not shapes.is_sequence(given):
             raise self._wrong_kind(given, path, "a list or tuple")
         fields, steps = shapes.fields_of(given), shape.steps()
         if fields and shape.fields and fields != shape.fields:
@@ -148,7 +148,7 @@ class Match:
             self._member(shape.items[position], item, (*path, steps[position]), (*keys, position))
 
     def _dict(self, shape: Mapping[Hashable, Shape], given: object, path: Path, keys: Path) -> None:
-        if shapes.is_row(given) and given and all(map(shapes.is_named, given)):
+        if shapes.is_sequence(given) and given and all(map(shapes.is_named, given)):
             named: Any = given
             self.is_repeatable = False
             if len(dict(named)) == len(given):

@@ -11,7 +11,7 @@ Path = tuple[Hashable, ...]
 
 
 @dataclasses.dataclass
-class Row:
+class SequenceShape:
     """A list or a tuple."""
 
     items: list["Shape"]
@@ -25,7 +25,7 @@ class Row:
 
 
 #: A nest with the index of each parameter in its place.
-Shape: TypeAlias = "int | dict[Hashable, Shape] | Row | None"
+Shape: TypeAlias = "int | dict[Hashable, Shape] | SequenceShape | None"
 
 
 def is_mapping(value: object) -> TypeGuard[Mapping[Hashable, object]]:
@@ -33,26 +33,26 @@ def is_mapping(value: object) -> TypeGuard[Mapping[Hashable, object]]:
     return isinstance(value, Mapping) and not is_scipy_sparse(value)
 
 
-def is_row(value: object) -> TypeGuard[Sequence[object]]:
+def is_sequence(value: object) -> TypeGuard[Sequence[object]]:
     """Say whether a value is a list or a tuple."""
     return isinstance(value, (list, tuple))
 
 
 def is_named(value: object) -> TypeGuard[tuple[str, object]]:
     """Say whether a value is a ``(name, member)`` pair."""
-    return is_row(value) and len(value) == 2 and isinstance(value[0], str)
+    return is_sequence(value) and len(value) == 2 and isinstance(value[0], str)
 
 
-def fields_of(row: object) -> tuple[str, ...]:
+def fields_of(sequence: object) -> tuple[str, ...]:
     """Return the fields of a named tuple, and none for another sequence."""
-    return tuple(getattr(row, "_fields", ()))
+    return tuple(getattr(sequence, "_fields", ()))
 
 
 def members_of(value: object) -> Iterable[tuple[Hashable, object]] | None:
     """Return each key or position of a container with its member, and None for a leaf."""
     if is_mapping(value):
         return value.items()
-    return enumerate(value) if is_row(value) else None
+    return enumerate(value) if is_sequence(value) else None
 
 
 def dotted(path: Path) -> str:
@@ -66,7 +66,9 @@ def leaves(shape: Shape, path: Path = ()) -> Iterator[tuple[Path, int]]:
         yield path, shape
     elif shape is not None:
         steps, members = (
-            (shape.steps(), shape.items) if isinstance(shape, Row) else (shape, shape.values())
+            (shape.steps(), shape.items)
+            if isinstance(shape, SequenceShape)
+            else (shape, shape.values())
         )
         for step, member in zip(steps, members, strict=True):
             yield from leaves(member, (*path, step))
@@ -76,7 +78,7 @@ def renumbered(shape: Shape, indices: list[int]) -> Shape:
     """Return a shape that has ``indices[i]`` in place of each ``i``."""
     if isinstance(shape, dict):
         return {key: renumbered(member, indices) for key, member in shape.items()}
-    if isinstance(shape, Row):
+    if isinstance(shape, SequenceShape):
         return dataclasses.replace(shape, items=[renumbered(item, indices) for item in shape.items])
     return None if shape is None else indices[shape]
 
@@ -97,10 +99,12 @@ def overlaid(parts: Sequence[Shape]) -> Shape:
             for key, member in part.items():
                 members.setdefault(key, []).append(member)
         return {key: overlaid(each) for key, each in members.items()}
-    rows = [part for part in present if isinstance(part, Row)]
-    if len(rows) == len(present) and all(row.steps() == rows[0].steps() for row in rows):
-        columns = zip(*(row.items for row in rows), strict=True)
-        return dataclasses.replace(rows[0], items=list(map(overlaid, columns)))
+    sequences = [part for part in present if isinstance(part, SequenceShape)]
+    if len(sequences) == len(present) and all(
+        sequence.steps() == sequences[0].steps() for sequence in sequences
+    ):
+        columns = zip(*(sequence.items for sequence in sequences), strict=True)
+        return dataclasses.replace(sequences[0], items=list(map(overlaid, columns)))
     if any(part != present[0] for part in present):
         raise Clash
     return present[0]
@@ -108,4 +112,4 @@ def overlaid(parts: Sequence[Shape]) -> Shape:
 
 def items_of(shape: Shape) -> list[Shape]:
     """Return what a shape adds to a list to which it is joined."""
-    return shape.items if isinstance(shape, Row) and not shape.fields else [shape]
+    return shape.items if isinstance(shape, SequenceShape) and not shape.fields else [shape]
