@@ -13,13 +13,13 @@ import paddle
 
 from oarlock._dtypes import Array, float64
 from oarlock._engine.record import Record
+from oarlock._engine.storage import MASTER
 from oarlock._runtime import devices
 from oarlock.paddle import _pdopt
 from oarlock.paddle._pdopt import CoreState, Count, Format, Moment
 from oarlock.paddle._records import Records, name_of
 from oarlock.tensor._convert import convert
 
-MASTER = "master"
 _MASTER = Moment(MASTER, MASTER)
 
 

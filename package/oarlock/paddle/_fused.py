@@ -7,10 +7,10 @@ from typing import Any
 import paddle
 
 from oarlock.optimizer._machinery.fronts import ParamGroup, members
+from oarlock.optimizer._machinery.nests import Pairs
 from oarlock.paddle._front import eagerly
 from oarlock.paddle._groups import listed
 from oarlock.paddle._records import gradient_of
-from oarlock.paddle._settings import Pairs
 from oarlock.paddle._state import Stateful
 
 

@@ -11,10 +11,11 @@ import paddle
 
 from oarlock._dtypes import Array, DType, bfloat16, float32, float64, int16
 from oarlock._engine.record import Arguments, Record
-from oarlock._engine.storage import MASTER_LOW
+from oarlock._engine.storage import MASTER, MASTER_LOW
 from oarlock._runtime import devices
 from oarlock.optimizer import Optimizer
 from oarlock.optimizer._machinery import imports
+from oarlock.optimizer._machinery.checkpoint import BUILD_THE_SAME
 from oarlock.paddle._records import name_of
 from oarlock.tensor._convert import as_array, convert
 
@@ -30,7 +31,7 @@ def read_state(core: Optimizer, record: Record) -> CoreState:
     """Return a parameter's state, with each moment and the master weights in at least 32 bits."""
     state = dict(core.state_of(record.parameter))
     if record.master_type is not None:
-        state["master"] = record.exact_weights()
+        state[MASTER] = record.exact_weights()
     return state
 
 
@@ -38,7 +39,7 @@ def write_state(core: Optimizer, record: Record, state: CoreState) -> None:
     """Assign some entries of the kind that `read_state` gives."""
     live = core.state_of(record.parameter)
     for name, value in state.items():
-        if name == "master":
+        if name == MASTER:
             (form,) = (each for each in record.forms() if each.name == MASTER_LOW)
             form.assign(record.state.arrays, form.fitted({name: value}, "cpu")[MASTER_LOW])
         else:
@@ -158,7 +159,7 @@ class Format:
 
     def _extras(self, state: CoreState) -> list[str]:
         """Return the entries of a state, such as an EMA, for which Paddle has no name."""
-        known = {"step", "master", *self.unsaved, *(moment.slot for moment in self.moments)}
+        known = {"step", MASTER, *self.unsaved, *(moment.slot for moment in self.moments)}
         return [name for name in state if name not in known]
 
     def exported(self, record: Record, state: CoreState) -> Iterator[tuple[str, Array]]:
@@ -182,8 +183,7 @@ class Format:
         if missing := [each.name for each in kept if each.name not in arrays]:
             raise ValueError(
                 f"the saved state of parameter {name_of(record)} has {list(arrays)} and lacks "
-                f"{missing}; build the same optimizer, with the same options, as the one that "
-                "saved it"
+                f"{missing}; {BUILD_THE_SAME}"
             )
         if "step" in arrays:
             step = int(arrays.pop("step").flat[0])

@@ -14,12 +14,12 @@ from oarlock.optimizer._machinery.fronts import (
     current_value,
     members,
 )
+from oarlock.optimizer._machinery.nests import Pairs
 from oarlock.paddle._front import Front
 from oarlock.paddle._groups import as_regularizer
 from oarlock.paddle._records import Records, gradient_of
 from oarlock.regularizer import L1Decay, Regularizer
 
-Pairs = list[tuple[Any, Any]]
 #: The value of each key for the parameters of one group.
 GroupOptions = dict[str, Any]
 

@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 import paddle
 
 from oarlock._engine.record import Record
+from oarlock._engine.storage import EMA, MASTER
 from oarlock._runtime import devices
 from oarlock.optimizer._machinery import imports
 from oarlock.paddle import _pdopt
-from oarlock.paddle._accumulators import MASTER, Accumulators, Column, Ledger
+from oarlock.paddle._accumulators import Accumulators, Column, Ledger
 from oarlock.paddle._front import StateDict
 from oarlock.paddle._pdopt import CoreState, Format
 from oarlock.paddle._records import name_of
@@ -105,7 +106,7 @@ class Stateful(Following):
 
     def _load_state(self, state_dict: StateDict) -> None:
         masters = state_dict.pop("master_weights", {})
-        names = [*self._format.names, "step", "ema"]
+        names = [*self._format.names, "step", EMA]
         saved, others = _pdopt.parsed(state_dict, self._prefix(), names)
         if others and not self._may_add_accumulators():
             raise ValueError(

@@ -18,7 +18,7 @@ from oarlock._dtypes import COMPUTE, Array, bfloat16, float64
 from oarlock._engine.declarations import REDUCED_AXES, SINGLE
 from oarlock._engine.record import ActiveSlot, Record, shape_per
 from oarlock._engine.state import State
-from oarlock._engine.storage import CODES, EMA, ENGINE_NAMES, MASTER_LOW, SCALES, Floats, names_for
+from oarlock._engine.storage import EMA, ENGINE_NAMES, MASTER_LOW, SCALES, Floats, names_for
 from oarlock._runtime import devices, lazy, signals
 from oarlock.optimizer import Optimizer
 from oarlock.optimizer._machinery.checks import step_count
@@ -112,9 +112,9 @@ class Mirror:
         self._core = core
         #: The key in an entry of each array whose name differs.
         self._keys = {
-            name + ending: key + ending
+            ours: theirs
             for name, key in keys.items()
-            for ending in ("", CODES, SCALES)
+            for ours, theirs in zip(names_for(name), names_for(key), strict=True)
         }
         #: Whether an entry has a "step" where that changes no result.
         self._counts = counts

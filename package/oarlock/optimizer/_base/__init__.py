@@ -19,7 +19,7 @@ from oarlock.optimizer._machinery import docstrings, groups
 from oarlock.optimizer._machinery.checks import Check, non_negative, paddles_moment_bits
 from oarlock.optimizer._machinery.class_reader import RESERVED, Declarations
 from oarlock.optimizer._machinery.nests import Nest
-from oarlock.optimizer._machinery.parameters import PAIR_TYPES, Arranged
+from oarlock.optimizer._machinery.parameters import NO_PARAMETERS, PAIR_TYPES, Arranged
 from oarlock.optimizer._machinery.stepper import Stepper
 from oarlock.optimizer.lr import LRScheduler
 from oarlock.regularizer import Regularizer
@@ -312,7 +312,7 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         stepper = self._stepper
         rate = self._rate
         if not stepper.records:
-            raise ValueError("the optimizer has no parameters; pass parameters= when making it")
+            raise ValueError(NO_PARAMETERS)
         if pairs is None:
             chosen = None
             gradients = stepper.adapter.gradients()

@@ -12,7 +12,7 @@ from oarlock._engine.record import Record
 from oarlock._engine.storage import EMA
 from oarlock._runtime import devices, signals
 from oarlock.optimizer._machinery.open_state import LiveState
-from oarlock.optimizer._machinery.parameters import Describer
+from oarlock.optimizer._machinery.parameters import NO_PARAMETERS, Describer
 from oarlock.optimizer._machinery.stepper import Stepper
 from oarlock.tensor._convert import convert
 
@@ -119,7 +119,7 @@ class AverageMethods:
         records = self._stepper.records
         name = type(self).__name__
         if not records:
-            raise ValueError("the optimizer has no parameters; pass parameters= when making it")
+            raise ValueError(NO_PARAMETERS)
         if records[0].update is None:
             raise TypeError(f"{name} keeps no average of the weights")
         if self.average_of is None and all(each.options.ema_decay is None for each in records):

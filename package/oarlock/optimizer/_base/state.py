@@ -8,15 +8,11 @@ from oarlock._runtime import devices, signals
 from oarlock.optimizer._base.average import AverageMethods
 from oarlock.optimizer._base.rates import Rate
 from oarlock.optimizer._machinery import checkpoint, identity, open_state
-from oarlock.optimizer._machinery.parameters import Describer
-from oarlock.optimizer._machinery.stepper import Stepper
 from oarlock.tensor._types import TensorLike
 
 
 class StateMethods(AverageMethods):
     _rate: Rate
-    _stepper: Stepper
-    _describe: Describer
 
     def state_of(self, parameter: object) -> MutableMapping[str, Any]:
         """Return the live state of one parameter, to inspect it or to change it.

@@ -9,10 +9,8 @@ from oarlock._dtypes import Array, float64
 from oarlock._runtime import devices
 from oarlock.optimizer._lbfgs.history import History
 from oarlock.optimizer._lbfgs.objective import Space
-from oarlock.optimizer._machinery.checkpoint import check_keys
+from oarlock.optimizer._machinery.checkpoint import BUILD_THE_SAME, check_keys
 from oarlock.tensor._convert import as_array
-
-_CURE = "build the same optimizer, with the same options, as the one that saved it"
 
 
 def snapshot(space: Space, history: History, master: Array, *, copy: bool) -> dict[str, object]:
@@ -38,12 +36,16 @@ def _array(label: str, saved: Any, name: str, shape: tuple[int, ...]) -> Array:
 def restored(space: Space, state: Any, shared: Any, limit: int) -> tuple[History, Array]:
     """Return the history and the master weights of a snapshot, having checked it."""
     label = "state_dict['history']"
-    check_keys(label, shared, {"products", "projections", "oldest"}, set(), _CURE)
-    check_keys("state_dict['state']", state, {each.key for each in space.records}, set(), _CURE)
+    check_keys(label, shared, {"products", "projections", "oldest"}, set(), BUILD_THE_SAME)
+    check_keys(
+        "state_dict['state']", state, {each.key for each in space.records}, set(), BUILD_THE_SAME
+    )
     count = as_array("projections", shared["projections"]).size
     oldest = _checks.integer("oldest", shared["oldest"], at_least=0)
     if count > limit or (oldest and not oldest < count == limit):
-        raise ValueError(f"a history of {count} pairs does not fit history_size={limit}; {_CURE}")
+        raise ValueError(
+            f"a history of {count} pairs does not fit history_size={limit}; {BUILD_THE_SAME}"
+        )
     products = _array(label, shared, "products", (count, count)).astype(float64)
     projections = _array(label, shared, "projections", (count,)).astype(float64)
     leads = {"point": (), "gradient": (), "master": (), "moves": (count,), "changes": (count,)}
@@ -51,7 +53,7 @@ def restored(space: Space, state: Any, shared: Any, limit: int) -> tuple[History
     for record, span in zip(space.records, space.spans, strict=True):
         label = f"the state of parameter {record.key}"
         saved = state[record.key]
-        check_keys(label, saved, set(leads), {"step"}, _CURE)  # TorchOptimizer adds a step
+        check_keys(label, saved, set(leads), {"step"}, BUILD_THE_SAME)  # TorchOptimizer adds a step
         for name, lead in leads.items():
             array = _array(label, saved, name, (*lead, *record.array.shape))
             vectors[name][..., span] = array.reshape(*lead, record.array.size)

@@ -21,7 +21,7 @@ from oarlock.optimizer._machinery.stepper import Stepper
 from oarlock.optimizer.lr import LRScheduler
 from oarlock.tensor._convert import as_array
 
-_SAME = "build the same optimizer, with the same options, as the one that saved it"
+BUILD_THE_SAME = "build the same optimizer, with the same options, as the one that saved it"
 
 
 def _saved(arrays: Mapping[str, Array], copy: bool) -> dict[str, Array]:
@@ -79,13 +79,13 @@ def _restored(record: Record, saved: Any) -> State:
     label = f"the state of parameter {record.key}"
     forms = list(record.forms())
     known = {"step", *ENGINE_NAMES, *(name for form in forms for name in form.names)}
-    check_keys(label, saved, {"step"}, known, _SAME)
+    check_keys(label, saved, {"step"}, known, BUILD_THE_SAME)
     step = step_count(f"the step in {label}", saved["step"], 0)
     if not step and len(saved) == 1:
         return State()
     slots = [slot for slot in record.slots if slot.per != "optimizer"]
     needed = {slot.name for slot in slots if not has_slot(slot.name, slot.fallback, saved)}
-    check_keys(label, saved, needed, known, _SAME)
+    check_keys(label, saved, needed, known, BUILD_THE_SAME)
     arrays = _loaded(label, saved, forms)
     return State(np.array(float(step)), arrays, record.array.shape, opened=not step)
 
@@ -95,7 +95,7 @@ def _restored_common(records: list[Record], states: list[State], saved: Any) -> 
     label = "state_dict['common']"
     stepped = (record for record, state in zip(records, states, strict=True) if state.step)
     needed = {form.name for record in stepped for form in record.forms(common=True)}
-    check_keys(label, saved, needed, set(forms), _SAME)
+    check_keys(label, saved, needed, set(forms), BUILD_THE_SAME)
     return _loaded(label, saved, list(forms.values()))
 
 

@@ -18,6 +18,7 @@ from oarlock.tensor._tensor import Settings
 
 #: Works out what a record's arguments mean for a parameter, its array and its own settings.
 Describer = Callable[[Record, object, Array, Settings], tuple[Options, Update | None]]
+NO_PARAMETERS = "the optimizer has no parameters; pass parameters= when making it"
 PAIR_TYPES: set[type] = {tuple, list}
 
 
@@ -246,7 +247,7 @@ class ParameterList:
         self.described_with[index] = None
 
     def _found_changes(self, describe: Describer, chosen: Chosen) -> dict[int, Change]:
-        indices = self._indices if chosen is None else chosen
+        indices = picked(self._indices, chosen)
         members = zip(
             indices, self.adapter.arrays(chosen), self.adapter.settings(chosen), strict=True
         )

@@ -194,7 +194,7 @@ class Stepper(ParameterList):
 
     def _drop_unused_states(self, chosen: Chosen) -> None:
         """Forget the arrays that a step made before it failed, which may copy the weights."""
-        indices = range(len(self.records)) if chosen is None else chosen
+        indices = picked(self._indices, chosen)
         states = {index: self.records[index].state for index in indices}
         unused = [
             at for at, state in states.items() if state.shape is not None and not state.opened
@@ -207,7 +207,7 @@ class Stepper(ParameterList):
 
     def _prepared(self, describe: Describer, chosen: Chosen) -> "Executor":
         """Return an executor that knows of all that has changed but the arrays."""
-        indices = range(len(self.records)) if chosen is None else chosen
+        indices = picked(self._indices, chosen)
         settings = zip(indices, self.adapter.settings(chosen), strict=True)
         self.refresh(describe, [at for at, own in settings if own != self.described_with[at]])
         if self._executor is None:

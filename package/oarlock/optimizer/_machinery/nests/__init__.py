@@ -10,7 +10,7 @@ from oarlock.optimizer._machinery.nests import shapes
 from oarlock.optimizer._machinery.nests.matching import Match, shape_of
 from oarlock.optimizer._machinery.nests.outline import Outline
 from oarlock.optimizer._machinery.nests.shapes import SequenceShape, Shape
-from oarlock.optimizer._machinery.parameters import Arranged, ParameterList
+from oarlock.optimizer._machinery.parameters import NO_PARAMETERS, Arranged, ParameterList
 from oarlock.tensor._scipy import is_scipy_sparse
 
 #: Each is a parameter and its gradient, of the kinds that the optimizer was given.
@@ -176,7 +176,7 @@ class Nest:
     def _matched(self, given: object, parameters: ParameterList, label: str) -> Arranged:
         """Read a nest leaf by leaf, and note its outline for the next time."""
         if not self.parts:
-            raise ValueError("the optimizer has no parameters; pass parameters= when making it")
+            raise ValueError(NO_PARAMETERS)
         if given is None:
             raise TypeError(f"{label} must be a nest or (parameter, gradient) pairs, not None")
         matches = [self._match(shape, given, parameters, label) for shape in self._shapes()]
