@@ -157,16 +157,18 @@ class Following(Front):
         options: GroupOptions,
         attributes: Attributes,
         answer: tuple[bool, float],
+        *,
+        is_unfused: bool,
     ) -> Arguments:
         """Return one parameter's arguments. An unfused step leaves some of the work to Paddle."""
         need_clip, own, _, own_rate = attributes
         decays, ratio = answer
         regularizer, kernels_decay = self._decays_of(own, options)
-        l1, l2 = (0.0, 0.0) if self._is_unfused else _strengths(regularizer)
+        l1, l2 = (0.0, 0.0) if is_unfused else _strengths(regularizer)
         factor = checks.non_negative("the result of lr_ratio", ratio)
-        factor *= 1.0 if self._is_unfused else self._multiplier(own_rate)
+        factor *= 1.0 if is_unfused else self._multiplier(own_rate)
         arguments = shared | {"rate_factors": (factor,), "_penalties": (l1, l2 + kernels_decay)}
-        if self._is_unfused or not need_clip:
+        if is_unfused or not need_clip:
             arguments["grad_clip"] = Limits()
         if not decays:
             arguments[self._decay_key] = 0.0
@@ -249,7 +251,9 @@ class Following(Front):
             key = number, bool(need_clip), id(own), own_rate, answer
             if key not in made:
                 options = reading.options[number]
-                made[key] = self._arguments(shared[number], options, attributes, answer)
+                made[key] = self._arguments(
+                    shared[number], options, attributes, answer, is_unfused=self._is_unfused
+                )
             wanted[index] = made[key]
         self._records.assign(wanted)
 
@@ -262,10 +266,7 @@ class Following(Front):
         options = self._options_of(group, self._options_in(defaults))
         attributes = records.param_attrs.of(index)
         answer = self._ask(parameter, options)
-        was_unfused, self._is_unfused = self._is_unfused, True
-        try:
-            arguments = self._arguments(self._group_arguments(options), options, attributes, answer)
-        finally:
-            self._is_unfused = was_unfused
-        if records.assign({index: arguments}) and not was_unfused:
+        shared = self._group_arguments(options)
+        arguments = self._arguments(shared, options, attributes, answer, is_unfused=True)
+        if records.assign({index: arguments}) and not self._is_unfused:
             self._reading = None
