@@ -9,6 +9,7 @@ from pathlib import Path
 from sphinx.application import Sphinx
 
 from docs._ext import front_pages
+from docs._ext.usage import by_export
 from doctests import inherited, public
 from oarlock import _docstrings
 
@@ -88,17 +89,12 @@ def _pages() -> dict[str, str]:
     for name in public.names():
         own[name.parent].append(name)
     modules = [module for module in {**TITLES, **own} if module in own]
-    by_value = {id(name.value): name for name in public.names()}
     pages = {name.path: _name_page(name) for name in public.names() if name.page == name.path}
     pages["index"] = (
         _heading("API reference") + "Every public name, by module.\n\n" + _toctree(modules) + "\n"
     )
     for module in modules:
-        offered = [
-            by_value[id(value)]
-            for path, value in public.exports().items()
-            if path.rpartition(".")[0] == module
-        ]
+        offered = [name for path, name in by_export().items() if path.rpartition(".")[0] == module]
         pages[module] = _module_page(module, offered, own[module])
         pages["index"] += _heading(TITLES.get(module, module), "-")
         pages["index"] += f".. rst-class:: module\n\n:mod:`{module}`\n\n"

@@ -9,15 +9,15 @@ from sphinx.application import Sphinx
 from sphinx.environment import BuildEnvironment
 from sphinx.util.nodes import make_refnode
 
+from docs._ext.usage import by_export
 from doctests import public
 
 
 def paths(target: str) -> list[str]:
     """The documented paths that a target may mean, the likeliest first."""
-    canonical = {id(name.value): name.path for name in public.names()}
     aliases = [
-        canonical[id(value)] + target.removeprefix(path)
-        for path, value in public.exports().items()
+        name.path + target.removeprefix(path)
+        for path, name in by_export().items()
         if f"{target}.".startswith(f"{path}.")
     ]
     return aliases + [each.path for each in public.documented() if each.path.endswith(f".{target}")]

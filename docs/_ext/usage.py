@@ -9,7 +9,8 @@ from doctests import public
 
 
 @functools.cache
-def _by_export() -> dict[str, public.Name]:
+def by_export() -> dict[str, public.Name]:
+    """The documented name that each public path stands for."""
     canonical = {id(name.value): name for name in public.names()}
     return {path: canonical[id(value)] for path, value in public.exports().items()}
 
@@ -31,7 +32,7 @@ class Usage:
             elif isinstance(node, ast.ImportFrom):
                 for each in node.names:
                     self.imports[each.asname or each.name] = f"{node.module}.{each.name}"
-            elif name := _by_export().get(self._path(node)):
+            elif name := by_export().get(self._path(node)):
                 self.paths.setdefault(name.path, anchor)
             elif isinstance(node, ast.Attribute):
                 self.attributes.setdefault(node.attr, anchor)
