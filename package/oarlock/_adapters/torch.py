@@ -150,10 +150,10 @@ class TorchAdapter(FrameworkAdapter):
     @staticmethod
     @contextlib.contextmanager
     def gpu_context(place: str) -> Iterator[None]:
-        # Memory comes from torch too, which can then count it, and reuse what a step lets go.
         torch = sys.modules["torch"]
         device = int(place[4:])
         exchange = lazy.module("_runtime.exchange")
+        # Memory comes from torch too, which can then count it, and reuse what a step lets go.
         allocate = functools.partial(torch.empty, dtype=torch.uint8, device=device)
         stream = torch.cuda.current_stream(device).cuda_stream
         with exchange.in_order(stream, place), exchange.allocating(allocate):

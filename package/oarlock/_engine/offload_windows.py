@@ -23,8 +23,9 @@ from oarlock._runtime.compiler import native
 from oarlock._runtime.memory import call
 from oarlock._runtime.structs import WORD
 
-#: The bytes in a window, and the elements that a thread takes at a time.
+#: The bytes in a window.
 WINDOW = 2**25
+#: The elements that a thread takes at a time.
 PIECE = 2**15
 _WINDOWS = 3
 _ALIGNMENT = 64
