@@ -96,3 +96,14 @@ def test_where_the_warning_is_an_error_nothing_changes():
     with pytest.raises(UserWarning):  # pytest makes every warning an error
         optimizer.set_state_dict(stepped(AdamW, beta1=0.5).state_dict())
     assert_identical(optimizer.state_dict(), before)
+
+
+def test_a_torch_state_that_repeats_a_name_loads_only_by_position():
+    group = {"lr": 0.1, "params": [0, 1], "param_names": ["weight", "weight"]}
+    state = {"state": {}, "param_groups": [group]}
+    weights = {"weight": np.zeros(2), "head": np.zeros(2)}
+    with pytest.raises(ValueError, match="several parameters the same name"):
+        Adam(parameters=weights).set_state_dict(state)
+    unnamed = Adam(parameters=list(weights.values()))
+    unnamed.set_state_dict(state)
+    assert unnamed.get_lr() == 0.1

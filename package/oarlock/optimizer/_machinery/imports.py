@@ -74,6 +74,11 @@ def torch_pairs(state_dict: Any, records: list[Record]) -> list[tuple[Record, An
         keys = [by_name[record.key] for record in records]
     elif all(r.name == r.key for r in records) and not any(str(n).isdecimal() for n in by_name):
         unknown = sorted(by_name.keys() - {record.key for record in records})
+        if not unknown:
+            raise ValueError(
+                "state_dict gives several parameters the same name; pass the optimizer's "
+                "parameters without names to match by position"
+            )
         raise ValueError(
             f"state_dict names the parameter {unknown[0]!r}, which the optimizer lacks; name "
             "them in the same way, or pass them without names to match by position"
