@@ -15,7 +15,7 @@ from oarlock._engine.binding import Binding
 from oarlock._engine.descriptor import Job
 from oarlock._engine.passes import Constants
 from oarlock._engine.scalars import descriptor_at, job_at
-from oarlock._engine.schedule import Entry, Schedule
+from oarlock._engine.schedule import ENTRY_BYTES, Schedule
 from oarlock._kernels.passes import cuda
 from oarlock._kernels.passes.description import Pass
 from oarlock._runtime import devices
@@ -25,7 +25,6 @@ from oarlock._runtime.structs import WORD
 from oarlock._runtime.uploads import Upload
 
 _JOB_WORDS = ctypes.sizeof(Job) // WORD
-_ENTRY_BYTES = ctypes.sizeof(Entry)
 
 
 class Launch(NamedTuple):
@@ -62,9 +61,11 @@ class Image:
         positions: dict[int, tuple[Pass[Constants], list[int]]] = {}
         for position, work in passes:
             positions.setdefault(id(work), (work, []))[1].append(position)
-        launches, offsets = [], self._offsets.tolist()
+        launches = []
+        offsets = self._offsets.tolist()
         for work, members in positions.values():
-            listing, blocks = WORD * (self._listings_word + len(self._listings)), 0
+            listing = WORD * (self._listings_word + len(self._listings))
+            blocks = 0
             for position in members:
                 blocks += cuda.block_count(work, self._bindings[position].descriptor)
                 self._listings += blocks, offsets[position]
@@ -84,7 +85,7 @@ class Image:
 
     def entry_offset(self, position: int) -> int:
         """Return where an entry of the schedule is in the block, in bytes."""
-        return WORD * _JOB_WORDS + position * _ENTRY_BYTES
+        return WORD * _JOB_WORDS + position * ENTRY_BYTES
 
     def descriptor_offset(self, position: int) -> int:
         """Return where the descriptor of a task is in the block, in bytes."""
@@ -125,7 +126,8 @@ def _copy_job(
     copy.partials = device + partials
     first_chunk = 0
     for position in range(job.count):
-        address, offset = load(job.tasks, position, np.int64), load(offsets, position, np.int64)
+        address = load(job.tasks, position, np.int64)
+        offset = load(offsets, position, np.int64)
         _copy_words(address, host + offset, descriptor_at(address, 0).size)
         store(host + tasks, position, np.int64(device + offset))
         descriptor = descriptor_at(host + offset, 0)

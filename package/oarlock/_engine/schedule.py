@@ -59,6 +59,9 @@ class Entry(ctypes.Structure):
     function: int
 
 
+ENTRY_BYTES = ctypes.sizeof(Entry)
+
+
 def reads_operands(entry: Entry) -> bool:
     """Say whether an entry's pass reads the parameters and the gradients."""
     part = (entry.number - _FIRST_STAGE_PASS) % len(_STAGE_PASSES)
@@ -74,7 +77,8 @@ def _reduction(
             yield Entry(operation=ALL_REDUCE_AXES, rule=number, number=position)
         yield Entry(operation=EACH, rule=number, number=pass_number(position, RESULTS))
         return
-    names, by = names_of(stage), COMBINATIONS.index(stage.by)
+    names = names_of(stage)
+    by = COMBINATIONS.index(stage.by)
     shared = {"rule": number, "count": len(names)}
     shared["results"] = layout_of(rule).single_results[names[0]]
     yield Entry(operation=REDUCE, number=pass_number(position, VALUES), **shared)
@@ -145,4 +149,4 @@ class Schedule:
 
     def address_of(self, position: int) -> int:
         """Return the address of an entry."""
-        return self.start + position * ctypes.sizeof(Entry)
+        return self.start + position * ENTRY_BYTES

@@ -13,13 +13,13 @@ import paddle
 
 from oarlock._dtypes import Array, float64
 from oarlock._engine.record import Record
+from oarlock._engine.storage import MASTER
 from oarlock._runtime import devices
 from oarlock.paddle import _pdopt
 from oarlock.paddle._pdopt import CoreState, Count, Format, Moment
 from oarlock.paddle._records import Records, name_of
 from oarlock.tensor._convert import convert
 
-MASTER = "master"
 _MASTER = Moment(MASTER, MASTER)
 
 
@@ -98,7 +98,7 @@ class Ledger:
         records = [only] if only else self.records.all
         return [record for record in records if id(record.parameter) in self._loans]
 
-    def settle(self, only: Record | None = None) -> None:
+    def take_edits(self, only: Record | None = None) -> None:
         """Have the state take each edit. A parameter's edits that are refused are dropped."""
         for record in self._lent_records(only):
             loans = self._loans.pop(id(record.parameter))

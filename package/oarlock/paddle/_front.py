@@ -26,7 +26,7 @@ GradClip: TypeAlias = "paddle.nn.clip.ClipGradBase | Clip | None"
 #: A number, or a tensor that holds one.
 Scalar: TypeAlias = "float | paddle.Tensor"
 StateDict = dict[str, Any]
-Arguments = ParamSpec("Arguments")
+Signature = ParamSpec("Signature")
 Result = TypeVar("Result")
 
 #: The arguments of a constructor that are Oarlock's own, wherever Paddle's class lacks them.
@@ -46,11 +46,11 @@ def check_eager() -> None:
         )
 
 
-def eagerly(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def eagerly(method: Callable[Signature, Result]) -> Callable[Signature, Result]:
     """Refuse a method in static mode, and keep ``paddle.jit.to_static`` from tracing into it."""
 
     @functools.wraps(method)
-    def untraced(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+    def untraced(*arguments: Signature.args, **keywords: Signature.kwargs) -> Result:
         check_eager()
         tracer = paddle.base.core.set_eval_frame(None)
         try:
@@ -225,7 +225,8 @@ class Front(paddle.optimizer.Optimizer):  # type: ignore[misc]
 
     def _follow_defaults(self) -> None:
         """Read the optimizer's own options, each from its attribute or from ``_default_dict``."""
-        shown, names = self._default_dict, self._attribute_names
+        shown = self._default_dict
+        names = self._attribute_names
         keys = shown.keys() & names.keys()
         for key in keys:
             if shown[key] is not self._defaults.get(key):

@@ -8,15 +8,11 @@ from oarlock._runtime import devices, signals
 from oarlock.optimizer._base.average import AverageMethods
 from oarlock.optimizer._base.rates import Rate
 from oarlock.optimizer._machinery import checkpoint, identity, open_state
-from oarlock.optimizer._machinery.parameters import Describer
-from oarlock.optimizer._machinery.stepper import Stepper
 from oarlock.tensor._types import TensorLike
 
 
 class StateMethods(AverageMethods):
     _rate: Rate
-    _stepper: Stepper
-    _describe: Describer
 
     def state_of(self, parameter: object) -> MutableMapping[str, Any]:
         """Return the live state of one parameter, to inspect it or to change it.
@@ -157,12 +153,14 @@ class StateMethods(AverageMethods):
         >>> state["learning_rate"], list(state["state"]["w"])
         (0.1, ['step', 'velocity'])
         """
-        rate, stepper = self._rate, self._stepper
+        rate = self._rate
+        stepper = self._stepper
         with stepper.lock:
             stepper.check_not_averaging("state_dict")
             state = checkpoint.snapshot(stepper, copy=_checks.flag("copy", copy))
         pace = {"LR_Scheduler": rate.state_dict()} if callable(rate) else {"learning_rate": rate}
-        kind, settings = identity.kind_of(type(self)), identity.settings_of(stepper.records)
+        kind = identity.kind_of(type(self))
+        settings = identity.settings_of(stepper.records)
         return {
             "kind": kind,
             "settings": settings,

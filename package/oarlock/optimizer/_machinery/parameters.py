@@ -18,6 +18,7 @@ from oarlock.tensor._tensor import Settings
 
 #: Works out what a record's arguments mean for a parameter, its array and its own settings.
 Describer = Callable[[Record, object, Array, Settings], tuple[Options, Update | None]]
+NO_PARAMETERS = "the optimizer has no parameters; pass parameters= when making it"
 PAIR_TYPES: set[type] = {tuple, list}
 
 
@@ -142,7 +143,9 @@ class ParameterList:
         """Return the indices of some parameters in order, and their gradients for a step."""
         if isinstance(pairs, Arranged):
             return pairs.chosen, self.adapter.unfrozen(pairs.chosen, pairs.gradients)
-        by_id, indices, gradients = self.by_id, [], []
+        by_id = self.by_id
+        indices = []
+        gradients = []
         for pair in pairs:
             try:
                 parameter, gradient = pair if type(pair) in PAIR_TYPES else []
@@ -244,7 +247,7 @@ class ParameterList:
         self.described_with[index] = None
 
     def _found_changes(self, describe: Describer, chosen: Chosen) -> dict[int, Change]:
-        indices = self._indices if chosen is None else chosen
+        indices = picked(self._indices, chosen)
         members = zip(
             indices, self.adapter.arrays(chosen), self.adapter.settings(chosen), strict=True
         )

@@ -116,7 +116,8 @@ class Stepper(ParameterList):
     def change_multiplier(self, indices: list[int]) -> None:
         """Let the next step see the new rate multiplier of these records' group."""
         for index in indices:
-            record, own = self.records[index], self.described_with[index]
+            record = self.records[index]
+            own = self.described_with[index]
             factors = record.group["rate_factors"]
             if record.arguments is not record.group:
                 factors += record.arguments["rate_factors"][1:]  # those of a callback
@@ -147,8 +148,8 @@ class Stepper(ParameterList):
         """Wait until the records' states may be read, and report what a GPU has found."""
         with self.lock:
             if self._executor:
-                self._count_skips(*self._executor.synchronize(), depth=4)
-                self._warn_of_rejected(self._executor, depth=4)
+                self._count_skips(*self._executor.synchronize(), stacklevel=4)
+                self._warn_of_rejected(self._executor, stacklevel=4)
 
     def step(
         self,
@@ -184,16 +185,16 @@ class Stepper(ParameterList):
                     self._drop_unused_states(chosen)
                     raise
             if type(skipped) is int and skipped:  # `synchronize` counts a GPU's skips
-                self._count_skips(unscale is None, unscale is not None, depth=5)
+                self._count_skips(unscale is None, unscale is not None, stacklevel=5)
             else:
                 adapter.written(chosen)
             if executor.rejected:
-                self._warn_of_rejected(executor, depth=5)
+                self._warn_of_rejected(executor, stacklevel=5)
         return skipped
 
     def _drop_unused_states(self, chosen: Chosen) -> None:
         """Forget the arrays that a step made before it failed, which may copy the weights."""
-        indices = range(len(self.records)) if chosen is None else chosen
+        indices = picked(self._indices, chosen)
         states = {index: self.records[index].state for index in indices}
         unused = [
             at for at, state in states.items() if state.shape is not None and not state.opened
@@ -206,7 +207,7 @@ class Stepper(ParameterList):
 
     def _prepared(self, describe: Describer, chosen: Chosen) -> "Executor":
         """Return an executor that knows of all that has changed but the arrays."""
-        indices = range(len(self.records)) if chosen is None else chosen
+        indices = picked(self._indices, chosen)
         settings = zip(indices, self.adapter.settings(chosen), strict=True)
         self.refresh(describe, [at for at, own in settings if own != self.described_with[at]])
         if self._executor is None:
@@ -216,7 +217,7 @@ class Stepper(ParameterList):
             self._executor.touched = self.touched
         return self._executor
 
-    def _warn_of_rejected(self, executor: "Executor", depth: int) -> None:
+    def _warn_of_rejected(self, executor: "Executor", stacklevel: int) -> None:
         records = picked(self.records, sorted(executor.rejected))
         executor.rejected.clear()
         if names := [record.name or record.key for record in records]:
@@ -225,12 +226,12 @@ class Stepper(ParameterList):
                 f"the update of parameter {', '.join(names[:_NAMED])}{others} was not finite, so "
                 "the affected weights and their state were left as they were",
                 RuntimeWarning,
-                stacklevel=depth,
+                stacklevel=stacklevel,
             )
 
-    def _count_skips(self, without_scaler: int, with_scaler: int, depth: int) -> None:
+    def _count_skips(self, without_scaler: int, with_scaler: int, stacklevel: int) -> None:
         self.skipped += without_scaler + with_scaler
         if without_scaler:
             steps = "a step" if without_scaler == 1 else f"{without_scaler} steps"
             message = f"a gradient was not finite, so the optimizer skipped {steps}"
-            warnings.warn(message, RuntimeWarning, stacklevel=depth)
+            warnings.warn(message, RuntimeWarning, stacklevel=stacklevel)
