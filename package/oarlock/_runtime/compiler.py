@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar, cast, overload
 
 import numba
 from numba.core import caching, ccallback, errors, extending
 from numba.core.base import BaseContext
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.cpu import CPUContext
 
 from oarlock._runtime.assumptions import require, require_names
@@ -71,6 +73,16 @@ def kernel(function: Callable[..., object] | None = None, **options: object) -> 
     return dispatcher
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Spare a compilation the collector's many passes. A fork waits for the lock."""
+    with global_compiler_lock, contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        yield
+
+
 def native(function: Callable[..., object]) -> Native:
     """Compile a function of int64 arguments now, for `memory.call` to run by its ``address``."""
     arguments = (numba.int64,) * function.__code__.co_argcount
@@ -78,7 +90,8 @@ def native(function: Callable[..., object]) -> Native:
     options = {**_OPTIONS, "forceinline": True, "_nrt": False}
     callback = ccallback.CFunc(function, (arguments, numba.void), {}, options)
     _use_cache(callback, cache)
-    callback.compile()
+    with _collector_paused():
+        callback.compile()
     return cast(Native, callback)
 
 

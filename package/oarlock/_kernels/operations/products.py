@@ -29,7 +29,7 @@ _BLOCK_ROWS = 1024
 #: A right matrix of up to so many bytes stays in the first cache, so it is read in place.
 _SMALL_BYTES = 2**15
 #: A vector times a larger matrix than this waits for memory alone, if its lines are long enough.
-_LARGE_BYTES, _LONG_LINE = 2**20, 128
+_LARGE_BYTES, _LONG_LINE = 2**17, 128
 
 # A spare vector keeps panels on different cache sets, and `pack_contiguous` writes whole squares.
 _PANEL_STEP = (_DEPTH + 1) * VECTOR
