@@ -46,8 +46,8 @@ def _draw_normal(generator: GeneratorLike | None, shape: Dims, dtype: DType) -> 
 def _draw_integers(
     generator: GeneratorLike | None, shape: Dims, dtype: DType, low: int, high: int
 ) -> Array:
-    values = lazy.module(_DRAWS).integers(random.draw_key(generator), shape, low, high)
-    return convert(values, dtype)
+    values: Array = lazy.module(_DRAWS).integers(random.draw_key(generator), shape, low, high)
+    return values if dtype is int64 else convert(values, dtype)
 
 
 def _randperm(

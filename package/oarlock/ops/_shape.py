@@ -51,8 +51,8 @@ def _infer_reshape(x: Shaped, shape: Dims) -> Signature:
     return _reshaped_shape(x.shape, shape), x.dtype
 
 
-def _infer_concat(*parts: Shaped, axis: int) -> Signature:
-    shapes = [part.shape for part in parts]
+@functools.lru_cache(256)
+def _joined_shape(axis: int, *shapes: Dims) -> Dims:
     joined = (*shapes[0][:axis], UNKNOWN, *shapes[0][axis + 1 :])
     for shape in shapes:
         if not agree(shape, joined):
@@ -62,7 +62,11 @@ def _infer_concat(*parts: Shaped, axis: int) -> Signature:
             )
     lengths = [shape[axis] for shape in shapes]
     length = UNKNOWN if UNKNOWN in lengths else sum(lengths)
-    return (*joined[:axis], length, *joined[axis + 1 :]), parts[0].dtype
+    return (*joined[:axis], length, *joined[axis + 1 :])
+
+
+def _infer_concat(*parts: Shaped, axis: int) -> Signature:
+    return _joined_shape(axis, *[part.shape for part in parts]), parts[0].dtype
 
 
 def _transpose_back(
@@ -72,7 +76,7 @@ def _transpose_back(
 
 
 def _concat_grad(xp: None, g: Array, *parts: Array, axis: int) -> Array | View:
-    stop = sum(part.shape[axis] for part in parts)
+    stop = sum([part.shape[axis] for part in parts])
     start = stop - parts[-1].shape[axis]
     if isinstance(g, View):
         return g.part(axis, start, stop)
@@ -253,11 +257,14 @@ def concat(x: Iterable[TensorLike], axis: int = 0, *, name: str | None = None) -
     given = list(x)
     if not given:
         raise ValueError("x must hold at least one tensor, but is empty")
-    beside = next((part for part in given if isinstance(part, Tensor)), None)
-    parts = [operand("x", part, beside) for part in given]
-    dtype = common_type(*{part.dtype for part in parts})
-    axis = axis_of("axis", axis, parts[0].ndim)
-    parts = [as_type(part, dtype) for part in parts]
+    parts = [part for part in given if isinstance(part, Tensor)]
+    if len(parts) < len(given):
+        beside = parts[0] if parts else None
+        parts = [operand("x", part, beside) for part in given]
+    axis = axis_of("axis", axis, parts[0]._data.ndim)
+    if len(dtypes := {part._data.dtype for part in parts}) > 1:
+        dtype = common_type(*dtypes)
+        parts = [as_type(part, dtype) for part in parts]
     while len(parts) > _MOST_PARTS:
         starts = range(0, len(parts), _MOST_PARTS)
         parts = [apply(CONCAT, *parts[i : i + _MOST_PARTS], axis=axis) for i in starts]
