@@ -68,7 +68,7 @@ def test_the_chinese_workloads_hold_no_english_word(articles):
     assert parts
     # A part may be a name of the API. Within a phrase, "step" is a word and "step()" is code.
     phrases = " ".join(parts - code)
-    assert set(re.findall(r"\b[a-z]{3,}\b(?!\(\))", phrases, re.ASCII)) <= {"randperm"}
+    assert set(re.findall(r"\b[a-z]{3,}\b(?!\()", phrases, re.ASCII)) <= {"randperm"}
 
 
 def test_no_word_heads_two_things_unless_it_has_one_meaning(articles):

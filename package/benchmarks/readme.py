@@ -22,7 +22,9 @@ HEADLINES = {
         "AdamW, 300 small tensors": "AdamW, 300 small tensors",
         "AdamW, 1M": "AdamW, 1M parameters",
         "AdamW, 25M": "AdamW, 25M parameters, at the memory's limit",
-        "AdamW, 25M, bfloat16, 24-bit masters, 8-bit moments": "The same, with 3 bytes of state",
+        "AdamW, 25M, bfloat16, 24-bit masters, 8-bit moments": (
+            "The same in bfloat16 with 3 bytes of state, against a float32 step"
+        ),
         "Adam, lazy_mode, 4096 of 1000000x64": "Lazy sparse Adam, 4,096 of 1M rows",
         "MLP train step, static, 64-128-10, batch 32": "A small perceptron's whole static step",
         "matmul and gradients, float32, 12x1024x1024": "A product of 12 rows, with its gradients",

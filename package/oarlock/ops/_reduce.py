@@ -82,7 +82,7 @@ def sum(
 ) -> Tensor:
     """Sum the elements, over all axes or the given ones.
 
-    16-bit floats accumulate in float32.
+    Floats accumulate in float64.
 
     Parameters
     ----------
@@ -125,8 +125,7 @@ def mean(
 ) -> Tensor:
     """Compute the arithmetic mean (average), over all axes or the given ones.
 
-    A float input keeps its dtype; integers and bools give float32. 16-bit floats accumulate in
-    float32.
+    A float input keeps its dtype; integers and bools give float32. Floats accumulate in float64.
 
     Parameters
     ----------
