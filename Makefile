@@ -50,7 +50,7 @@ serve: docs ## Build the site and serve it on localhost
 translations: .venvs/docs/ready ## Update the Chinese catalog and list what is left to translate
 	$(call in,docs) python -m docs.translate $(or $(ARGS),update)
 
-doctest: .venvs/test/ready ## Run every example and formula, and check the translations
+doctest: .venvs/test/ready ## Run the examples and formulas that need no peer, and check the translations
 	$(call in,test) pytest doctests -m "not peer" $(ARGS)
 
 lint: .venvs/test/ready ## Check style, types and import layers

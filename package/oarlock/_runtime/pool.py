@@ -55,8 +55,7 @@ def chosen_threads() -> int | None:
 def set_num_threads(count: int) -> None:
     """Set the number of threads that CPU kernels may use.
 
-    Results do not depend on it. NumPy's BLAS, which LBFGS and batched matrix products use, has its
-    own setting.
+    Results do not depend on it. NumPy's BLAS has its own setting.
 
     Parameters
     ----------

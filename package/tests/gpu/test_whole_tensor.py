@@ -68,9 +68,10 @@ def test_lbfgs_continues_a_cpu_run(dtype, error):
 @each_home
 @pytest.mark.parametrize("limit", [2**28, 200], ids=["one batch", "several"])
 def test_muon_takes_like_matrices_together(limit, offload, monkeypatch):
-    from oarlock._engine import cuda
+    from oarlock._engine import cpu, cuda
 
     monkeypatch.setattr(cuda.CudaExecutor, "batch_bytes", limit)
+    monkeypatch.setattr(cpu.CpuExecutor, "batch_bytes", 0)  # the reference takes them singly
     stacks, iterate = [], NewtonSchulz.__call__
     monkeypatch.setattr(
         NewtonSchulz, "__call__", lambda *given: stacks.append(len(given[1])) or iterate(*given)

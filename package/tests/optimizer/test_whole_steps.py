@@ -26,7 +26,7 @@ def handle():
 
 
 def muon():
-    weights = normal([(5,)] + [(4, 3)] * 20, 0)
+    weights = normal([(5,), *((rows, 3) for rows in range(2, 22))], 0)  # no two share a call
     optimizer = Muon(0.01, weights)
     train(optimizer, weights, [0])
     return optimizer, weights
