@@ -20,6 +20,7 @@ extensions = [
     "docs._ext.engine",
     "docs._ext.formulas",
     "docs._ext.language",
+    "docs._ext.markup",
     "docs._ext.memory",
     "docs._ext.messages",
     "docs._ext.optimizers",
@@ -43,7 +44,6 @@ add_module_names = True
 autodoc_typehints = "none"
 toc_object_entries = False
 add_function_parentheses = False
-python_maximum_signature_line_length = 400
 
 locale_dirs = ["../locales"]
 gettext_compact = "docs"

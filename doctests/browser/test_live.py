@@ -273,9 +273,9 @@ def test_both_evaluators_give_each_operation_the_same_meaning(page, address):
     page.goto(f"{address}en/{ADAM}")
     scope = {"a": [2.5, 0, -1.5, 3], "b": [2, 0, 4, 3], "c": 2.25}
     arrays = {name: np.array(value) for name, value in scope.items()}
-    counts = {"undefined": 0, "norm": 1, "max": 3, "min": 3, "clip": 3, "if": 3}
+    counts = {"undefined": 0, "infinity": 0, "max": 3, "min": 3, "clip": 3, "if": 3}
     for name, operation in trees.OPERATIONS.items():
-        count = operation.nin if isinstance(operation, np.ufunc) else counts[name]
+        count = operation.nin if isinstance(operation, np.ufunc) else counts.get(name, 1)
         program = [("x", [name, *"abc"[:count]])]
         drawn = page.evaluate("([program, scope]) => Trees.run(program, scope).x", [program, scope])
         trees.run(program, arrays)

@@ -6,7 +6,8 @@ class SearchRanker {
   static FIELD_WEIGHTS = { title: 2.4, summary: 1, keywords: 0.7, text: 1.6, code: 0.4 };
   // These mention everything, and other pages explain it.
   static PAGE_WEIGHTS = {
-    "api/index": 0.5, "api/oarlock.torch": 0.7, changelog: 0.55, contributing: 0.75, performance: 0.85,
+    "api/index": 0.5, "api/oarlock.paddle": 0.7, "api/oarlock.torch": 0.7,
+    changelog: 0.55, contributing: 0.75, performance: 0.85,
   };
   static SYNONYM_WEIGHT = 0.5;
   static HOME_WEIGHT = 4;

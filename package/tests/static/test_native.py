@@ -150,7 +150,7 @@ def test_a_batch_may_be_empty_and_an_index_is_still_checked():
         0,
     ]
     with pytest.raises(IndexError):
-        run(np.ones((2, 0)), [5])
+        run(np.ones((0, 2)), [0])
 
 
 def test_values_that_are_not_fetched_share_their_memory():
