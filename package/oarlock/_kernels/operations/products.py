@@ -54,10 +54,11 @@ class Product(calls.Call):
     packs_right: int
     #: Whether a result that is not positive becomes zero.
     rectifies: int
-    #: The addresses of what `_packer` and `_tiler` compile. Numba would optimise them again in a
-    #: function that called them by name.
+    #: The addresses of what `_packer`, `_tiler` and `_finisher` compile. Numba would optimise them
+    #: again in a function that called them by name.
     pack: int
     multiply_rows: int
+    finish: int
 
 
 @struct
@@ -109,8 +110,31 @@ def _packer(size: int) -> Native:
 
 
 @functools.cache
+def _finisher(size: int) -> Native:
+    """It is a function apart, or its constants would take registers that AVX2's tile needs."""
+    finish_panel, lanes = instructions_for(size).finish_panel, VECTOR // size
+
+    def finish(
+        out: int,
+        out_row: int,
+        sums: int,
+        rows: int,
+        count: int,
+        done: int,
+        bias: int,
+        rectifies: int,
+    ) -> None:
+        for first in range(0, count, lanes):
+            tile = out + first * size, out_row, sums + first * size, _TILE_ROW
+            biases = bias + first * size if bias else 0
+            finish_panel((*tile, rows, count - first, done, biases, rectifies))
+
+    return native(finish)
+
+
+@functools.cache
 def _tiler(size: int) -> Native:
-    _, _, multiply_tile, finish_panel = instructions_for(size)
+    multiply_tile = instructions_for(size).multiply_tile
     lanes = VECTOR // size
 
     def multiply_rows(address: int, block: int, row: int, a: int, a_row: int, a_inner: int) -> None:
@@ -132,10 +156,9 @@ def _tiler(size: int) -> Native:
             home, resume = ((out, out_row), right.done) if is_plain else ((spare, _TILE_ROW), 0)
             shape = 0, rows, quotient(count + lanes - 1, lanes)
             multiply_tile((*shape, *home, a, a_row, a_inner, *b, right.depth, resume))
-            for first in range(0, 0 if is_plain else count, lanes):
-                tile = out + first * size, out_row, spare + first * size, _TILE_ROW
-                biases = bias + offset + first * size if bias else 0
-                finish_panel((*tile, rows, count - first, right.done, biases, rectifies))
+            if not is_plain:
+                ending = right.done, bias + offset if bias else 0, rectifies
+                call(job.finish, (out, out_row, spare, rows, count, *ending))
 
     return native(multiply_rows)
 
@@ -201,6 +224,7 @@ def _by_kernel(a: View, b: View) -> View:
     job = Product(height=rows, width=columns, inner=inner)
     job.pack = _packer(size).address
     job.multiply_rows = _tiler(size).address
+    job.finish = _finisher(size).address
     job.a_row, job.a_inner = a.strides
     job.b_inner, job.b_column = b.strides
     job.packs_right = job.b_column != size or b.size * size > _SMALL_BYTES
