@@ -14,8 +14,9 @@ from oarlock._dtypes import Array, DType
 from oarlock._kernels.operations import copies, folding
 from oarlock._kernels.operations.calls import ABSENT, ADDRESSES, MOST_ARRAYS, SLOTS, words_of
 from oarlock._kernels.operations.recorder import Recorder, Step
-from oarlock._kernels.operations.views import Buffer, View, inverse
+from oarlock._kernels.operations.views import Buffer, View
 from oarlock._runtime import recycling
+from oarlock._runtime.layout import inverse
 from oarlock._runtime.memory import CACHE_LINE
 from oarlock.ir import Dims
 
@@ -52,7 +53,9 @@ def _own_buffers(results: Sequence[View]) -> list[View]:
 def _result_of(view: View) -> Result:
     order = view.memory_order
     is_plain = order == tuple(range(view.ndim))
-    return Result(view.transpose(order).shape, view.dtype, None if is_plain else inverse(order))
+    return Result(
+        view.transpose(order).shape, view.dtype, None if is_plain else tuple(inverse(order))
+    )
 
 
 def _arena(steps: Sequence[Step], placed: dict[Buffer, Place]) -> tuple[dict[Buffer, int], int]:

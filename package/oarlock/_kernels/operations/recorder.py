@@ -9,9 +9,10 @@ import numpy as np
 
 from oarlock._dtypes import Array, DType
 from oarlock._kernels.operations.calls import Call
-from oarlock._kernels.operations.views import Buffer, View, dense_strides, inverse
+from oarlock._kernels.operations.views import Buffer, View, dense_strides
 from oarlock._kernels.passes.description import Map, Rows
 from oarlock._runtime.compiler import Native
+from oarlock._runtime.layout import inverse
 from oarlock.ir import Dims
 
 #: What a step is, where that lets a product take over its work.

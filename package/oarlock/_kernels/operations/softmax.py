@@ -11,10 +11,11 @@ from oarlock._kernels.operations import copies
 from oarlock._kernels.operations.calls import Call, call_at
 from oarlock._kernels.operations.recorder import Step
 from oarlock._kernels.operations.rows import scores_of
-from oarlock._kernels.operations.views import View, inverse
+from oarlock._kernels.operations.views import View
 from oarlock._kernels.passes.access import add
 from oarlock._kernels.passes.description import SUM, Across, RowBody, Rows, Team
 from oarlock._runtime.compiler import scalar
+from oarlock._runtime.layout import inverse
 from oarlock._runtime.memory import load, store
 
 

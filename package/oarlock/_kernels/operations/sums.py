@@ -12,7 +12,7 @@ from oarlock._kernels.operations import calls, copies, maps
 from oarlock._kernels.operations.calls import Call
 from oarlock._kernels.operations.maps import Formula, itself
 from oarlock._kernels.operations.recorder import Step
-from oarlock._kernels.operations.views import View, inverse
+from oarlock._kernels.operations.views import View
 from oarlock._kernels.passes import access
 from oarlock._kernels.passes.description import (
     COLUMN,
@@ -28,6 +28,7 @@ from oarlock._kernels.passes.description import (
 )
 from oarlock._kernels.passes.tiles import quotient
 from oarlock._runtime.compiler import scalar
+from oarlock._runtime.layout import inverse
 from oarlock._runtime.memory import load, store
 from oarlock._runtime.structs import WORD, struct
 from oarlock.ir import Dims

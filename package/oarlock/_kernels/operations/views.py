@@ -28,11 +28,6 @@ def dense_strides(shape: Dims, itemsize: int) -> Dims:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def inverse(order: Sequence[int]) -> Dims:
-    """Return the order of axes that undoes another."""
-    return tuple(map(order.index, range(len(order))))
-
-
 @dataclasses.dataclass(frozen=True)
 class View:
     """Its members mean what NumPy's do. The offset from its buffer's start is in bytes."""
