@@ -15,6 +15,7 @@ from numba.core.cpu import CPUContext
 from oarlock._runtime.assumptions import require, require_names
 from oarlock._runtime.cache import DiskCache
 from oarlock._runtime.fingerprint import Fingerprint, fingerprint
+from oarlock._runtime.inlining import HelperCompiler
 
 require_names(
     "Numba",
@@ -27,6 +28,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 # Python's error model tests every divisor for zero, which keeps a loop from vectorising.
 _OPTIONS = {"error_model": "numpy"}
+_HELPER_OPTIONS = {"cpu": {"pipeline_class": HelperCompiler}, "gpu": {}}
 _registered: set[Callable[..., object]] = set()
 
 
@@ -99,7 +101,7 @@ def scalar(function: Function) -> Function:
     """Let kernels on the CPU and the GPU call ``function``, which stays plain Python."""
     if function.__closure__ or function.__name__ == "<lambda>":
         _named(function)
-    extending.register_jitable(function)
+    implements(function)(lambda *arguments, **keywords: function)
     return function
 
 
@@ -107,7 +109,8 @@ def implements(function: Callable[..., object]) -> Callable[[Function], Function
     """Decorate what gives kernels their version of ``function``, from its arguments' types."""
 
     def register(version_for: Function) -> Function:
-        extending.overload(function, strict=False)(version_for)
+        for target, options in _HELPER_OPTIONS.items():
+            extending.overload(function, options, strict=False, target=target)(version_for)
         return version_for
 
     return register
