@@ -28,7 +28,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 # Python's error model tests every divisor for zero, which keeps a loop from vectorising.
 _OPTIONS = {"error_model": "numpy"}
-_HELPER_OPTIONS = {"cpu": {"pipeline_class": HelperCompiler}, "gpu": {}}
+_HELPER_OPTIONS: dict[str, Any] = {"cpu": {"pipeline_class": HelperCompiler}, "gpu": {}}
 _registered: set[Callable[..., object]] = set()
 
 

@@ -6,13 +6,12 @@ import io
 import os
 import re
 import reprlib
-import shutil
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from oarlock import _checks
 from oarlock.serialization import _container, _foreign, _tree
+from oarlock.serialization._replacing import replacing
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
@@ -72,30 +71,19 @@ def _write_all(file: Writable, data: memoryview) -> None:
         file.flush()
 
 
-def _opened(path: FilePath) -> io.BufferedReader:
-    """Open a file with a buffer that holds many small arrays."""
-    return io.BufferedReader(io.FileIO(_local(path)), _PIECE)
-
-
 @contextlib.contextmanager
-def _replacing(path: str) -> Iterator[BinaryIO]:
-    """Yield a new file that takes the place of ``path`` once all of it is on the disk."""
-    target = Path(os.path.realpath(path))  # a link goes on pointing at the checkpoint
-    exists = target.exists()
-    if path.endswith(os.sep) or (exists and not target.is_file()):
-        raise ValueError(f"path must name a file, not the folder or device {path!r}")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".{target.name[:50]}.{os.urandom(6).hex()}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            if exists:
-                shutil.copymode(target, temporary)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
-    finally:
-        temporary.unlink(missing_ok=True)
+def _opened(path: FilePath | Readable) -> Iterator[list[io.BufferedIOBase]]:
+    """Yield a handle for each thread that may read, with a buffer that holds many small arrays."""
+    if _is_file(path, "read"):
+        yield [io.BytesIO(path.read())]
+        return
+    with contextlib.ExitStack() as stack:
+        files = [
+            stack.enter_context(io.BufferedReader(io.FileIO(_local(path)), _PIECE))
+            for _ in range(_container.THREADS)
+        ]
+        # A save may have replaced it meanwhile.
+        yield [file for file in files if os.path.sameopenfile(file.fileno(), files[0].fileno())]
 
 
 def save(obj: object, path: FilePath | Writable) -> None:
@@ -139,7 +127,7 @@ def save(obj: object, path: FilePath | Writable) -> None:
         _write_all(path, buffer.getbuffer())
     else:
         tree, arrays = _tree.split(obj)
-        with _replacing(_local(path)) as file:
+        with replacing(_local(path)) as file:
             _container.write(file, tree, arrays)
 
 
@@ -183,10 +171,10 @@ def load(path: FilePath | Readable, *, return_numpy: bool = False) -> Any:
     """
     return_numpy = _checks.flag("return_numpy", return_numpy)
     try:
-        with io.BytesIO(path.read()) if _is_file(path, "read") else _opened(path) as file:
-            if _foreign.is_foreign(file):
-                return _foreign.read(file)
-            return _tree.join(*_container.read(file), return_numpy)
+        with _opened(path) as handles:
+            if _foreign.is_foreign(handles[0]):
+                return _foreign.read(handles[0])
+            return _tree.join(*_container.read(handles), return_numpy)
     except _container.UnreadableError as error:
         name = "the file" if _is_file(path, "read") else repr(os.fspath(path))
         raise ValueError(f"{name} is {error}") from None

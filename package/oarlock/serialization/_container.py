@@ -9,12 +9,13 @@ import io
 import json
 import math
 import os
+import queue
 import re
 import threading
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, BinaryIO, TypeAlias, TypedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, BinaryIO, NamedTuple, TypeAlias, TypedDict
 
+import ml_dtypes
 import numpy as np
 
 from oarlock._dtypes import Array, DType, bfloat16
@@ -25,7 +26,7 @@ MAX_HEADER = 100_000_000  # bytes; other readers of safetensors stop there too
 METADATA = "__metadata__"
 
 _BLOCK = 1 << 20
-_THREADS = 3  # one at the file, and two summing
+THREADS = 3
 _DIGITS = 8  # of one checksum
 MAGIC = b'{"__metadata__":{"oarlock.version":"'
 _OPENING = MAGIC + b'%d","oarlock.crc32":"' % VERSION
@@ -35,9 +36,15 @@ DTYPES: dict[str, DType] = {
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "C64": np.dtype(np.complex64),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
 _compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_CODES = {dtype: code for code, dtype in DTYPES.items()}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
 _OTHER_FORMATS = {
     rb"PK\x03\x04": "a zip archive, as torch.save and numpy.savez write",
     rb"\x93NUMPY": "an array from numpy.save",
@@ -50,12 +57,18 @@ _OTHER_FORMATS = {
 _Bytes: TypeAlias = Any
 
 
-class Entry(TypedDict):
+class ArrayHeader(TypedDict):
     """What the header says of one array."""
 
     dtype: str
     shape: list[int]
     data_offsets: list[int]
+
+
+class _Form(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: DType
+    nbytes: int
 
 
 class UnreadableError(Exception):
@@ -76,9 +89,10 @@ def _blocks(arrays: Iterable[Array]) -> list[list[_Bytes]]:
     blocks: list[list[_Bytes]] = []
     room = 0
     for array in arrays:
-        if 0 < array.nbytes <= room:
+        size = array.nbytes
+        if 0 < size <= room:
             blocks[-1].append(array)
-            room -= array.nbytes
+            room -= size
             continue
         rest = array.reshape(-1).view(np.uint8)
         while rest.size:
@@ -107,7 +121,7 @@ def _for_each(count: int, work: Callable[[int], None]) -> None:
     # An executor would refuse work once the main thread has ended. New threads may be refused too.
     helpers = []
     with contextlib.suppress(RuntimeError):
-        for _ in range(min(pool.get_num_threads(), _THREADS) - 1 if count >= 4 else 0):
+        for _ in range(min(pool.get_num_threads(), THREADS) - 1 if count >= 4 else 0):
             helper = threading.Thread(target=take_turns)
             helper.start()
             helpers.append(helper)
@@ -119,9 +133,11 @@ def _for_each(count: int, work: Callable[[int], None]) -> None:
 
 
 def _checksum(pieces: Iterable[_Bytes]) -> bytes:
+    from zlib_ng.zlib_ng import crc32  # zlib's own takes longer than reading the bytes does
+
     crc = 0
     for piece in pieces:
-        crc = zlib.crc32(piece, crc)
+        crc = crc32(piece, crc)
     return b"%08x" % crc
 
 
@@ -129,10 +145,12 @@ def write(file: BinaryIO, tree: str, arrays: dict[str, Array]) -> None:
     """Write C-ordered host arrays, and the text that ties them together, to an empty file."""
     # With the widest first, every array is aligned for readers that map the file.
     arrays = dict(sorted(arrays.items(), key=lambda item: -item[1].itemsize))
-    entries, end = {}, 0
+    entries = {}
+    start = 0
     for name, array in arrays.items():
-        span = end, (end := end + array.nbytes)
-        entries[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": span}
+        span = start, start + array.nbytes
+        entries[name] = {"dtype": CODES[array.dtype], "shape": array.shape, "data_offsets": span}
+        start += array.nbytes
     table = "," + _compact(entries)[1:] if entries else "}"
     rest = f'","oarlock.tree":{json.dumps(tree)}}}{table}'.encode()
     blocks = _blocks(arrays.values())
@@ -178,22 +196,31 @@ def _check_opening(start: bytes) -> None:
         raise UnreadableError("damaged: its version is unreadable")
 
 
-def allocate(entries: dict[str, Entry], dtypes: dict[str, DType], size: int) -> dict[str, Array]:
+def _form(name: str, code: str, lengths: list[int]) -> _Form:
+    if len(lengths) > 64 or any(type(each) is not int or not 0 <= each < 2**63 for each in lengths):
+        raise ValueError(f"the shape of {name!r}")
+    dtype = DTYPES[code]
+    return _Form(tuple(lengths), dtype, math.prod(lengths) * dtype.itemsize)
+
+
+def allocate(entries: dict[str, ArrayHeader], size: int) -> dict[str, Array]:
     """Return an empty array for each entry, having checked that end to end they fill ``size``."""
-    layout, end = [], 0
+    known: dict[tuple[object, ...], _Form] = {}  # a model has few shapes
+    forms = []
+    end = 0
     for name, entry in entries.items():
-        shape, dtype = entry["shape"], dtypes[entry["dtype"]]
-        for axis, length in enumerate(shape):
-            if axis >= 64 or type(length) is not int or not 0 <= length < 2**63:
-                raise ValueError(f"the shape of {name!r}")
-        if entry["data_offsets"] != [end, (end := end + math.prod(shape) * dtype.itemsize)]:
+        key = entry["dtype"], *entry["shape"]
+        form = known.get(key) or known.setdefault(key, _form(name, entry["dtype"], entry["shape"]))
+        start = end
+        end += form.nbytes
+        if entry["data_offsets"] != [start, end]:
             raise ValueError(f"the offsets of {name!r}")
-        layout.append((name, shape, dtype))
+        forms.append(form)
     if end > size:
         raise UnreadableError(f"truncated: its last {end - size} bytes are missing")
     if end < size:
         raise UnreadableError(f"damaged: {size - end} bytes follow its last array")
-    return {name: np.empty(shape, dtype) for name, shape, dtype in layout}
+    return dict(zip(entries, [np.empty(shape, dtype) for shape, dtype, _ in forms], strict=True))
 
 
 def read_header(file: io.BufferedIOBase) -> tuple[bytes, int]:
@@ -208,8 +235,12 @@ def read_header(file: io.BufferedIOBase) -> tuple[bytes, int]:
     return file.read(length), size - 8 - length
 
 
-def read(file: io.BufferedIOBase) -> tuple[str, dict[str, Array]]:
-    """Return what :func:`write` was given. Nothing is allocated on the header's word alone."""
+def read(handles: Sequence[io.BufferedIOBase]) -> tuple[str, dict[str, Array]]:
+    """Return what :func:`write` was given, from some handles on one file that threads share.
+
+    Nothing is allocated on the header's word alone.
+    """
+    file = handles[0]
     file.seek(0)
     _check_opening(file.read(8 + len(_OPENING)))
     header, size = read_header(file)
@@ -220,17 +251,22 @@ def read(file: io.BufferedIOBase) -> tuple[str, dict[str, Array]]:
             raise UnreadableError("damaged: its header does not match its checksum")
         entries = json.loads(header)
         tree = entries.pop(METADATA)["oarlock.tree"]
-        arrays = allocate(entries, DTYPES, size)
+        arrays = allocate(entries, size)
     blocks = _blocks(arrays.values())
-    lock = threading.Lock()
+    idle: queue.SimpleQueue[io.BufferedIOBase] = queue.SimpleQueue()
+    for handle in handles:
+        idle.put(handle)
 
     def read_block(index: int) -> None:
         offset = 8 + length + index * _BLOCK
         pieces = blocks[index]
-        with lock:
-            file.seek(offset)
+        handle = idle.get()
+        try:
+            handle.seek(offset)
             for piece in pieces:
-                file.readinto(piece)
+                handle.readinto(piece)
+        finally:
+            idle.put(handle)
         if _checksum(pieces) != checksums[_DIGITS * (index + 1) : _DIGITS * (index + 2)]:
             raise UnreadableError(f"damaged: the data from byte {offset} fails its checksum")
 

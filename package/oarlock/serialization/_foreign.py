@@ -4,21 +4,12 @@ import io
 import json
 import re
 
-import ml_dtypes
 import numpy as np
 
-from oarlock._dtypes import Array, DType
+from oarlock._dtypes import Array
 from oarlock.serialization import _container
 from oarlock.serialization._container import METADATA, UnreadableError, parsing
 
-_DTYPES: dict[str, DType] = _container.DTYPES | {
-    "C64": np.dtype(np.complex64),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
-    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
-}
 _PACKED = ("F4", "F6_E2M3", "F6_E3M2")
 
 
@@ -45,7 +36,7 @@ def read(file: io.BufferedIOBase) -> dict[str, Array]:
                     f"unsupported: {name!r} is {entry['dtype']}, whose elements share bytes"
                 )
         stored = dict(sorted(entries.items(), key=lambda item: item[1]["data_offsets"]))
-        arrays = _container.allocate(stored, _DTYPES, size)
+        arrays = _container.allocate(stored, size)
     for name, array in arrays.items():
         if file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
             raise UnreadableError(f"truncated: it ends inside {name!r}")

@@ -10,10 +10,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from oarlock._dtypes import COMPUTE, Array
+from oarlock._dtypes import Array
 from oarlock._runtime import devices
-from oarlock.serialization._container import METADATA, parsing
-from oarlock.tensor._convert import as_array
+from oarlock.serialization._container import CODES, METADATA, parsing
+from oarlock.tensor._convert import as_array, as_reals
 from oarlock.tensor._tensor import Tensor, wrap
 
 MAX_DEPTH = 64
@@ -39,6 +39,8 @@ class _Splitter:
         self.arrays: dict[str, Array] = {}
         #: By the id of an object: its name, and the object, lest the id be used again.
         self._names: dict[int, tuple[str, object]] = {}
+        #: The names of complex128 arrays, which safetensors can hold only as pairs of float64.
+        self._paired: set[str] = set()
 
     def _store(self, value: object, path: tuple[object, ...]) -> str:
         if id(value) not in self._names:
@@ -46,10 +48,13 @@ class _Splitter:
             name = ".".join(map(str, path)).encode(errors="replace").decode() or "obj"
             while name in self.arrays or name == METADATA:
                 name += f"#{len(self.arrays)}"
-            if type(value) is np.ndarray and value.dtype in COMPUTE:
+            if type(value) is np.ndarray and value.dtype in CODES:
                 array = value
             else:
-                array = devices.move(as_array(_where(path), value), "cpu")
+                array = devices.move(as_array(_where(path), value, allow_complex=True), "cpu")
+            if array.dtype == np.complex128:
+                array = as_reals(array)
+                self._paired.add(name)
             self.arrays[name] = np.asarray(array, order="C")
             self._names[id(value)] = name, value
         return self._names[id(value)][0]
@@ -59,14 +64,17 @@ class _Splitter:
             raise ValueError(f"{_where(path[:3])} holds itself or is nested over {MAX_DEPTH} deep")
         if value is None or isinstance(value, str | int):
             return value
-        if isinstance(value, np.generic):
+        if type(value) is np.ndarray and value.dtype in CODES:
+            return {"array": self._store(value, path)}
+        if isinstance(value, np.generic) and not isinstance(value, np.complex128):
             return {"scalar": self._store(value, path)}
         if isinstance(value, float):
             return value if math.isfinite(value) else {"float": str(value)}
         if isinstance(value, Tensor):
             return {"tensor": self._store(value, path)}
-        if devices.is_array(value):
-            return {"array": self._store(value, path)}
+        if devices.is_array(value) and not isinstance(value, np.generic):
+            name = self._store(value, path)
+            return {"complex" if name in self._paired else "array": name}
         if isinstance(value, Mapping):
             return {"dict": [[_key(k, path), self.encode(v, (*path, k))] for k, v in value.items()]}
         if isinstance(value, list | tuple):
@@ -89,6 +97,14 @@ class _Joiner(NamedTuple):
     arrays: dict[str, Array]
     return_numpy: bool
 
+    def _complex(self, name: str) -> Array:
+        pairs = self.arrays[name]
+        if pairs.dtype != np.complex128:
+            if pairs.dtype != np.float64 or pairs.shape[-1:] != (2,):
+                raise ValueError(f"the pairs of {name!r}")
+            self.arrays[name] = pairs.view(np.complex128)[..., 0]
+        return self.arrays[name]
+
     def decode(self, node: object, depth: int) -> object:
         if depth > MAX_DEPTH:
             raise ValueError(f"nested over {MAX_DEPTH} deep")
@@ -102,6 +118,8 @@ class _Joiner(NamedTuple):
                 return wrap(self.arrays[content])
             case "array" | "tensor", str():
                 return self.arrays[content]
+            case "complex", str():
+                return self._complex(content)
             case "dict", list() if {type(key) for key, _ in content} <= {str, int, bool}:
                 return {key: self.decode(item, depth + 1) for key, item in content}
             case "tuple", list():

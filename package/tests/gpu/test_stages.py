@@ -6,6 +6,7 @@ import pytest
 import oarlock as ol
 from oarlock._runtime import devices
 from oarlock.optimizer import Adam
+from oarlock.serialization import _tree
 from tests.gpu.pairs import Pair, assert_near, each_home, fetch, put
 from tests.optimizer.common import assert_identical, normal
 from tests.optimizer.staged import (
@@ -93,11 +94,11 @@ def test_parameters_may_be_added_replaced_and_stepped_alone(clip, offload):
     pair.train([1]).assert_agree()
 
 
-def test_a_state_dict_without_a_copy_stays_on_the_gpu_and_can_be_saved(tmp_path):
+def test_a_state_dict_without_a_copy_stays_on_the_gpu_and_can_be_saved():
     pair = Pair(Adam, shapes=[(3,)], grad_clip=CLIP).train([0])
     live = pair.gpu.state_dict(copy=False)
     assert devices.place_of(live["state"]["0"]["moment1"]) != "cpu"
-    ol.save(live, tmp_path / "state")
-    assert_identical(ol.load(tmp_path / "state")["state"], pair.gpu.state_dict()["state"])
+    saved = _tree.join(*_tree.split(live), return_numpy=True)  # all of a save that meets a GPU
+    assert_identical(saved["state"], pair.gpu.state_dict()["state"])
     pair.train([1])
     assert_near(fetch(live["state"]["0"]["moment1"]), pair.cpu.state_of("0")["moment1"])

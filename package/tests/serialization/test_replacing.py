@@ -2,12 +2,14 @@
 
 import errno
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import oarlock as ol
+from oarlock.serialization._replacing import replacing
 from tests.serialization.common import python
 
 KILL_SAVERS = """
@@ -79,7 +81,21 @@ def test_the_new_file_is_synced_whole_before_it_replaces_the_old(path, monkeypat
         os, "fsync", lambda fd: seen.append((os.fstat(fd).st_size, whole_step(path)))
     )
     ol.save("new", path)
-    assert seen == [(path.stat().st_size, -1)]
+    assert seen[-1] == (path.stat().st_size, -1)
+
+
+def test_an_error_that_only_an_early_sync_reports_fails_the_save(path, monkeypatch):
+    reported = threading.Event()
+
+    def fail_once(descriptor):
+        if not reported.is_set():
+            reported.set()
+            raise OSError(errno.EIO, "the disk failed")
+
+    monkeypatch.setattr(os, "fsync", fail_once)
+    with pytest.raises(OSError, match="the disk failed"), replacing(str(path)):
+        assert reported.wait(10)
+    assert whole_step(path) == -1
 
 
 def test_savers_and_loaders_can_share_a_path_and_changing_arrays(path):

@@ -9,6 +9,7 @@ import weakref
 from collections import OrderedDict, namedtuple
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -201,7 +202,7 @@ def test_contiguous_arrays_are_saved_and_loaded_without_a_second_copy(path):
         ({"rng": ol.Generator(0)}, r"obj\['rng'\], of type Generator: save its state_dict"),
         ({"a": {(1, 2): 0}}, r"keys of obj\['a'\] must be strings or integers"),
         ([np.array([None])], r"obj\[0\] must hold real numbers"),
-        ([np.ones(1, complex)], r"obj\[0\] must hold real numbers"),
+        ([np.complex128(1j)], r"obj\[0\], of type complex128"),
         (np.ma.array([1], mask=[True]), "mask"),
     ],
 )
@@ -209,6 +210,28 @@ def test_what_cannot_be_saved_is_refused_by_its_place(tmp_path, obj, message):
     with pytest.raises(TypeError, match=message):
         ol.save(obj, tmp_path / "new" / "run")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128", ">c16"])
+@pytest.mark.parametrize("shape", [(), (0, 2), (3, 2)])
+def test_a_complex_array_comes_back_as_one_array(dtype, shape):
+    count = np.prod(shape, dtype=int)
+    array = (np.arange(count) * (1 - 2j) + 0.1j).astype(dtype).reshape(shape).T
+    first, second = round_trip([array, array])
+    assert first is second
+    assert_same(first, array.astype(array.dtype.newbyteorder("=")))
+
+
+def test_8_bit_floats_come_back():
+    array = np.array([1.5, -2], ml_dtypes.float8_e4m3fn)
+    assert_same(round_trip(array), array)
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("I64", [2]), ("F64", [2, 1])])
+def test_only_pairs_of_float64_are_taken_for_complex_numbers(dtype, shape):
+    entries = {"z": {"dtype": dtype, "shape": shape, "data_offsets": [0, 16]}}
+    with pytest.raises(ValueError, match="the pairs of 'z'"):
+        ol.load(io.BytesIO(forge('{"complex":"z"}', entries, bytes(16))))
 
 
 def test_nesting_stops_at_64_levels():
