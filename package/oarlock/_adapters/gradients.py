@@ -1,5 +1,7 @@
 """From a gradient as users bring it to one that the engine takes."""
 
+import numpy as np
+
 from oarlock._adapters import paddle, torch
 from oarlock._adapters.base import framework_of
 from oarlock._adapters.complex import ForComplex
@@ -62,4 +64,8 @@ def _with_zeros(values: Array, place: str) -> Array:
 
 def converted_for(key: str, gradient: object, array: Array) -> Array | SparseRows:
     """Return `converted` for the gradient of the parameter that errors call ``key``."""
+    if type(gradient) is type(array) is np.ndarray:
+        is_ready = gradient.shape == array.shape and gradient.dtype in COMPUTE
+        if is_ready:
+            return gradient
     return converted(f"the gradient of parameter {key}", gradient, array)

@@ -85,6 +85,21 @@ def moved(sample: Sample, direction: Array, size: float) -> Array:
     return master
 
 
+class Line(NamedTuple):
+    """A direction from a sample."""
+
+    direction: Array
+    #: The derivative of the loss along it, at that sample.
+    slope: float
+    #: Its largest magnitude.
+    longest: float
+
+
+def line_from(sample: Sample, direction: Array) -> Line:
+    """Measure a direction."""
+    return Line(direction, slope_at(sample, direction), peak(direction))
+
+
 class Found(NamedTuple):
     """The outcome of a line search."""
 
@@ -99,12 +114,13 @@ class Found(NamedTuple):
 def line_search(
     objective: Objective,
     here: Sample,
-    direction: Array,
+    line: Line,
     size: float,
     tolerance: float,
     rule: TorchRule | None = None,
 ) -> Found:
     """Return a size of step and the sample there, finding each weight to within ``tolerance``."""
+    direction, slope, longest = line
     slopes = []
 
     def attempt(size: float) -> Trial[Sample]:
@@ -112,8 +128,7 @@ def line_search(
         slopes.append(slope_at(sample, direction))
         return Trial(size, sample.loss, slopes[-1], sample)
 
-    start = Trial(0.0, here.loss, slope_at(here, direction), here)
-    longest = peak(direction)
+    start = Trial(0.0, here.loss, slope, here)
     found = strong_wolfe(attempt, start, size, tolerance / longest if longest else math.inf, rule)
     promised = math.inf
     if slopes and 0 < (bend := slopes[0] - start.slope) < math.inf:
@@ -180,23 +195,23 @@ class Descent:
     def _least_gain(self) -> float:
         return self.limits.tolerance_change * self._scale()
 
-    def _is_settled(self, here: Sample, there: Sample, direction: Array, size: float) -> bool:
+    def _is_settled(self, here: Sample, there: Sample, line: Line, size: float) -> bool:
         """Say whether a move changed the weights or the loss by less than the tolerance."""
-        is_short = size * peak(direction) <= self.limits.tolerance_change
+        is_short = size * line.longest <= self.limits.tolerance_change
         return is_short or abs(there.loss - here.loss) < self._least_gain()
 
     def _iterate(self, objective: Objective, here: Sample, rate: float, iteration: int) -> _Outcome:
         """Move once."""
         direction, size = self._proposal(here, rate)
-        slope = slope_at(here, direction)
-        if not math.isfinite(slope):
+        line = line_from(here, direction)
+        if not math.isfinite(line.slope):
             raise NotFinite
         if not size:
             return here, "zero_rate"
-        if slope >= -self._least_gain():
+        if line.slope >= -self._least_gain():
             return self._restart(objective, here, rate, "tolerance_change")
         if self.limits.searches or size > rate:  # a first move that was made longer is a guess
-            return self._search(objective, here, direction, size, rate)
+            return self._search(objective, here, line, size, rate)
         master = moved(here, direction, size)
         if not objective.space.can_hold(master):
             raise NotFinite
@@ -207,10 +222,10 @@ class Descent:
         if there.loss == math.inf:
             raise NotFinite
         self.master = there.master
-        if not self._is_settled(here, there, direction, size):
+        if not self._is_settled(here, there, line, size):
             return there, None
         # An equal loss means little if the move has jumped across a valley.
-        has_jumped = -slope * size > self._negligible(objective, here)
+        has_jumped = -line.slope * size > self._negligible(objective, here)
         return there, None if has_jumped and slope_at(there, direction) > 0 else "tolerance_change"
 
     def _negligible(self, objective: Objective, here: Sample) -> float:
@@ -218,22 +233,22 @@ class Descent:
         return max(10 * self._least_gain(), objective.space.noise_at(here))
 
     def _search(
-        self, objective: Objective, here: Sample, direction: Array, size: float, rate: float
+        self, objective: Objective, here: Sample, line: Line, size: float, rate: float
     ) -> _Outcome:
         """Move as far as a line search says. If that is nowhere, find out why."""
-        found = line_search(objective, here, direction, size, self.limits.tolerance_change)
+        found = line_search(objective, here, line, size, self.limits.tolerance_change)
         there = found.sample
         self.master = there.master
-        is_settled = self._is_settled(here, there, direction, found.size)
+        is_settled = self._is_settled(here, there, line, found.size)
         if not is_settled and there.loss < here.loss:
             return there, None
         if found.is_flat:
             return there, "tolerance_change" if is_settled else "rounding"
         promised = found.promised
         if self._scale():  # the history makes a promise too
-            promised = min(promised, -slope_at(here, direction) * size)
+            promised = min(promised, -line.slope * size)
         reason: StopReason = "line_search_failed"
-        if size * peak(direction) <= self.limits.tolerance_change:
+        if size * line.longest <= self.limits.tolerance_change:
             reason = "tolerance_change"
         elif promised <= self._negligible(objective, here):
             reason = "tolerance_change" if promised <= 10 * self._least_gain() else "rounding"
@@ -247,10 +262,11 @@ class Descent:
         If the loss falls by much more than the history allowed for, the history is forgotten.
         """
         enough = 10 * self._least_gain()
-        direction, size = -here.gradient, rate * _first_size(here)
-        if not self._scale() or -slope_at(here, direction) * size <= enough:
+        line = line_from(here, -here.gradient)
+        size = rate * _first_size(here)
+        if not self._scale() or -line.slope * size <= enough:
             return here, reason
-        there = line_search(objective, here, direction, size, self.limits.tolerance_change).sample
+        there = line_search(objective, here, line, size, self.limits.tolerance_change).sample
         if here.loss - there.loss <= enough:
             return here, reason
         self.history = History.starting_at(here.point, here.gradient)

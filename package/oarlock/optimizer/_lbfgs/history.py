@@ -7,20 +7,13 @@ import math
 import numpy as np
 
 from oarlock._dtypes import Array, DType, float64
-from oarlock._runtime import devices
+from oarlock._runtime import devices, lazy
 
-
-def _solved(upper: Array, vector: Array) -> Array:
-    return np.linalg.solve(upper, vector)  # no row of an upper triangle is ever swapped
+_KERNELS = "_kernels.quasi_newton"
 
 
 def _on_host(vector: Array) -> Array:
     return np.array(devices.move(vector, "cpu"), float64)
-
-
-def _beside(vector: Array, array: Array) -> Array:
-    moved: Array = devices.move(vector.astype(array.dtype), devices.place_of(array))
-    return moved
 
 
 @dataclasses.dataclass
@@ -108,20 +101,26 @@ class History:
         change = gradient - self.gradient
         count = len(self.products)
         curvature = float(move @ change)
-        projections = _on_host(self.moves[:count] @ gradient)[self.rows()]
+        by_row = devices.move(self.moves[:count] @ gradient, "cpu")
         square = float(change @ change)
         least = 1e-10 * math.sqrt(square * float(move @ move)) if least is None else least
         kept = bool(square) and least < curvature < math.inf
         if kept:
-            products = np.zeros((count + 1, count + 1))
-            products[:-1, :-1] = self.products
+            size = min(count + 1, limit)
+            products = np.zeros((size, size))
+            projections = np.empty(size)
+            lazy.module(_KERNELS).add_pair(
+                self.products, self.projections, by_row, self.oldest, products, projections
+            )
             products[-1, -1] = curvature
-            products[:-1, -1] = projections - self.projections
-            projections = np.append(projections, float(move @ gradient))[-limit:]
+            projections[-1] = float(move @ gradient)
             row = self._free_row(limit)
-            self.moves[row], self.changes[row] = move, change
-            self.products = products[-limit:, -limit:]
-            vars(self).pop("curvature", None)
+            self.moves[row] = move
+            self.changes[row] = change
+            self.products = products
+            self.curvature = square / curvature
+        else:
+            projections = by_row[self.rows()].astype(float64)
         self.point = point
         self.gradient = gradient
         self.projections = projections
@@ -133,17 +132,19 @@ class History:
 
         The estimate starts from ``scale`` times the identity: by default, 1 over `curvature`.
         """
-        products = self.products
-        rows = self.rows()
-        if not len(rows):
+        count = len(self.products)
+        if not count:
             return -self.gradient if scale is None else -scale * self.gradient
-        moves, changes = self.moves[: len(rows)], self.changes[: len(rows)]
-        ages = rows.argsort()
-        first = _solved(products, self.projections)
-        direction: Array = _beside(first[ages], moves) @ changes
+        kernels = lazy.module(_KERNELS)
+        moves, changes = self.moves[:count], self.changes[:count]
+        place = devices.place_of(moves)
+        first = np.empty(count)
+        by_row = np.empty(count, moves.dtype)
+        kernels.first_loop(self.products, self.projections, self.oldest, first, by_row)
+        direction: Array = devices.move(by_row, place) @ changes
         direction -= self.gradient
         direction *= 1 / self.curvature if scale is None else scale
-        wanted = products.diagonal() * first + _on_host(changes @ direction)[rows]
-        second = _solved(products.T[::-1, ::-1], wanted[::-1])[::-1]
-        direction -= _beside(second[ages], moves) @ moves
+        by_row = devices.move(changes @ direction, "cpu")
+        kernels.second_loop(self.products, first, self.oldest, by_row)
+        direction -= devices.move(by_row, place) @ moves
         return direction

@@ -13,7 +13,7 @@ from oarlock._adapters import Adapter
 from oarlock._adapters.gradients import converted_for
 from oarlock._dtypes import Array, float32, float64
 from oarlock._engine.record import Record
-from oarlock._runtime import devices, signals
+from oarlock._runtime import devices, lazy, signals
 from oarlock._runtime.signals import Surrounding
 from oarlock.tensor import SparseRows
 
@@ -23,7 +23,11 @@ _ROUNDINGS = 100
 
 def peak(vector: Array) -> float:
     """Return the largest magnitude in a vector, or NaN if it holds one."""
-    return max(float(vector.max()), -float(vector.min())) if vector.size else 0.0
+    if not vector.size:
+        return 0.0
+    if type(vector) is np.ndarray:
+        return float(lazy.module("_kernels.quasi_newton").peak(vector))
+    return float(abs(vector).max())
 
 
 def check_closure(closure: object) -> None:

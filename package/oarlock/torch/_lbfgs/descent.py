@@ -6,9 +6,9 @@ import math
 import numpy as np
 
 from oarlock._dtypes import Array
-from oarlock.optimizer._lbfgs.descent import Limits, NotFinite, line_search, moved, slope_at
+from oarlock.optimizer._lbfgs.descent import Limits, NotFinite, line_from, line_search, moved
 from oarlock.optimizer._lbfgs.history import History
-from oarlock.optimizer._lbfgs.objective import Objective, Sample, peak
+from oarlock.optimizer._lbfgs.objective import Objective, Sample
 from oarlock.optimizer._lbfgs.search import TorchRule
 from oarlock.torch._state import Entry
 
@@ -94,15 +94,15 @@ class Descent:
         limits = self.limits
         progress, size = self._propose(here, rate)
         direction = progress.direction
-        slope = slope_at(here, direction)
-        if not math.isfinite(slope):
+        line = line_from(here, direction)
+        if not math.isfinite(line.slope):
             raise NotFinite
-        if slope > -limits.tolerance_change:
+        if line.slope > -limits.tolerance_change:
             progress.size = size  # torch records this move, though it does not make it
             return None
         if limits.searches:
             rule = TorchRule(limits.max_eval - objective.calls + 1, objective.space.real)
-            found = line_search(objective, here, direction, size, _SEARCH_TOLERANCE, rule)
+            found = line_search(objective, here, line, size, _SEARCH_TOLERANCE, rule)
             size, there = found.size, found.sample
             if not (size or objective.was_finite):
                 raise NotFinite
@@ -121,7 +121,7 @@ class Descent:
         over = (
             objective.calls >= limits.max_eval
             or there.steepest <= limits.tolerance_grad
-            or size * peak(direction) <= limits.tolerance_change
+            or size * line.longest <= limits.tolerance_change
             or abs(there.loss - here.loss) < limits.tolerance_change
         )
         return None if over else there
