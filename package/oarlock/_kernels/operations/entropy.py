@@ -1,15 +1,14 @@
 """Cross-entropy with one int64 label for each row of scores, and its gradient."""
 
 import functools
-import math
-from collections.abc import Callable
 
 import numpy as np
 
 from oarlock._dtypes import DType
+from oarlock._kernels.maths import Real
 from oarlock._kernels.operations import calls, copies
 from oarlock._kernels.operations.recorder import Step
-from oarlock._kernels.operations.rows import scores_of
+from oarlock._kernels.operations.rows import Finish, Scoring, score
 from oarlock._kernels.operations.views import View
 from oarlock._kernels.passes.access import add
 from oarlock._kernels.passes.description import SUM, Across, RowBody, Rows, Team
@@ -20,7 +19,10 @@ from oarlock._runtime.structs import struct
 
 @struct
 class _Entropy(calls.Call):
-    """Its first array is the labels."""
+    """Its arrays are the scores, any powers, the labels, and each row's loss or factor.
+
+    The powers become the slopes.
+    """
 
     #: The label of a row that does not count.
     ignored: int
@@ -35,21 +37,26 @@ class _Entropy(calls.Call):
 _entropy_at = calls.accessor(_Entropy)
 
 
-def _losses(dtype: DType, across: Across) -> RowBody:
+@scalar
+def _counts(address: int, row: int) -> bool:
+    call = _entropy_at(address, 0)
+    counts: bool = load(call.address2, row, np.int64) != call.ignored
+    return counts
+
+
+def _losses(dtype: DType, across: Across) -> Finish:
     real, size = dtype.type, dtype.itemsize
-    largest, sum_of_powers = scores_of(dtype, across)
 
     @scalar
-    def loss_of_row(address: int, row: int, team: Team) -> None:
+    def loss_of_row(address: int, row: int, team: Team, top: Real, logarithm: Real) -> None:
         thread, threads, _ = team
         call = _entropy_at(address, 0)
-        width, label, loss = call.width, load(call.address0, row, np.int64), 0.0
+        width, label, loss = call.width, load(call.address2, row, np.int64), 0.0
         if label != call.ignored:
             if not 0 <= label < width:
                 call.refused = 1
                 return
-            x = call.address1 + row * width * size
-            top = largest(x, width, team)
+            x = call.address0 + row * width * size
             loss = np.float64(top - load(x, label, real))
             if call.smoothing:
                 gaps = 0.0
@@ -57,14 +64,15 @@ def _losses(dtype: DType, across: Across) -> RowBody:
                     gaps = add(gaps, top - load(x, column, real))
                 loss = (1 - call.smoothing) * loss if call.smoothing < 1 else 0.0
                 loss += call.smoothing * across(team, SUM, gaps) / width
-            loss += math.log(sum_of_powers(x, width, team, top, None))
+            loss += logarithm
         if thread == 0:
-            store(call.address2, row, real(loss))
+            store(call.address3, row, real(loss))
 
     return loss_of_row
 
 
 def _total(dtype: DType, across: Across) -> RowBody:
+    """Its call has other arrays: the labels, the values and their total."""
     real = dtype.type
 
     @scalar
@@ -83,34 +91,36 @@ def _total(dtype: DType, across: Across) -> RowBody:
     return total_per_label
 
 
-def _slopes(dtype: DType, across: Across) -> RowBody:
+def _slopes(dtype: DType, across: Across) -> Finish:
     real, size = dtype.type, dtype.itemsize
-    largest, sum_of_powers = scores_of(dtype, across)
 
     @scalar
-    def slopes_of_row(address: int, row: int, team: Team) -> None:
+    def slopes_of_row(address: int, row: int, team: Team, top: Real, share: Real) -> None:
         thread, threads, _ = team
         call = _entropy_at(address, 0)
-        width, label = call.width, load(call.address0, row, np.int64)
-        x, target = call.address1 + row * width * size, call.address3 + row * width * size
+        width, label = call.width, load(call.address2, row, np.int64)
+        target = call.address1 + row * width * size
         if label == call.ignored:
             for column in range(thread, width, threads):
                 store(target, column, real(0))
             return
-        factor = load(call.address2, row * call.factor_step, real)
-        share = real(1 / sum_of_powers(x, width, team, largest(x, width, team), target))
+        factor = load(call.address3, row * call.factor_step, real)
         spread = call.smoothing / width
         of_label, of_others = real(1 - call.smoothing + spread), real(spread)
         for column in range(thread, width, threads):
             wanted = of_label if column == label else of_others
-            store(target, column, (load(target, column, real) * share - wanted) * factor)
+            store(target, column, (load(target, column, real) * real(share) - wanted) * factor)
 
     return slopes_of_row
 
 
+_LOSSES = Scoring(_losses, takes_powers=False, needs_scores=_counts)
+_SLOPES = Scoring(_slopes, takes_powers=True, needs_scores=_counts)
+
+
 @functools.cache
-def _pass_of(body_of: Callable[[DType, Across], RowBody], dtype: DType) -> Rows:
-    return Rows(functools.partial(body_of, dtype))
+def _totalling(dtype: DType) -> Rows:
+    return Rows(functools.partial(_total, dtype))
 
 
 def _reduced(values: View, labels: View, ignored: int, reduction: str) -> View:
@@ -120,7 +130,7 @@ def _reduced(values: View, labels: View, ignored: int, reduction: str) -> View:
     result = values.recorder.empty((), values.dtype)
     call = _Entropy(length=labels.size, height=1, width=values.size, ignored=ignored)
     call.counted = labels.size if reduction == "mean" else 0
-    values.recorder.add(Step(_pass_of(_total, values.dtype), call, [labels, values, result]))
+    values.recorder.add(Step(_totalling(values.dtype), call, [labels, values, result]))
     return result
 
 
@@ -130,7 +140,7 @@ def entropy(x: View, labels: View, ignore_index: int, reduction: str, smoothing:
     losses = x.recorder.empty(labels.shape, x.dtype)
     call = _Entropy(length=x.size, height=labels.size, width=x.shape[-1], ignored=ignore_index)
     call.smoothing = smoothing
-    x.recorder.add(Step(_pass_of(_losses, x.dtype), call, [labels, x, losses]))
+    score(_LOSSES, call, [x, None, labels, losses])
     return _reduced(losses, labels, ignore_index, reduction)
 
 
@@ -144,5 +154,5 @@ def entropy_gradient(
     call = _Entropy(length=x.size, height=labels.size, width=x.shape[-1], ignored=ignore_index)
     call.factor_step = reduction == "none"
     call.smoothing = smoothing
-    x.recorder.add(Step(_pass_of(_slopes, x.dtype), call, [labels, x, factors, slopes]))
+    score(_SLOPES, call, [x, slopes, labels, factors, slopes])
     return slopes

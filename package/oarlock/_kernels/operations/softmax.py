@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from oarlock._dtypes import DType
 from oarlock._kernels import maths
-from oarlock._kernels.maths import ZERO
+from oarlock._kernels.maths import ZERO, Real
 from oarlock._kernels.operations import copies
 from oarlock._kernels.operations.calls import Call, call_at
 from oarlock._kernels.operations.recorder import Step
-from oarlock._kernels.operations.rows import scores_of
+from oarlock._kernels.operations.rows import Finish, Scoring, score
 from oarlock._kernels.operations.views import View
 from oarlock._kernels.passes.access import add
 from oarlock._kernels.passes.description import SUM, Across, RowBody, Rows, Team
@@ -18,21 +18,20 @@ from oarlock._runtime.compiler import scalar
 from oarlock._runtime.layout import inverse
 from oarlock._runtime.memory import load, store
 
+BodyOf = Callable[[DType, Across], RowBody]
 
-def _softmax(dtype: DType, across: Across) -> RowBody:
+
+def _softmax(dtype: DType, across: Across) -> Finish:
     real, size = dtype.type, dtype.itemsize
-    # A subnormal probability is kept, since its logarithm may be taken.
-    largest, sum_of_powers = scores_of(dtype, across, maths.exp)
 
     @scalar
-    def softmax_row(address: int, row: int, team: Team) -> None:
+    def softmax_row(address: int, row: int, team: Team, top: Real, share: Real) -> None:
         thread, threads, _ = team
         call = call_at(address, 0)
-        width, start = call.width, row * call.width * size
-        x, y = call.address0 + start, call.address1 + start
-        share = real(1 / sum_of_powers(x, width, team, largest(x, width, team), y))
+        width = call.width
+        y = call.address1 + row * width * size
         for column in range(thread, width, threads):
-            store(y, column, load(y, column, real) * share)
+            store(y, column, load(y, column, real) * real(share))
 
     return softmax_row
 
@@ -56,20 +55,17 @@ def _softmax_gradient(dtype: DType, across: Across) -> RowBody:
     return softmax_gradient_row
 
 
-def _log_softmax(dtype: DType, across: Across) -> RowBody:
+def _log_softmax(dtype: DType, across: Across) -> Finish:
     real, size = dtype.type, dtype.itemsize
-    largest, sum_of_powers = scores_of(dtype, across)
 
     @scalar
-    def log_softmax_row(address: int, row: int, team: Team) -> None:
+    def log_softmax_row(address: int, row: int, team: Team, top: Real, logarithm: Real) -> None:
         thread, threads, _ = team
         call = call_at(address, 0)
         width, start = call.width, row * call.width * size
         x, y = call.address0 + start, call.address1 + start
-        top = largest(x, width, team)
-        logarithm = real(math.log(sum_of_powers(x, width, team, top, None)))
         for column in range(thread, width, threads):
-            store(y, column, load(x, column, real) - top - logarithm)
+            store(y, column, load(x, column, real) - top - real(logarithm))
 
     return log_softmax_row
 
@@ -95,26 +91,28 @@ def _log_softmax_gradient(dtype: DType, across: Across) -> RowBody:
     return log_softmax_gradient_row
 
 
-def _along_an_axis(body_of: Callable[[DType, Across], RowBody]) -> Callable[..., View]:
-    """Return the function that records a pass whose operands and result all have one form."""
-
-    @functools.cache
-    def pass_of(dtype: DType) -> Rows:
-        return Rows(functools.partial(body_of, dtype))
-
-    def record(*operands: View, axis: int) -> View:
-        order = [other for other in range(operands[0].ndim) if other != axis] + [axis]
-        rows = [copies.contiguous(each.transpose(order)) for each in operands]
-        shape, dtype, recorder = rows[0].shape, rows[0].dtype, rows[0].recorder
-        result = recorder.empty(shape, dtype)
-        call = Call(length=result.size, height=math.prod(shape[:-1]), width=shape[-1])
-        recorder.add(Step(pass_of(dtype), call, [*rows, result]))
-        return result.transpose(inverse(order))
-
-    return record
+@functools.cache
+def _pass_of(body_of: BodyOf, dtype: DType) -> Rows:
+    return Rows(functools.partial(body_of, dtype))
 
 
-softmax, log_softmax = _along_an_axis(_softmax), _along_an_axis(_log_softmax)
+def _along_an_axis(work: Scoring | BodyOf, *operands: View, axis: int) -> View:
+    """Record a pass whose operands and result all have one form."""
+    order = [other for other in range(operands[0].ndim) if other != axis] + [axis]
+    rows = [copies.contiguous(each.transpose(order)) for each in operands]
+    shape, dtype, recorder = rows[0].shape, rows[0].dtype, rows[0].recorder
+    result = recorder.empty(shape, dtype)
+    call = Call(length=result.size, height=math.prod(shape[:-1]), width=shape[-1])
+    if isinstance(work, Scoring):
+        score(work, call, [*rows, result])
+    else:
+        recorder.add(Step(_pass_of(work, dtype), call, [*rows, result]))
+    return result.transpose(inverse(order))
+
+
+# A subnormal probability is kept, since its logarithm may be taken.
+softmax = functools.partial(_along_an_axis, Scoring(_softmax, takes_powers=True, exp=maths.exp))
+log_softmax = functools.partial(_along_an_axis, Scoring(_log_softmax, takes_powers=False))
 #: These take the gradient of the result, and the result.
-softmax_gradient = _along_an_axis(_softmax_gradient)
-log_softmax_gradient = _along_an_axis(_log_softmax_gradient)
+softmax_gradient = functools.partial(_along_an_axis, _softmax_gradient)
+log_softmax_gradient = functools.partial(_along_an_axis, _log_softmax_gradient)

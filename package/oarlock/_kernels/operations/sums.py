@@ -98,6 +98,11 @@ def _down_columns(formula: Formula, reads: tuple[Stream, ...], together: int) ->
         return np.float64(compute(*read(where, (row * width + column, 0, row, column, 0, 0))))
 
     @scalar
+    def four_terms(where: Addresses, row: int, width: int, column: int) -> np.float64:
+        upper = term(where, row, width, column) + term(where, row + 1, width, column)
+        return upper + (term(where, row + 2, width, column) + term(where, row + 3, width, column))
+
+    @scalar
     def sum_band(address: int, item: int, team: Team) -> None:
         thread, threads, _ = team
         call, where = _columns_at(address, 0), calls.addresses(address)
@@ -108,13 +113,13 @@ def _down_columns(formula: Formula, reads: tuple[Stream, ...], together: int) ->
         top = matrix * call.rows + (band - matrix * bands) * _BAND
         bottom = min(top + _BAND, (matrix + 1) * call.rows)
         columns = range(first + thread, min(first + together, width), threads)
-        sums, middle = where[totals] + WORD * band * width, bottom - ((bottom - top) & 3)
+        sums, middle = where[totals] + WORD * band * width, bottom - ((bottom - top) & 7)
         for column in columns:
             store(sums, column, np.float64(0))
-        for row in range(top, middle, 4):  # so that the sums are read and written less often
+        for row in range(top, middle, 8):  # so that the sums are read and written less often
             for column in columns:
-                upper = term(where, row, width, column) + term(where, row + 1, width, column)
-                lower = term(where, row + 2, width, column) + term(where, row + 3, width, column)
+                upper = four_terms(where, row, width, column)
+                lower = four_terms(where, row + 4, width, column)
                 store(sums, column, load(sums, column, np.float64) + (upper + lower))
         for row in range(middle, bottom):
             for column in columns:
