@@ -8,10 +8,13 @@ from typing import ClassVar, NamedTuple
 from oarlock import _checks
 from oarlock._dtypes import Array
 from oarlock._engine.declarations import Slot
-from oarlock._engine.record import Arguments
+from oarlock._engine.record import Arguments, Record
 from oarlock._engine.rule import Fields, Updated
+from oarlock._kernels.maths import Real
+from oarlock._runtime import devices
 from oarlock.nn.clip import Clip
 from oarlock.optimizer._base import Optimizer, Rate, passed_on
+from oarlock.optimizer._base.average import Values
 from oarlock.optimizer._machinery.checks import Check, decay_rate, non_negative
 
 
@@ -66,6 +69,22 @@ def coefficients_with(
         lr_max=lr_max,
         weight_sum=weight_sum,
     )
+
+
+def average(beta1: float, weight: Real, z: Real) -> Real:
+    """Return the average that lies beyond a trained weight, seen from z; or many."""
+    return (weight - z) / beta1 + z
+
+
+def averages_of(record: Record) -> Values:
+    """Return the averages of a parameter that has been stepped."""
+    record.fit_state()
+    beta1, z = record.arguments["beta1"], record.state.arrays["z"]
+    if record.master_type is None:
+        return Values([z], average, beta1)
+    place = devices.place_of(record.array)
+    with devices.using(place):
+        return Values([average(beta1, record.exact_weights(), devices.move(z, place))])
 
 
 class ScheduleFreeAdamW(Optimizer):
@@ -182,8 +201,10 @@ class ScheduleFreeAdamW(Optimizer):
 
     @staticmethod
     def average_of(weights: Array, state: Mapping[str, Array], settings: Arguments) -> Array:
-        z = state["z"]
-        weights -= z
-        weights /= settings["beta1"]
-        weights += z
-        return weights
+        averages: Array = average(settings["beta1"], weights, state["z"])
+        return averages
+
+    def _own_average(self, index: int) -> Values:
+        if type(self).average_of is not ScheduleFreeAdamW.average_of:
+            return super()._own_average(index)
+        return averages_of(self._stepper.records[index])

@@ -11,12 +11,12 @@ from oarlock import _checks, optimizer
 from oarlock._adapters.torch import plain
 from oarlock._dtypes import Array
 from oarlock._engine.record import Arguments, Record
+from oarlock._kernels.maths import ONE, Real
 from oarlock._runtime import devices, signals
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._base.average import copy_beside_state, write
+from oarlock.optimizer._base.average import Values
 from oarlock.optimizer._machinery.checks import Check, non_negative
-from oarlock.optimizer._schedule_free import Coefficients, coefficients_with
-from oarlock.tensor._convert import convert
+from oarlock.optimizer._schedule_free import Coefficients, average, averages_of, coefficients_with
 from oarlock.torch._front import Front, Params, Scalar
 from oarlock.torch._groups import BETAS, ParamGroup, rate_of
 from oarlock.torch._state import like_parameter, tensor_over
@@ -61,20 +61,34 @@ class Core(optimizer.Optimizer):
     def average_of(weights: Array, state: Mapping[str, Array], settings: Arguments) -> Array:
         return _Rule.average_of(weights, state, settings) if settings["train_mode"] else weights
 
-
-def _z(record: Record) -> Array:
-    return devices.move(record.state.arrays["z"], devices.place_of(record.array))
-
-
-def _average(record: Record) -> Array:
-    with devices.using(devices.place_of(record.array)):
-        return _Rule.average_of(record.exact_weights(), {"z": _z(record)}, record.arguments)
+    def _average(self, index: int) -> Values | None:
+        record = self._stepper.records[index]
+        is_own = record.options.ema_decay is None and "z" in record.state.arrays
+        if is_own and record.arguments["train_mode"]:
+            return averages_of(record)
+        return super()._average(index)
 
 
-def _trained(record: Record, average: Array) -> Array:
-    wide = convert(average, record.real)
-    trained: Array = wide + (1 - record.arguments["beta1"]) * (_z(record) - wide)
-    return trained
+def _trained(beta1: Real, mean: Real, z: Real) -> Real:
+    return mean + (ONE - beta1) * (z - mean)
+
+
+def _resumed(beta1: Real, mean: Real, kept: Real, z: Real) -> Real:
+    """Return the kept weight, unless its average has been overwritten."""
+    return kept if average(beta1, kept, z) == mean else _trained(beta1, mean, z)
+
+
+def _resume_narrow(record: Record, kept: Array) -> None:
+    """Do as `_resumed` for 16-bit weights, whose average has their low bits and is then rounded."""
+    array = record.array
+    mean = Values([kept]).put_in(array, keep=True).kept
+    assert mean is not None
+    expected = array.copy("K")
+    averages_of(record).put_in(expected)
+    is_changed = expected != mean
+    if is_changed.any():
+        Values([record.state.arrays["z"]], _trained, record.arguments["beta1"]).put_in(mean)
+        array[is_changed] = mean[is_changed]
 
 
 class ScheduleFreeAdamW(Front):
@@ -225,20 +239,20 @@ class ScheduleFreeAdamW(Front):
 
     def _pause(self, record: Record) -> None:
         """Put a parameter's average in it, and keep its weights in ``state``."""
-        trained = tensor_over(copy_beside_state(record))
-        write(record.array, _average(record))
-        self.state[record.parameter][_TRAINED] = like_parameter(trained, record.parameter, None)
+        weights = averages_of(record).lend_to(record).kept
+        assert weights is not None
+        trained = like_parameter(tensor_over(weights), record.parameter, None)
+        self.state[record.parameter][_TRAINED] = trained
 
     def _resume(self, record: Record) -> None:
         """Undo `_pause`. Weights that were not kept, or do not fit, follow from the average."""
+        record.fit_state()
+        beta1, z = record.arguments["beta1"], record.state.arrays["z"]
         kept = self.state[record.parameter].pop(_TRAINED, None)
-        with devices.using(devices.place_of(record.array)):
-            if kept is None or plain(kept).shape != record.array.shape:
-                write(record.array, _trained(record, record.array))
-                return
-            average = record.array.copy("K")
-            write(record.array, devices.adopt(plain(kept)))
-            is_changed = convert(_average(record), average.dtype) != average
-            if is_changed.any():
-                where = devices.namespace(average).where
-                write(record.array, where(is_changed, _trained(record, average), record.array))
+        if kept is None or plain(kept).shape != record.array.shape:
+            Values([z], _trained, beta1).put_in(record.array)
+        elif record.array.itemsize > 2:
+            Values([devices.read(plain(kept)), z], _resumed, beta1).put_in(record.array)
+        else:
+            with devices.using(devices.place_of(record.array)):
+                _resume_narrow(record, devices.read(plain(kept)))

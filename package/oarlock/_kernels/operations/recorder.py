@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,14 @@ from oarlock.ir import Dims
 Role: TypeAlias = Literal["product", "add", "relu"] | None
 
 
+class Form(NamedTuple):
+    """All that recording needs to know of an array."""
+
+    shape: Dims
+    strides: Dims
+    dtype: DType
+
+
 @dataclasses.dataclass
 class Step:
     """A call whose arrays have no addresses yet."""
@@ -26,7 +34,7 @@ class Step:
     #: A product is compiled for the CPU alone.
     work: Map[Any] | Rows | Native
     call: Call
-    #: It writes the last, and reads the others.
+    #: The last is its result.
     arrays: list[View | None]
     #: Words that follow the call's fields.
     extra: Sequence[int] = ()
@@ -42,7 +50,7 @@ class Recorder:
         self.operands: list[Buffer] = []
         self.constants: dict[Buffer, np.generic] = {}
 
-    def operand(self, array: Array | np.generic) -> View:
+    def operand(self, array: Array | np.generic | Form) -> View:
         """Return what stands for the next of the arrays that a run is given."""
         self.operands.append(Buffer(self, None))
         return View(self.operands[-1], 0, array.shape, array.strides, array.dtype)

@@ -9,7 +9,7 @@ from oarlock._dtypes import Array
 from oarlock._kernels.operations.cpu import CpuRoutine
 from oarlock._kernels.operations.cuda import CudaRoutine
 from oarlock._kernels.operations.planning import Plan
-from oarlock._kernels.operations.recorder import Recorder
+from oarlock._kernels.operations.recorder import Form, Recorder
 from oarlock._kernels.operations.views import View
 
 
@@ -24,7 +24,7 @@ class Routine(Protocol):
 
 
 def record(
-    operations: Callable[..., Sequence[View]], operands: Sequence[Array], *, on_gpu: bool
+    operations: Callable[..., Sequence[View]], operands: Sequence[Array | Form], *, on_gpu: bool
 ) -> Routine:
     """Return the routine of a function from views of the operands to those of the results."""
     recorder = Recorder(on_gpu=on_gpu)

@@ -3,26 +3,47 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
 from oarlock._dtypes import Array
 from oarlock._engine.record import Record
 from oarlock._engine.storage import EMA
-from oarlock._runtime import devices, signals
+from oarlock._runtime import devices, lazy, signals
 from oarlock.optimizer._machinery.open_state import LiveState
 from oarlock.optimizer._machinery.parameters import NO_PARAMETERS, Describer
 from oarlock.optimizer._machinery.stepper import Stepper
 from oarlock.tensor._convert import convert
 
+if TYPE_CHECKING:
+    from oarlock._kernels.operations.rewriting import Rewritten
 
-class _Lent(NamedTuple):
-    """A parameter that holds its average."""
 
-    weights: Array
-    #: That of the average, by which a write to it shows.
-    checksum: Array
+def _given(number: float, weight: float, value: float) -> float:
+    return value
+
+
+class Values(NamedTuple):
+    """New values for a parameter: ``formula(number, weight, *operands)`` of each element."""
+
+    operands: list[Array]
+    formula: Callable[..., float] = _given
+    number: float = 0.0
+
+    def put_in(self, array: Array, *, keep: bool = False) -> "Rewritten":
+        """Write them into an array, rounded to its type."""
+        rewriting = lazy.module("_kernels.operations.rewriting")
+        done: Rewritten = rewriting.rewrite(
+            array, self.formula, self.number, self.operands, keep=keep
+        )
+        return done
+
+    def lend_to(self, record: Record) -> "Rewritten":
+        """Write them into a parameter, and keep its weights where its state is."""
+        done = self.put_in(record.array, keep=True)
+        assert done.kept is not None
+        return done._replace(kept=devices.move(done.kept, record.state_place))
 
 
 class _StateOn(Mapping[str, Array]):
@@ -43,26 +64,7 @@ class _StateOn(Mapping[str, Array]):
         return len(self._state)
 
 
-def write(target: Array, values: Array) -> None:
-    """Copy values from any device into an array, rounded to its type."""
-    place = devices.place_of(target)
-    with devices.using(place):
-        target[...] = devices.move(convert(values, target.dtype), place)
-
-
-def copy_beside_state(record: Record) -> Array:
-    """Return a copy of a parameter, which goes to the host if its state is offloaded."""
-    moved = devices.move(record.array, record.state_place)
-    return devices.copy(moved, "K") if moved is record.array else moved
-
-
-def _checksum(array: Array) -> Array:
-    with devices.using(devices.place_of(array)):
-        checksum: Array = array.view(f"uint{8 * array.itemsize}").sum(dtype=np.uint64)
-    return checksum
-
-
-def _restore(stepper: Stepper, lent: Mapping[int, _Lent]) -> list[str]:
+def _restore(stepper: Stepper, lent: Mapping[int, "Rewritten"]) -> list[str]:
     """Give parameters their weights back, and return the keys of those that had been changed."""
     if not lent:
         return []
@@ -71,11 +73,12 @@ def _restore(stepper: Stepper, lent: Mapping[int, _Lent]) -> list[str]:
     with stepper.adapter.in_order():
         # A parameter may have been moved or cast, so its record's array will not do.
         for index, array in zip(chosen, stepper.adapter.arrays(chosen), strict=True):
-            weights, checksum = lent[index]
-            if int(_checksum(array)) != int(checksum):
+            weights = lent[index].kept
+            assert weights is not None
+            restored = Values([weights]).put_in(array) if array.shape == weights.shape else None
+            average = lent[index].checksum(after=True)
+            if restored is None or restored.checksum(after=False) != average:
                 changed.append(stepper.records[index].key)
-            if array.shape == weights.shape:
-                write(array, weights)
     stepper.adapter.written(chosen)
     return changed
 
@@ -84,11 +87,11 @@ class AverageMethods:
     _stepper: Stepper
     _describe: Describer
     #: While a block is open, by their indices.
-    _lent: dict[int, _Lent]
+    _lent: dict[int, "Rewritten"]
     #: (weights, state, settings) -> the weights to evaluate, if a subclass's rule has its own.
     average_of: ClassVar[Callable[..., Array] | None] = None
 
-    def _own_average(self, index: int) -> Array:
+    def _own_average(self, index: int) -> Values:
         """Return what `average_of` gives for a record that is up to date, and has state."""
         record = self._stepper.records[index]
         assert self.average_of is not None
@@ -103,9 +106,9 @@ class AverageMethods:
                 f"average_of must return an array of the shape of parameter {record.key}, "
                 f"{list(record.array.shape)}, not {getattr(average, 'shape', type(average))}"
             )
-        return devices.mark(average, place)
+        return Values([convert(devices.mark(average, place), record.real)])
 
-    def _average(self, index: int) -> Array | None:
+    def _average(self, index: int) -> Values | None:
         """Return a parameter's average, or None if that is the parameter as it stands."""
         record = self._stepper.records[index]
         if record.options.ema_decay is None:
@@ -113,7 +116,7 @@ class AverageMethods:
         if not (record.state.step or record.state.opened):
             return None
         record.fit_state()
-        return record.state.arrays[EMA]
+        return Values([record.state.arrays[EMA]])
 
     def _check_has_average(self) -> None:
         records = self._stepper.records
@@ -138,9 +141,7 @@ class AverageMethods:
         with stepper.adapter.in_order():
             for index, record in enumerate(stepper.records):
                 if (average := self._average(index)) is not None:
-                    weights = copy_beside_state(record)
-                    write(record.array, average)
-                    lent[index] = _Lent(weights, _checksum(record.array))
+                    lent[index] = average.lend_to(record)
         if lent:
             stepper.adapter.written(list(lent))
 

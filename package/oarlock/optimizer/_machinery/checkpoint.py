@@ -24,9 +24,7 @@ from oarlock.tensor._convert import as_array
 BUILD_THE_SAME = "build the same optimizer, with the same options, as the one that saved it"
 
 
-def _saved(arrays: Mapping[str, Array], copy: bool) -> dict[str, Array]:
-    if not copy:
-        return dict(arrays)
+def _copied(arrays: Mapping[str, Array]) -> dict[str, Array]:
     return {name: np.array(devices.move(each, "cpu"), order="C") for name, each in arrays.items()}
 
 
@@ -36,13 +34,18 @@ def snapshot(stepper: Stepper, *, copy: bool) -> dict[str, object]:
     states = {}
     for index, record in enumerate(stepper.records):
         state = record.state
+        step = int(state.counter)
         # A step that was refused or skipped may have made arrays, which hold nothing yet.
-        arrays = state.arrays if state.step or state.opened else {}
-        states[record.key] = {"step": state.step, **_saved(arrays, copy)}
-        if arrays and not copy:
+        arrays = state.arrays if step or state.opened else {}
+        if copy:
+            arrays = _copied(arrays)
+        elif arrays:
             stepper.open_state(index)
+        states[record.key] = {"step": step, **arrays}
     common = stepper.common.arrays
-    return {"state": states} | ({"common": _saved(common, copy)} if common else {})
+    return {"state": states} | (
+        {"common": _copied(common) if copy else dict(common)} if common else {}
+    )
 
 
 def check_keys(

@@ -58,12 +58,17 @@ def _settings(record: Record) -> Arguments:
 def settings_of(records: Iterable[Record]) -> list[Arguments]:
     """Return each distinct set of settings, with the keys of its parameters under ``params``."""
     groups: list[tuple[Arguments, Arguments]] = []
+    last, keys = None, []
     for record in records:
         own = record.arguments
-        group = next((group for seen, group in groups if seen is own or seen == own), None)
-        if group is None:
-            groups.append((record.arguments, group := _settings(record) | {"params": []}))
-        group["params"].append(record.key)
+        if own is not last:  # the records of a group mostly share one object
+            group = next((group for seen, group in groups if seen == own), None)
+            if group is None:
+                group = _settings(record) | {"params": []}
+                groups.append((own, group))
+            last = own
+            keys = group["params"]
+        keys.append(record.key)
     return [group for _, group in groups]
 
 
