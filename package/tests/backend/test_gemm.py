@@ -166,3 +166,19 @@ def test_the_portable_path_passes_the_16_bit_tests(features):
 def test_a_symmetric_product_is_the_whole_product(dtype, size):
     a, _ = integers(size, 9, 1, dtype)
     assert_exact(gemm.stacked_matmul(a[None], a.T[None], symmetric=True)[0], a, a.T)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("count", "size", "inner"), [(1, 65, 700), (5, 130, 40), (1, 600, 530)])
+def test_a_symmetric_product_does_not_depend_on_the_threads(dtype, count, size, inner, request):
+    """The two halves of this product differ, as rounding makes them differ in Muon."""
+    a, b = np.random.default_rng(0).normal(size=(2, count, size, inner)).astype(dtype)
+    whole = gemm.stacked_matmul(a, b.swapaxes(1, 2))
+    strip = np.arange(size) // 64
+    expected = np.where(strip[:, None] <= strip, whole, whole.swapaxes(1, 2))
+    before = pool.get_num_threads()
+    request.addfinalizer(lambda: pool.set_num_threads(before))
+    for threads in 1, 3:
+        pool.set_num_threads(threads)
+        product = gemm.stacked_matmul(a, b.swapaxes(1, 2), symmetric=True)
+        np.testing.assert_array_equal(product, expected)

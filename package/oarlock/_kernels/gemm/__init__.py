@@ -5,7 +5,7 @@ import numpy as np
 from oarlock._dtypes import Array
 from oarlock._runtime import devices, lazy
 
-_SYMMETRIC = 256  # from this size on, it pays to compute only half of a symmetric product
+_SYMMETRIC = 256  # from this size on, it pays to give BLAS only half of a symmetric product
 
 
 def _for_blas(matrix: Array) -> Array:
@@ -48,10 +48,10 @@ def stacked_matmul(a: Array, b: Array, *, symmetric: bool = False) -> Array:
     products: Array
     if type(a) is not np.ndarray:
         products = lazy.module("_kernels.gemm.gpu").stacked_matmul(a, b)
+    elif a.itemsize == 2:
+        products = lazy.module("_kernels.gemm.cpu").stacked_matmul(a, b, symmetric=symmetric)
     elif symmetric and a.shape[1] >= _SYMMETRIC:
         products = lazy.module("_kernels.gemm.symmetric").stacked_matmul(a, b, matmul)
-    elif a.itemsize == 2:
-        products = lazy.module("_kernels.gemm.cpu").stacked_matmul(a, b)
     else:
         products = a @ b
     return products

@@ -37,6 +37,7 @@ _DEPTH = 256
 _TILE_COLUMNS = PANELS * LANES
 _BLOCK_ROWS, _BLOCK_COLUMNS = 512, 8 * _TILE_COLUMNS  # the right panels fit the second cache
 _STRIP_ROWS = 64  # left rows packed at a time
+_MIRRORED_ROWS = 8  # few enough to stay cached when they all fall on one set
 
 # A thread's scratch memory. The spare vectors keep panels and rows on different cache sets.
 _PANEL_STEP = (_DEPTH + 1) * VECTOR
@@ -55,7 +56,10 @@ class _Job(ctypes.Structure):
     pack: int
     accumulate: int
     narrow: int
+    mirror: int
     mode: int
+    #: Whether each strip of rows starts at the diagonal, and is mirrored below that.
+    is_symmetric: int
     count: int
     rows: int
     columns: int
@@ -166,12 +170,21 @@ def _narrow(mode: int, out: int, out_step: int, sums: int, rows: int, columns: i
 
 
 @native
+def _mirror(out: int, size: int, top: int, bottom: int, left: int, right: int) -> None:
+    """Copy a part of a square matrix to its mirror image. Only a whole strip has one."""
+    for first in range(top, bottom, _MIRRORED_ROWS):
+        for column in range(left, right):
+            for row in range(first, first + _MIRRORED_ROWS):
+                store(out, column * size + row, load(out, row * size + column, np.uint16))
+
+
+@native
 def _accumulate(
-    dot: int, sums: int, scratch: int, rows: int, columns: int, length: int, resume: int
+    dot: int, sums: int, scratch: int, rows: int, start: int, columns: int, length: int, resume: int
 ) -> None:
-    """Multiply the packed strip of the left matrix by the packed block of the right."""
+    """Multiply the packed strip of the left matrix by the packed block, from a column on."""
     depth = (length + 1) // 2 * (2 - dot)
-    panel, panels = 0, -(-columns // LANES)
+    panel, panels = start // LANES, -(-columns // LANES)
     while panel < panels:
         width = min(PANELS, panels - panel)
         right = scratch + _RIGHT + panel * _PANEL_STEP
@@ -185,7 +198,7 @@ def _accumulate(
 
 
 # They are called by address because Numba would optimise a callee again in each caller.
-_STAGES = _pack.address, _accumulate.address, _narrow.address
+_STAGES = _pack.address, _accumulate.address, _narrow.address, _mirror.address
 
 
 @native
@@ -204,31 +217,44 @@ def _task(start: int, index: int) -> None:
         top, left = block // across * job.height, block % across * job.width
         first, second = job.a + matrix * job.a_matrix, job.b + matrix * job.b_matrix
         bottom, columns = min(top + job.height, job.rows), min(job.width, job.columns - left)
+        out = job.out + 2 * matrix * job.rows * job.columns
+        stop = min(bottom, left + columns) if job.is_symmetric else bottom
+        if stop <= top:
+            continue
         for done in range(0, inner, stride):
             length = min(stride, inner - done)
             b = (second + left * job.b_column + done * job.b_inner, columns, job.b_column)
             call(job.pack, (mode, scratch + _RIGHT, note + 1, *b, length, job.b_inner))
-            for row in range(top, bottom, _STRIP_ROWS):
+            for row in range(top, stop, _STRIP_ROWS):
                 rows = min(_STRIP_ROWS, bottom - row)
                 a = (first + row * job.a_row + done * job.a_inner, rows, job.a_row)
                 call(job.pack, (mode, scratch, note, *a, length, job.a_inner))
                 sums = scratch + _SUMS + ((row - top) * _ROW_STEP if inner > stride else 0)
-                call(job.accumulate, (dot, sums, scratch, rows, columns, length, done))
-                if done + length == inner:
-                    out = job.out + 2 * ((matrix * job.rows + row) * job.columns + left)
-                    call(job.narrow, (mode, out, 2 * job.columns, sums, rows, columns))
+                skip = max(row - left, 0) if job.is_symmetric else 0
+                call(job.accumulate, (dot, sums, scratch, rows, skip, columns, length, done))
+                if done + length < inner:
+                    continue
+                corner = out + 2 * (row * job.columns + left + skip), 2 * job.columns
+                call(job.narrow, (mode, *corner, sums + 4 * skip, rows, columns - skip))
+                if job.is_symmetric:
+                    beyond = max(row + rows, left), left + columns
+                    call(job.mirror, (out, job.columns, row, row + rows, *beyond))
 
 
-def _multiply(mode: int, a: Array, b: Array, out: Array) -> tuple[int, int]:
+def _multiply(mode: int, a: Array, b: Array, out: Array, symmetric: bool) -> tuple[int, int]:
     """Write the product; for ``_DOT``, return the least exponent of each operand."""
     (count, rows, columns), inner = out.shape, a.shape[2]
     tasks = blocks.task_count(count * rows, columns, inner, LANES, pool.get_num_threads)
-    most, unit = (_BLOCK_ROWS, _BLOCK_COLUMNS), (LANES, _TILE_COLUMNS)
-    block = blocks.block_shape((rows, columns), most, unit, tasks if count < 2 * tasks else 1)
+    shares = tasks if count < 2 * tasks else 1
+    unit = LANES, _TILE_COLUMNS
+    if symmetric:  # its blocks are uneven, and its strips must not depend on the threads
+        shares *= 4 if shares > 1 else 1
+        unit = _STRIP_ROWS, _TILE_COLUMNS
+    block = blocks.block_shape((rows, columns), (_BLOCK_ROWS, _BLOCK_COLUMNS), unit, shares)
     memory, start = _workspace(tasks)
     sizes = count, rows, columns, inner, *block
     arrays = address(out), address(a), *a.strides, address(b), *b.strides
-    _write_job(memory, 0, 0, *_STAGES, mode, *sizes, *arrays)
+    _write_job(memory, 0, 0, *_STAGES, mode, symmetric, *sizes, *arrays)
     if tasks > 1:
         pool.board().run(_task.address, start, tasks)
     else:
@@ -248,14 +274,14 @@ def _dot_was_exact(least_a: int, least_b: int) -> bool:
     return least_a > 0 and least_b > 0 and least_a + least_b - 2 * 134 >= -126
 
 
-def stacked_matmul(a: Array, b: Array) -> Array:
+def stacked_matmul(a: Array, b: Array, *, symmetric: bool = False) -> Array:
     """Return the product of each pair in two stacks of float16 or bfloat16 matrices."""
     shape = *a.shape[:2], b.shape[2]
     if not (a.size and b.size):
         return np.zeros(shape, a.dtype)
     out = recycling.empty(shape, a.dtype)
     if a.dtype == float16:
-        _multiply(_WIDEN_FLOAT16, a, b, out)
-    elif not (HAS_DOT and _dot_was_exact(*_multiply(_DOT, a, b, out))):
-        _multiply(_WIDEN_BFLOAT16, a, b, out)
+        _multiply(_WIDEN_FLOAT16, a, b, out, symmetric)
+    elif not (HAS_DOT and _dot_was_exact(*_multiply(_DOT, a, b, out, symmetric))):
+        _multiply(_WIDEN_BFLOAT16, a, b, out, symmetric)
     return out

@@ -1,4 +1,4 @@
-"""A product that is known to be symmetric, of which the CPU computes only the upper strips."""
+"""A product that is known to be symmetric, of which BLAS computes only the upper strips."""
 
 from collections.abc import Callable
 
