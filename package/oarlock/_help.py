@@ -109,7 +109,7 @@ def help(obj: object, lang: str = "en") -> None:
     >>> page.getvalue().splitlines()[0], page.getvalue().isascii()
     ("help(obj, lang='en')", False)
     """
-    if lang not in ("en", "zh", "zh_CN"):
+    if lang not in ("en", "zh"):
         raise ValueError(f"lang must be 'en' or 'zh', got {lang!r}")
     if isinstance(obj, str):
         raise TypeError(

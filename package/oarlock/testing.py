@@ -148,14 +148,28 @@ def check_output(
     """
     given = _Inputs(inputs, place)
     output = as_array("the output", given.call(function, given.tensors()))
-    right = _host(
-        "expected", given.call(expected, given.exact()) if callable(expected) else expected
-    )
+    wanted = given.call(expected, given.exact()) if callable(expected) else expected
+    right = _host("expected", wanted)
     actual = _host("the output", output)
     _check_shape("the output", actual, right)
     limit = _limit(max_relative_error, _OUTPUT_ERROR, output.dtype)
     noise = _underflow(output.dtype)
-    return _compare("the output", actual, right, limit, noise, lambda i: _at(right.shape, i))
+    error = _compare("the output", actual, right, limit, noise, lambda i: _at(right.shape, i))
+    if limit == 0 and output.dtype.kind in "iu":
+        _check_equal(devices.move(output, "cpu"), as_array("expected", wanted, float64))
+    return error
+
+
+def _check_equal(actual: Array, expected: Array) -> None:
+    """Compare integers as they are, since float64 rounds neighbours above 2**53 together."""
+    expected = devices.move(expected, "cpu")
+    wrong = np.flatnonzero(actual != expected)
+    if wrong.size:
+        first = int(wrong[0])
+        raise AssertionError(
+            f"the output is {actual.flat[first]}{_at(actual.shape, first)}, "
+            f"not {expected.flat[first]}"
+        )
 
 
 def _underflow(dtype: DType) -> float:

@@ -80,3 +80,50 @@ def test_stacked_16_bit_products_and_their_gradients_accumulate_in_float32(dtype
 def test_a_tensor_equals_the_number_that_it_was_made_from(dtype):
     x = ol.to_tensor(0.1, dtype)
     assert [bool(result) for result in (x == 0.1, x < 0.1, x > 0.1)] == [True, False, False]
+
+
+def test_a_list_keeps_its_digits_until_it_meets_its_type():
+    assert ol.sum([0.1, 0.2], dtype="float64").item() == 0.1 + 0.2
+    assert F.softmax([0.0, 0.1], dtype="float64").tolist()[0] == pytest.approx(
+        1 / (1 + np.exp(0.1)), rel=1e-15
+    )
+    wide = np.array([0.1])
+    assert F.mse_loss([0.1], wide).item() == F.mse_loss(wide, [0.1]).item() == 0
+    assert ol.concat([ol.ones([1]), [0.1], wide]).tolist() == [1, 0.1, 0.1]
+
+
+@pytest.mark.parametrize("label", [[2049.0], [2049], np.array([2049]), ol.to_tensor([2049])])
+def test_a_label_is_not_rounded_to_the_16_bits_of_its_input(label):
+    assert F.mse_loss(ol.to_tensor([2048], "float16"), label).item() == 1
+
+
+def test_a_soft_label_is_not_rounded_to_the_16_bits_of_its_input():
+    scores = ol.to_tensor([[0, -6e4]], "float16")
+    loss = F.cross_entropy(scores, [[1.0, 2e-8]], soft_label=True)
+    assert loss.item() == np.float16(2e-8 * 6e4)
+
+
+def test_a_number_that_does_not_fit_is_not_written():
+    x = ol.zeros([2], "int8")
+    with pytest.raises(ValueError, match="300 does not fit int8"):
+        x[0] = 300
+    with pytest.raises(ValueError, match="-129 does not fit int8"):
+        x.set_value([1, -129])
+    assert x.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("form", [float, lambda x: [x], np.float32, lambda x: ol.to_tensor([x])])
+def test_integers_keep_their_digits_when_compared_with_floats(form):
+    assert (ol.to_tensor([2**24, 2**24 + 1]) > form(2.0**24)).tolist() == [False, True]
+
+
+def test_numpy_gives_one_kind_of_result_for_two_tensors():
+    x, w = ol.ones([2]), ol.Parameter([1.0, 2.0])
+    assert {type(np.add(a, b)) for a in (x, w) for b in (x, w)} == {np.ndarray}
+
+
+def test_clear_grad_refuses_a_word_for_a_flag():
+    w = ol.Parameter([1.0])
+    for owner in w, ol.optimizer.SGD(parameters=[w]):
+        with pytest.raises(TypeError, match="set_to_zero must be True or False"):
+            owner.clear_grad("False")

@@ -100,3 +100,10 @@ def test_a_check_leaves_other_tensors_alone():
 def test_a_check_that_would_mean_nothing_is_refused(function, inputs, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         check_grad(function, inputs, **options)
+
+
+def test_large_integers_are_compared_exactly():
+    x = np.array([2**60])
+    assert check_output(lambda x: x + 1, [x], x + 1) == 0
+    with pytest.raises(AssertionError, match=f"not {2**60}"):
+        check_output(lambda x: x + 1, [x], x)

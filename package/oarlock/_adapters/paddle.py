@@ -69,7 +69,8 @@ def _checked(attributes: Attributes) -> Settings:
         raise TypeError(
             f"a parameter's regularizer must be L1Decay or L2Decay, not {_checks.shown(given)}"
         )
-    return bool(need_clip), penalty, _checks.real("a parameter's learning_rate", rate, at_least=0)
+    rate = _checks.real("a parameter's learning_rate", rate, at_least=0)
+    return Settings(bool(need_clip), penalty, rate)
 
 
 def unpacked(gradient: Foreign) -> object:

@@ -126,7 +126,7 @@ class Transforms:
                 f"the transform {stage.name!r} must return an array of the shape that it was "
                 f"given, {list(shape)}, not {getattr(result, 'shape', type(result))}"
             )
-        result = devices.adopt(result)
+        result = devices.read(result)
         if record.shard:
             result = record.shard.part(result)
         with np.errstate(over="ignore"):

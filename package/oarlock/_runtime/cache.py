@@ -53,6 +53,7 @@ def _sources() -> str | None:
     """Return a digest of the compiled packages' source files, or None if it runs without them."""
     root = Path(__file__).parents[1]
     paths = sorted(path for name in COMPILED_PACKAGES for path in (root / name).rglob("*.py"))
+    paths += root.glob("_dtypes.py")  # kernels read its constants
     return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest() if paths else None
 
 

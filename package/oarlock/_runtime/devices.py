@@ -176,6 +176,8 @@ def mark(array: Array | np.generic, place: str) -> Array:
 
 def move(array: Array, place: str) -> Array:
     """Return ``array`` if it is on ``place``, else a copy there."""
+    if place == "cpu" and type(array) is np.ndarray:
+        return array
     place = resolve(place)
     if place_of(array) == place:
         return array
@@ -263,9 +265,16 @@ def adopt(obj: Any) -> Array:
         obj = obj.detach()
     if hasattr(obj, "data_ptr") and not obj.data_ptr() and 0 not in obj.shape:
         raise ValueError("a tensor has no memory of its own: it is lazy, sharded or released")
+    if hasattr(obj, "is_neg") and obj.is_neg():  # DLPack would drop the sign
+        raise ValueError("a negated view cannot share its memory; pass tensor.resolve_neg()")
     if obj.__dlpack_device__()[0] not in _DLPACK_HOST:
         return cast(Array, _cupy().from_dlpack(obj))
     return dlpack.host_array(obj)
+
+
+def read(obj: Any) -> Array:
+    """Return the values of an array or a DLPack tensor, in its own memory where they lie there."""
+    return adopt(obj.resolve_neg() if hasattr(obj, "resolve_neg") else obj)
 
 
 def fence() -> Callable[[], object]:

@@ -318,7 +318,7 @@ class GradScaler:
         parameters: Iterable[object] | None = None,
         no_grad_set: Iterable[object] | None = None,
     ) -> tuple[list[Operation], Pairs]:
-        """Call :meth:`step` and :meth:`update`, after a backward pass through the scaled loss.
+        """Step as the optimizer's ``minimize`` does, then call :meth:`update`.
 
         Parameters
         ----------

@@ -33,7 +33,11 @@ class _Listed(Seekable):
         return _inputs.as_indices("sampler", self.data_source)
 
     def _size(self) -> int:
-        return len(self._indices())
+        given = self.data_source
+        is_plain_list = type(given) is list and given and type(given[0]) is int
+        if is_plain_list or (isinstance(given, np.ndarray) and given.dtype.kind in "iu"):
+            return len(given)  # a loop may ask at every batch
+        return len(self._indices())  # it may be a mask
 
     def _source(self) -> Source:
         return Source(values=self._indices())

@@ -27,7 +27,7 @@ def check_sized(name: str, dataset: Sized) -> None:
 def _vector(name: str, values: object) -> Array:
     """Return numbers or bools as a one-dimensional host array, which may be the caller's."""
     if devices.is_array(values):
-        array = np.asarray(devices.move(devices.adopt(values), "cpu"))
+        array = np.asarray(devices.move(devices.read(values), "cpu"))
     elif isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list, range or array, not {reprlib.repr(values)}")
     else:

@@ -7,7 +7,7 @@ from oarlock.autograd._apply import apply
 from oarlock.autograd._primitive import RESULT, Emit, Native, Operand, Primitive, like
 from oarlock.ir import DTypeLike
 from oarlock.ops._formulas import unary
-from oarlock.ops._operands import as_type, axis_of, floating, operand
+from oarlock.ops._operands import as_type, axis_of, floating, operand_as
 from oarlock.tensor._convert import as_dtype
 from oarlock.tensor._tensor import Tensor
 from oarlock.tensor._types import TensorLike
@@ -124,7 +124,7 @@ def softmax(
     [0.5, 0.5, 0.0]
     """
     if dtype is not None:
-        x = as_type(operand("x", x), as_dtype(dtype, floating=True))
+        x = operand_as("x", x, as_dtype(dtype, floating=True))
     x = floating("x", x)
     axis, stored = axis_of("axis", axis, x._data.ndim), x._data.dtype
     # A 16-bit result would be too coarse for the difference that its gradient takes.

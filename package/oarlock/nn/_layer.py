@@ -28,6 +28,12 @@ def _takes_name(parameter: Parameter, path: str) -> bool:
     return name is None or (type(name) is _Path and path.endswith(f".{name}"))
 
 
+def _free_name(name: str) -> str:
+    if hasattr(Layer, name):
+        raise ValueError(f"the name {name!r} would hide Layer.{name}; choose another")
+    return name
+
+
 class Layer:
     """The base class of neural network layers and models, like PyTorch's ``Module``.
 
@@ -160,7 +166,7 @@ class Layer:
         """
         if not isinstance(parameter, Parameter | None):
             raise TypeError(f"parameter must be a Parameter, not {type(parameter).__name__}")
-        setattr(self, name, parameter)
+        setattr(self, _free_name(name), parameter)
         return parameter
 
     def add_sublayer(self, name: str, sublayer: Sublayer) -> Sublayer:
@@ -186,7 +192,7 @@ class Layer:
         """
         if not isinstance(sublayer, Layer):
             raise TypeError(f"sublayer must be a Layer, not {sublayer!r}")
-        setattr(self, name, sublayer)
+        setattr(self, _free_name(name), sublayer)
         return sublayer
 
     def named_parameters(
@@ -329,6 +335,9 @@ class Layer:
             parameter._relocate(
                 place or parameter.place, parameter.dtype if dtype is None else dtype
             )
+        if dtype is not None:
+            for layer in self.sublayers(include_self=True):
+                layer._dtype = dtype
         return self
 
     def state_dict(self) -> dict[str, Array]:

@@ -1,7 +1,7 @@
 """Loss functions."""
 
 from oarlock import _checks
-from oarlock._dtypes import COMPUTE, Array, int64
+from oarlock._dtypes import COMPUTE, Array, float32, int64
 from oarlock._kernels import maths
 from oarlock._kernels.maths import TWO, ZERO, Real
 from oarlock._kernels.operations.views import View
@@ -10,7 +10,17 @@ from oarlock.autograd._primitive import Emit, Kernels, Namespace, Native, Operan
 from oarlock.ir import Shaped, Signature
 from oarlock.nn._activations import LOG_SOFTMAX
 from oarlock.ops._formulas import binary, unary
-from oarlock.ops._operands import agree, as_type, axis_of, floating, index_operand, operand, pair
+from oarlock.ops._operands import (
+    agree,
+    as_type,
+    axis_of,
+    common_type,
+    floating,
+    index_operand,
+    operand,
+    operand_as,
+    operands,
+)
 from oarlock.tensor._convert import check_range
 from oarlock.tensor._tensor import Tensor
 from oarlock.tensor._types import TensorLike
@@ -106,11 +116,19 @@ def mse_loss(
     4.5
     """
     _check_reduction(reduction)
-    x, y = pair(input, label, ("input", "label"))
-    x = floating("input", x)
+    if isinstance(input, Tensor) and isinstance(label, Tensor):
+        x, y = input, label
+    else:
+        x, y = operands([("input", input), ("label", label)])
     dtype = x._data.dtype
-    wide = COMPUTE[dtype]
-    return as_type(apply(MSE, as_type(x, wide), as_type(y, wide), reduction=reduction), dtype)
+    if dtype != y._data.dtype:
+        dtype = common_type(dtype, y._data.dtype)
+    if dtype not in COMPUTE:
+        dtype = float32
+    # From the arguments again, so that a list or integers are not rounded to 16 bits on the way.
+    x = operand_as("input", input, COMPUTE[dtype], x)
+    y = operand_as("label", label, COMPUTE[dtype], x)
+    return as_type(apply(MSE, x, y, reduction=reduction), dtype)
 
 
 def _infer_entropy(x: Shaped, label: Shaped, reduction: str, **_: object) -> Signature:
@@ -208,7 +226,7 @@ def cross_entropy(
         classes count equally.
     ignore_index : int, default -100
         A label, such as padding, whose samples add nothing to the loss or its gradient, and are not
-        counted in the mean.
+        counted in the mean. Soft labels have none.
     reduction : str, default "mean"
         The reduction: ``"mean"`` averages the losses, ``"sum"`` adds them, and ``"none"`` returns
         each one.
@@ -255,7 +273,10 @@ def cross_entropy(
     if type(smoothing) is not float or smoothing:
         smoothing = _checks.real("label_smoothing", smoothing, at_least=0, at_most=1)
     soft = soft_label is not False and _checks.flag("soft_label", soft_label)
-    label = operand("label", label, x) if soft else index_operand("label", label, x)
+    if soft:
+        label = operand_as("label", label, COMPUTE[dtype], x)
+    else:
+        label = index_operand("label", label, x)
     x = as_type(x, COMPUTE[dtype])
     order = None
     if axis != ndim - 1:
@@ -273,7 +294,7 @@ def cross_entropy(
         )
     else:
         logs = apply(LOG_SOFTMAX, x, axis=ndim - 1) if scores else apply(LOG_PROBABILITY, x)
-        loss = _general(logs, label, weight, ignore_index, reduction, soft, smoothing)
+        loss = _from_logs(logs, label, weight, ignore_index, reduction, soft, smoothing)
     if order and loss.ndim == ndim:
         loss = loss.transpose([order.index(i) for i in range(ndim)])
     return as_type(loss, dtype)
@@ -325,7 +346,7 @@ TARGET = Primitive(
 )
 
 
-def _general(
+def _from_logs(
     logs: Tensor,
     label: Tensor,
     weight: TensorLike | None,
@@ -335,7 +356,6 @@ def _general(
     smoothing: float,
 ) -> Tensor:
     """Return the cross-entropy with soft labels or weights, from log-probabilities."""
-    label = as_type(label, logs.dtype) if soft else label
     settings = {"ignore_index": ignore_index, "soft": soft, "smoothing": smoothing}
     target = apply(TARGET, label, logs.detach(), **settings)
     keepdim = label.ndim == logs.ndim

@@ -10,6 +10,7 @@ from oarlock._dtypes import COMPUTE, Array, float64
 from oarlock._runtime import devices
 from oarlock.tensor import SparseRows, Tensor
 from oarlock.tensor._convert import as_array, convert, widen
+from oarlock.tensor._scipy import is_scipy_sparse, rows_of
 
 
 def _framework(gradient: object) -> Any:
@@ -22,16 +23,21 @@ class Values:
     """A gradient's numbers in at least 32 bits, with those of a repeated row added up."""
 
     def __init__(self, parameter: Any, gradient: Any) -> None:
+        if is_scipy_sparse(gradient):
+            gradient = rows_of("a gradient", gradient, gradient.shape, "cpu")
         self._gradient = gradient
         self._library = _framework(gradient)
         if isinstance(gradient, SparseRows):
+            self._dtype = gradient.values.dtype
             self._rows, places = np.unique(devices.move(gradient.rows, "cpu"), return_inverse=True)
-            gradient = SparseRows(places, gradient.values).to_dense(len(self._rows))
-        elif self._library is not None:
+            sums = SparseRows(places, widen(gradient.values)).to_dense(len(self._rows))
+            self.array: Array = as_array("a gradient", sums)
+            return
+        if self._library is not None:
             gradient = _dense(parameter, gradient)
         array = as_array("a gradient", gradient, float64)
         self._dtype = array.dtype if array.dtype in COMPUTE else float64
-        self.array: Array = widen(convert(array, self._dtype))
+        self.array = widen(convert(array, self._dtype))
 
     def norm(self) -> float:
         """Return the L2 norm, whose squares cannot overflow."""
@@ -55,7 +61,10 @@ class Values:
 
 def _dense(parameter: Any, gradient: Any) -> object:
     if hasattr(gradient, "is_selected_rows") and gradient.is_selected_rows():
-        rows = SparseRows(np.int64(gradient.rows()), gradient._get_tensor_from_selected_rows())
-        return rows.to_dense(parameter.shape[0])
-    is_sparse = gradient.is_sparse  # a method in Paddle
-    return gradient.to_dense() if (is_sparse() if callable(is_sparse) else is_sparse) else gradient
+        values = as_array("a gradient", gradient._get_tensor_from_selected_rows())
+        return SparseRows(np.int64(gradient.rows()), widen(values)).to_dense(parameter.shape[0])
+    if callable(gradient.is_sparse):  # Paddle's
+        return gradient.to_dense() if gradient.is_sparse() else gradient
+    if not gradient.is_sparse:
+        return gradient
+    return (gradient.float() if gradient.element_size() == 2 else gradient).to_dense()

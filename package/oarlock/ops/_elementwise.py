@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from oarlock._dtypes import COMPUTE, Array, float32, int64
+from oarlock._dtypes import COMPUTE, Array, float32, float64, int64
 from oarlock._kernels import maths
 from oarlock._kernels.maths import ONE, TWO, ZERO, Real
 from oarlock.autograd._apply import apply
 from oarlock.autograd._primitive import RESULT, Namespace, Primitive, like
 from oarlock.ops._formulas import binary, mapped, unary
-from oarlock.ops._operands import as_type, broadcast, floating, operand, pair
+from oarlock.ops._operands import as_type, broadcast, floating, operand, operand_as, pair
 from oarlock.tensor._convert import check_fits
 from oarlock.tensor._tensor import Tensor, method, wrap
 from oarlock.tensor._types import TensorLike
@@ -73,7 +73,7 @@ def _with_number(
     """Return ``x`` and a number as operands. The number never widens a float ``x``."""
     if x._data.dtype not in COMPUTE:
         if isinstance(number, float | np.floating):
-            x = as_type(x, float32)
+            x = as_type(x, float64 if compared else float32)
         elif x.dtype == _BOOL or not np.iinfo(x.dtype).min <= number <= np.iinfo(x.dtype).max:
             check_fits("the number", int64, int(number))
             x = as_type(x, int64)
@@ -84,20 +84,30 @@ def _with_number(
         return x, wrap(dtype.type(number))
 
 
+def _comparable(x: Tensor, data: object) -> tuple[Tensor, Tensor]:
+    """Return two operands of one type. Integers meet floats in float64, to keep their digits."""
+    y = operand("y", data, x)
+    integers, floats = (x, y) if x.dtype.kind in "iu" else (y, x)
+    if integers.dtype.kind in "iu" and floats.dtype in COMPUTE:
+        return as_type(x, float64), operand_as("y", data, float64, x)
+    return pair(x, y)
+
+
 def _operator(
     primitive: Primitive, *, reflected: bool = False
 ) -> Callable[[Tensor, object], Tensor]:
     compared = primitive.derivative is None
+    meet = _comparable if compared else pair
 
     def operate(x: Tensor, y: object) -> Any:
         if isinstance(y, Tensor):
-            x, y = pair(x, y)
+            x, y = meet(x, y)
         elif isinstance(y, int | float | np.integer | np.floating):
             x, y = _with_number(floating("x", x) if primitive is DIVIDE else x, y, compared)
             if primitive is POW and not reflected and x._data.dtype in COMPUTE:
                 return apply(_POWERS.get(float(y._data), POW), x, y)
         elif isinstance(y, list | tuple) or hasattr(y, "__array__") or hasattr(y, "__dlpack__"):
-            x, y = pair(x, y)
+            x, y = meet(x, y)
         else:
             return NotImplemented
         if primitive is DIVIDE:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from oarlock import _checks
-from oarlock._dtypes import Array, float64, int64
+from oarlock._dtypes import Array, int64
 from oarlock._kernels.operations.views import View
 from oarlock._runtime import devices
 from oarlock.autograd import _mode
@@ -25,7 +25,7 @@ from oarlock.autograd._primitive import (
 )
 from oarlock.ir import UNKNOWN, Dims, Shaped, Signature
 from oarlock.ops._operands import index_operand, operand
-from oarlock.tensor._convert import as_array, contents, widen
+from oarlock.tensor._convert import as_values, contents, widen
 from oarlock.tensor._sparse import SparseRows
 from oarlock.tensor._tensor import Tensor, method
 from oarlock.tensor._types import Index, TensorLike
@@ -201,4 +201,4 @@ def _setitem(x: Tensor, key: Index, value: TensorLike) -> None:
     index, arrays = _split(x, key)
     on_place = [devices.move(contents(array), x.place) for array in arrays]
     _check_bounds(contents(x), on_place, index)
-    x._write(_fill(index, on_place), as_array("value", value, float64))
+    x._write(_fill(index, on_place), as_values("value", value, x.dtype))

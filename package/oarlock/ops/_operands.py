@@ -1,6 +1,7 @@
 """From arguments to operands: tensors of one type, and axes that exist."""
 
 import reprlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from oarlock.autograd._apply import Borrowed, apply, is_symbolic
 from oarlock.autograd._primitive import Native, Primitive
 from oarlock.autograd._sums import casts_natively
 from oarlock.ir import UNKNOWN, Dims
-from oarlock.tensor._convert import as_array, as_indices
+from oarlock.tensor._convert import as_array, as_indices, as_values
 from oarlock.tensor._tensor import Tensor
 from oarlock.tensor._types import Integers
 
@@ -56,6 +57,13 @@ def as_type(x: Tensor, dtype: DType) -> Tensor:
     return x if x._data.dtype == dtype else apply(CAST, x, dtype=dtype)
 
 
+def operand_as(name: str, data: object, dtype: DType, beside: Tensor | None = None) -> Tensor:
+    """Return ``data`` as a Tensor of one type, to which Python's floats are rounded only once."""
+    if not isinstance(data, Tensor):
+        data = _borrow(as_values(name, data, dtype), data, beside)
+    return as_type(data, dtype)
+
+
 def floating(name: str, data: object) -> Tensor:
     """Return ``data`` as a Tensor of floats; integers become float32."""
     x = data if isinstance(data, Tensor) else operand(name, data)
@@ -70,10 +78,25 @@ def common_type(*dtypes: DType) -> DType:
     return floats.pop() if floats else np.result_type(*dtypes)
 
 
+def operands(named: Sequence[tuple[str, object]]) -> list[Tensor]:
+    """Return arguments as Tensors; a list takes the place and widest float type of the others."""
+    typed = [operand(name, data) if _has_type(data) else None for name, data in named]
+    others = [x for x in typed if x is not None]
+    beside = max(others, key=lambda x: (x.dtype in COMPUTE, x.dtype.itemsize), default=None)
+    return [
+        operand(name, data, beside) if x is None else x
+        for (name, data), x in zip(named, typed, strict=True)
+    ]
+
+
+def _has_type(data: object) -> bool:
+    return isinstance(data, Tensor) or devices.is_array(data)
+
+
 def pair(x: object, y: object, names: tuple[str, str] = ("x", "y")) -> tuple[Tensor, Tensor]:
     """Return two arguments as Tensors of one type."""
     if not isinstance(x, Tensor):
-        x = operand(names[0], x, y if isinstance(y, Tensor) else None)
+        x, y = operands([(names[0], x), (names[1], y)])
     if not isinstance(y, Tensor):
         y = operand(names[1], y, x)
     if x._data.dtype == y._data.dtype:

@@ -21,20 +21,28 @@ _DRAWS = "_kernels.operations.draws"
 
 
 @functools.lru_cache(256)
-def _largest_draw(dtype: DType, low: float, high: float) -> float:
-    """Return the last number of a type that is below ``high``, unless the interval is empty."""
+def _extremes(dtype: DType, low: float, high: float) -> tuple[float, float]:
+    """Return the first and the last number of a type from ``low`` to below ``high``."""
     if not np.isfinite(convert(np.array([low, high, high - low]), dtype)).all():
         raise ValueError(f"the interval from {low} to {high} is too wide for {dtype}")
-    top = dtype.type(high)
-    return float(np.nextafter(top, dtype.type(-np.inf)) if float(top) >= high > low else top)
+    first, last = dtype.type(low), dtype.type(high)
+    if low < high:
+        if float(first) < low:
+            first = np.nextafter(first, dtype.type(np.inf))
+        if float(last) >= high:
+            last = np.nextafter(last, dtype.type(-np.inf))
+    if first > last:
+        raise ValueError(f"{dtype} has no number from {low} to below {high}; use a wider dtype")
+    return float(first), float(last)
 
 
 def draw_uniform(
     generator: GeneratorLike | None, shape: Dims, dtype: DType, low: float, high: float
 ) -> Array:
-    """Return a host array of values that are still below ``high`` once rounded to ``dtype``."""
-    top, draws = _largest_draw(dtype, low, high), lazy.module(_DRAWS)
-    values: Array = draws.uniform(random.draw_key(generator), shape, dtype, low, high, top)
+    """Return a host array whose values are within the interval, even once they are rounded."""
+    first, last = _extremes(dtype, low, high)
+    key = random.draw_key(generator)
+    values: Array = lazy.module(_DRAWS).uniform(key, shape, dtype, first, max(high, first), last)
     return values
 
 
@@ -46,7 +54,11 @@ def _draw_normal(generator: GeneratorLike | None, shape: Dims, dtype: DType) -> 
 def _draw_integers(
     generator: GeneratorLike | None, shape: Dims, dtype: DType, low: int, high: int
 ) -> Array:
-    values: Array = lazy.module(_DRAWS).integers(random.draw_key(generator), shape, low, high)
+    shift = 2**63 if high > 2**63 else 0  # the kernel draws signed numbers
+    key = random.draw_key(generator)
+    values: Array = lazy.module(_DRAWS).integers(key, shape, low - shift, high - shift)
+    if shift:
+        values = values.view(dtype) + dtype.type(shift)
     return values if dtype is int64 else convert(values, dtype)
 
 
@@ -155,7 +167,7 @@ def uniform(
     high = _checks.real("max", max, at_least=low)
     generator = _checks.integer("seed", seed) or None
     dtype = _float_type(dtype)
-    _largest_draw(dtype, low, high)
+    _extremes(dtype, low, high)
     return _draw(UNIFORM, shape, dtype, place, generator=generator, low=low, high=high)
 
 

@@ -8,7 +8,7 @@ from oarlock._kernels.operations.views import View
 from oarlock.autograd._apply import apply
 from oarlock.autograd._primitive import Emit, Kernels, Native, Operand, Primitive, like
 from oarlock.ir import Dims, DTypeLike, Shaped, Signature
-from oarlock.ops._operands import as_type, axes_of, axis_of, floating, operand
+from oarlock.ops._operands import as_type, axes_of, axis_of, floating, operand, operand_as
 from oarlock.tensor._convert import as_dtype
 from oarlock.tensor._tensor import Tensor, method
 from oarlock.tensor._types import Integers, TensorLike
@@ -111,11 +111,12 @@ def sum(
     >>> ol.ones([2, 3]).sum(axis=1, keepdim=True).tolist()
     [[3.0], [3.0]]
     """
-    x = operand("x", x)
-    if dtype is None and x._data.dtype in COMPUTE:
-        return _reduce(SUM, x, axis, keepdim)
+    if dtype is None:
+        x = operand("x", x)
+        if x._data.dtype in COMPUTE:
+            return _reduce(SUM, x, axis, keepdim)
     dtype = int64 if dtype is None else as_dtype(dtype)
-    x = as_type(x, dtype)
+    x = operand_as("x", x, dtype)
     return as_type(_reduce(SUM, x if dtype in COMPUTE else as_type(x, int64), axis, keepdim), dtype)
 
 

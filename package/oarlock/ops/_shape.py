@@ -23,6 +23,7 @@ from oarlock.ops._operands import (
     common_type,
     integers,
     operand,
+    operands,
 )
 from oarlock.tensor._convert import as_dtype
 from oarlock.tensor._tensor import Tensor, method
@@ -259,8 +260,7 @@ def concat(x: Iterable[TensorLike], axis: int = 0, *, name: str | None = None) -
         raise ValueError("x must hold at least one tensor, but is empty")
     parts = [part for part in given if isinstance(part, Tensor)]
     if len(parts) < len(given):
-        beside = parts[0] if parts else None
-        parts = [operand("x", part, beside) for part in given]
+        parts = operands([("x", part) for part in given])
     axis = axis_of("axis", axis, parts[0]._data.ndim)
     if len(dtypes := {part._data.dtype for part in parts}) > 1:
         dtype = common_type(*dtypes)

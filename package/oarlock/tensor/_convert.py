@@ -61,8 +61,7 @@ def as_array(
         return contents(data)
     array: Array
     if devices.is_array(data):
-        # DLPack drops the flag with which torch negates a view, such as z.conj().imag.
-        array = devices.adopt(data.resolve_neg() if hasattr(data, "resolve_neg") else data)
+        array = devices.read(data)
     elif hasattr(data, "__array__"):
         array = np.asarray(data)
     else:
@@ -101,9 +100,19 @@ def convert(array: Array, dtype: DType, *, copy: bool = False) -> Array:
 
 def check_fits(name: str, dtype: DType, *numbers: float) -> None:
     """Refuse numbers that an integer type would wrap around."""
-    for number in numbers if dtype.kind in "iu" else ():
+    if dtype.kind not in "iu":
+        return
+    for number in numbers:
         if not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
             raise ValueError(f"{name} {number} does not fit {dtype}; choose another dtype")
+
+
+def as_values(name: str, data: object, dtype: DType) -> Array:
+    """Return ``data`` as an array that is to be stored as ``dtype``; Python's numbers must fit."""
+    array = as_array(name, data, float64)
+    if dtype.kind in "iu" and array.size and not devices.is_array(data):
+        check_fits(name, dtype, array.min().item(), array.max().item())
+    return array
 
 
 def own_copy(array: Array, dtype: DType) -> Array:

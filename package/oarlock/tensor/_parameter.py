@@ -24,7 +24,7 @@ def _settings(need_clip: object, regularizer: object, learning_rate: object) -> 
     if regularizer is not None and not isinstance(regularizer, Regularizer):
         raise TypeError(f"regularizer must be an L1Decay, an L2Decay or None, not {regularizer!r}")
     rate = _checks.real("learning_rate", learning_rate, at_least=0)
-    return _checks.flag("need_clip", need_clip), regularizer, rate
+    return Settings(_checks.flag("need_clip", need_clip), regularizer, rate)
 
 
 def _name(name: object) -> str | None:
@@ -125,8 +125,7 @@ class Parameter(Tensor):
     @property
     def need_clip(self) -> bool:
         """True lets the optimizer's gradient clipping apply to the parameter; False exempts it."""
-        need_clip, _, _ = self._settings
-        return need_clip
+        return self._settings.need_clip
 
     @need_clip.setter
     def need_clip(self, need_clip: bool) -> None:
@@ -135,8 +134,7 @@ class Parameter(Tensor):
     @property
     def regularizer(self) -> Regularizer | None:
         """The regularizer that replaces the optimizer's ``weight_decay`` here, or None."""
-        _, regularizer, _ = self._settings
-        return regularizer
+        return self._settings.regularizer
 
     @regularizer.setter
     def regularizer(self, regularizer: Regularizer | None) -> None:
@@ -145,8 +143,7 @@ class Parameter(Tensor):
     @property
     def learning_rate(self) -> float:
         """The learning rate multiplier: the optimizer's rate is scaled by it for this parameter."""
-        _, _, learning_rate = self._settings
-        return learning_rate
+        return self._settings.learning_rate
 
     @learning_rate.setter
     def learning_rate(self, learning_rate: float) -> None:

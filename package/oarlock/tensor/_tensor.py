@@ -8,19 +8,19 @@ import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from oarlock import _writes
-from oarlock._dtypes import COMPUTE, Array, DType, float32, float64
+from oarlock import _checks, _writes
+from oarlock._dtypes import COMPUTE, Array, DType, float64
 from oarlock._runtime import devices
 from oarlock.ir import UNKNOWN, DTypeLike, Operation, Type, Value
 from oarlock.regularizer import Regularizer
 from oarlock.tensor._convert import (
     as_array,
     as_dtype,
-    check_fits,
+    as_values,
     contents,
     convert,
     own_copy,
@@ -30,13 +30,20 @@ from oarlock.tensor._scipy import is_scipy_sparse, rows_of
 from oarlock.tensor._sparse import Gradient, SparseRows
 from oarlock.tensor._types import Index, Integers, TensorLike
 
-Settings: TypeAlias = tuple[bool, Regularizer | None, float]
+
+class Settings(NamedTuple):
+    """What optimizers read from a parameter, beside its values and gradient."""
+
+    need_clip: bool = True
+    regularizer: Regularizer | None = None
+    learning_rate: float = 1.0
+
+
 GradSource: TypeAlias = Literal["plain", "scaled", "given"]
 Operator: TypeAlias = Callable[["Tensor", TensorLike], "Tensor"]
 Function = TypeVar("Function", bound=Callable[..., object])
 
-#: need_clip, regularizer and learning_rate, as optimizers read them.
-DEFAULT_SETTINGS: Settings = (True, None, 1.0)
+DEFAULT_SETTINGS = Settings()
 
 _REFLECTED: dict[np.ufunc, str] = {
     np.add: "__radd__",
@@ -168,9 +175,7 @@ class Tensor(Value):
         stop_gradient: bool = True,
     ) -> None:
         dtype = None if dtype is None else as_dtype(dtype)
-        array = as_array("data", data, float32 if dtype is None else float64)
-        if dtype is not None and dtype.kind in "iu" and array.size and not devices.is_array(data):
-            check_fits("the value", dtype, array.min().item(), array.max().item())
+        array = as_array("data", data) if dtype is None else as_values("data", data, dtype)
         array = own_copy(array, array.dtype if dtype is None else dtype)
         self._become_leaf(array if place is None else devices.move(array, place), "constant")
         self.stop_gradient = stop_gradient
@@ -267,6 +272,7 @@ class Tensor(Value):
         >>> print(w.grad)
         None
         """
+        set_to_zero = set_to_zero is not False and _checks.flag("set_to_zero", set_to_zero)
         gradient = self._grad
         self._grad_source = "given"
         if set_to_zero and isinstance(gradient, SparseRows):  # dense zeros would list every row
@@ -351,7 +357,7 @@ class Tensor(Value):
 
     def _fit(self, name: str, value: object) -> Array:
         """Return ``value`` as an array that can replace this tensor's values."""
-        array = as_array(name, value, float64)
+        array = as_values(name, value, self.dtype)
         if array.shape != contents(self).shape:
             raise ValueError(f"{name} must have shape {self.shape}, not {list(array.shape)}")
         return array
@@ -390,7 +396,8 @@ class Tensor(Value):
 
     def __array_ufunc__(self, ufunc: np.ufunc, how: str, *inputs: object, **options: object) -> Any:
         # So that array * tensor is a Tensor, while array -= tensor still writes into the array.
-        if ufunc in _REFLECTED and how == "__call__" and not options and inputs[0] is not self:
+        is_operator = ufunc in _REFLECTED and how == "__call__" and not options
+        if is_operator and not isinstance(inputs[0], Tensor):
             return getattr(self, _REFLECTED[ufunc])(inputs[0])
         return self.__array_function__(getattr(ufunc, how), (), inputs, options)
 
@@ -434,7 +441,7 @@ class Tensor(Value):
 
     def __reduce__(self) -> tuple[object, ...]:
         # A copy or a pickle is a new leaf: it takes the values and settings, but not the graph.
-        state = (self.stop_gradient, self.name, self._settings)
+        state = (self.stop_gradient, self.name, tuple(self._settings))
         return _restore, (type(self), contents(self), *state)
 
     def __repr__(self) -> str:
@@ -464,12 +471,12 @@ def wrap(array: Array) -> Tensor:
 
 
 def _restore(
-    kind: type[Tensor], array: Array, stop: bool, name: str | None, settings: Settings
+    kind: type[Tensor], array: Array, stop: bool, name: str | None, settings: tuple[Any, ...]
 ) -> Tensor:
     tensor = kind.__new__(kind)._become_leaf(array, "constant" if kind is Tensor else "parameter")
     tensor.stop_gradient = stop
     tensor.name = name
-    tensor._settings = settings
+    tensor._settings = Settings(*settings)
     return tensor
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import oarlock as ol
 
@@ -52,3 +53,15 @@ def test_an_optimizer_refuses_a_clip_whose_call_it_would_not_run():
 
     with pytest.raises(TypeError, match="own __call__"):
         ol.optimizer.SGD(0.1, [np.zeros(1)], grad_clip=Own(1.0))
+
+
+def test_repeated_16_bit_rows_are_summed_without_overflow():
+    gradient = ol.SparseRows([1, 1], np.float16([[6e4], [6e4]]))
+    ((_, clipped),) = ol.nn.ClipGradByNorm(2.0)([(None, gradient)])
+    assert (clipped.values.dtype, clipped.to_dense(2).tolist()) == (np.float16, [[0], [2]])
+
+
+def test_a_scipy_matrix_is_clipped_as_its_rows():
+    gradient = sparse.csr_array([[0.0, 0.0], [3.0, -4.0]])
+    ((_, clipped),) = ol.nn.ClipGradByNorm(2.5)([(None, gradient)])
+    assert clipped.to_dense(2).tolist() == [[0, 0], [1.5, -2]]

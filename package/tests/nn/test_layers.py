@@ -196,3 +196,14 @@ def test_nor_has_a_row_whose_class_weighs_nothing():
     loss = ol.nn.functional.cross_entropy(x, [1, 0], weight=[0.0, 1.0])
     loss.backward()
     assert (loss.item(), x.grad.tolist()) == (pytest.approx(np.log(2)), [[0.5, -0.5], [0, 0]])
+
+
+@pytest.mark.parametrize("name", ["forward", "training", "parameters"])
+def test_a_sublayer_cannot_hide_a_member_of_its_layer(name):
+    with pytest.raises(ValueError, match=f"would hide Layer.{name}"):
+        nn.Sequential((name, nn.ReLU()))
+
+
+def test_a_layer_that_was_cast_makes_parameters_of_its_new_type():
+    model = Net().to(dtype="float64")
+    assert model.body.create_parameter([2]).dtype == np.float64

@@ -64,3 +64,19 @@ def test_every_integer_of_a_small_range_is_as_likely():
     ol.seed(0)
     assert stats.chisquare(np.bincount(ol.randint(0, 7, [COUNT]).numpy())).pvalue > 0.001
     assert ol.randint(-(2**63), 2**63, [100]).numpy().min() < 0
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_rounding_takes_no_draw_out_of_its_interval(dtype):
+    values = ol.uniform([COUNT], dtype, min=1.0001, max=1.1).numpy().astype(float)
+    assert 1.0001 <= values.min() < 1.01
+    assert 1.09 < values.max() < 1.1
+    with pytest.raises(ValueError, match="has no number from"):
+        ol.uniform([1], dtype, min=1.0001, max=1.0002)
+
+
+@pytest.mark.parametrize("low", [0, 2**63 - 2, 2**64 - 4])
+def test_unsigned_integers_reach_the_top_of_their_type(low):
+    high = 2**64 if low == 0 else low + 4
+    values = ol.randint(low, high, [400], "uint64").tolist()
+    assert {4 * (value - low) // (high - low) for value in values} == {0, 1, 2, 3}

@@ -170,3 +170,19 @@ def test_a_filter_that_exempts_all_of_paddles_parameters_is_not_overruled():
         )
     optimizer.apply_gradients([(bias, np.zeros(2))])
     assert bias.tolist() == [1, 1]
+
+
+def test_a_negated_view_is_read_with_its_sign_or_refused():
+    view = torch.tensor([-1j, -2j]).conj().imag
+    assert ol.to_tensor(view).tolist() == [1, 2]
+    assert ol.io.WeightedRandomSampler(view, 1).weights.tolist() == [1, 2]
+    with pytest.raises(ValueError, match="resolve_neg"):
+        ol.Parameter(view)
+
+
+def test_a_clip_sums_repeated_16_bit_rows_without_overflow():
+    gradient = torch.sparse_coo_tensor(
+        [[1, 1]], [6e4, 6e4], [2], dtype=torch.float16, check_invariants=True
+    )
+    ((_, clipped),) = ol.nn.ClipGradByNorm(2.0)([(None, gradient)])
+    assert clipped.tolist() == [0, 2]

@@ -421,6 +421,7 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
         >>> print(w.grad)
         None
         """
+        set_to_zero = set_to_zero is not False and _checks.flag("set_to_zero", set_to_zero)
         adapter = self._stepper.adapter
         adapter.untraced(adapter.clear)(set_to_zero)
 

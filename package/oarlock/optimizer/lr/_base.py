@@ -1,6 +1,7 @@
 """What all schedulers share: the epoch counter, the current rate and their state."""
 
 import copy
+import itertools
 import math
 import reprlib
 from collections.abc import Mapping
@@ -22,6 +23,20 @@ def _plain(value: object) -> object:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return copy.deepcopy(value)
+
+
+def _like(now: object, saved: Any) -> object:
+    """Undo `_plain`: copy a saved value into the kind of container that its attribute has now."""
+    if isinstance(now, np.ndarray) and isinstance(saved, list | int | float):
+        array = np.array(saved)
+        narrowed = array.astype(now.dtype)
+        return narrowed if np.array_equal(narrowed, array, equal_nan=True) else array
+    if isinstance(now, Mapping) and isinstance(saved, Mapping):
+        return {key: _like(now.get(key), item) for key, item in saved.items()}
+    if isinstance(now, list | tuple) and isinstance(saved, list):
+        items = list(map(_like, itertools.chain(now, itertools.repeat(None)), saved))
+        return items if isinstance(now, list) else getattr(now, "_make", tuple)(items)
+    return copy.deepcopy(saved)
 
 
 def _definer(cls: type, method: str) -> type:
@@ -259,7 +274,8 @@ class LRScheduler:
             attributes = dict(vars(self))
             self._restore(state_dict)
             try:
-                rate = self._resumed_rate(saved, origin, len(expected) > 2)
+                remembers = bool(set(expected) - {"last_epoch", "last_lr"})
+                rate = self._resumed_rate(saved, origin, remembers)
                 self.last_lr = _arguments.rate(f"the rate at epoch {self.last_epoch}", rate)
             except BaseException:
                 self._restore(now)
@@ -293,7 +309,7 @@ class LRScheduler:
     def _checked_state(self, state_dict: Mapping[str, object]) -> dict[str, object]:
         """Return the attributes to set, having changed nothing."""
         self.state_keys()
-        state = {key: copy.deepcopy(state_dict[key]) for key in self.keys}
+        state = {key: _like(getattr(self, key, None), state_dict[key]) for key in self.keys}
         for key, check in ("last_epoch", _arguments.epoch), ("last_lr", _arguments.rate):
             if key in state:
                 state[key] = check(f"state_dict[{key!r}]", state[key])

@@ -373,6 +373,8 @@ class CyclicLR(LRScheduler):
         self.scale_mode = _arguments.choice("scale_mode", scale_mode, "cycle", "iterations")
         if scale_fn is None:
             mode = _arguments.choice("mode", mode, "triangular", "triangular2", "exp_range")
+        if self.gamma != 1 and (mode != "exp_range" or scale_fn is not None):
+            raise ValueError("exp_gamma applies only to mode='exp_range', with no scale_fn")
         self.mode = mode
         super().__init__(base, last_epoch, verbose)
 

@@ -1,5 +1,6 @@
 """A scheduler's state says whose it is, and resumes on the curve of the present arguments."""
 
+import numpy as np
 import pytest
 
 import oarlock as ol
@@ -127,3 +128,31 @@ def test_a_bad_saved_base_rate_is_named_and_changes_nothing(make, base):
     with pytest.raises((TypeError, ValueError), match=r"\['arguments'\]\['base_lr'\] must be"):
         scheduler.set_state_dict(state)
     assert scheduler.state_dict() == before
+
+
+class Remembering(lr.LRScheduler):
+    def __init__(self):
+        self.recent = np.zeros(2, np.float32)
+        self.span = (0, 0)
+        super().__init__()
+
+    def get_lr(self):
+        self.recent = self.recent * 0.9 + 0.1
+        self.span = self.span[1:] + (self.last_epoch,)  # noqa: RUF005
+        return float(self.recent.sum())
+
+    def state_keys(self):
+        super().state_keys()
+        self.keys += ["recent", "span"]
+
+
+def test_an_array_or_a_tuple_in_the_state_resumes_as_one():
+    saved, resumed = at_epoch(Remembering(), 3), Remembering()
+    resumed.set_state_dict(saved.state_dict())
+    assert at_epoch(resumed, 2).state_dict() == at_epoch(saved, 2).state_dict()
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "exp_range", "scale_fn": abs}])
+def test_a_decay_that_would_have_no_effect_is_refused(options):
+    with pytest.raises(ValueError, match="exp_gamma applies only"):
+        lr.CyclicLR(0.1, 0.5, 2, exp_gamma=0.9, **options)
