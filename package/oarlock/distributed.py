@@ -34,7 +34,7 @@ def _mpi() -> Any:
 
 @contextlib.contextmanager
 def _failing_together(comm: Any) -> Iterator[None]:
-    """Tell the other ranks of an error here, or they would wait for ever in `_meet`."""
+    """Tell the other ranks of an error here, or they would wait for ever in `_exchange_notes`."""
     try:
         yield
     except Exception as error:
@@ -42,7 +42,7 @@ def _failing_together(comm: Any) -> Iterator[None]:
         raise
 
 
-def _meet(comm: Any, call: str, arrays: list[Any], note: Any = None) -> list[Any]:
+def _exchange_notes(comm: Any, call: str, arrays: list[Any], note: Any = None) -> list[Any]:
     """Return every rank's note, having checked that all are in one call with like parameters."""
     layout = [(array.shape, array.dtype.char, array.itemsize) for array in arrays]
     reports = comm.allgather(((call, zlib.crc32(repr(layout).encode())), note))
@@ -126,17 +126,19 @@ def broadcast_parameters(parameters: Iterable[Any], root: int = 0, *, comm: Any 
         arrays = adapter.arrays()
         if any(isinstance(array, np.ndarray) and not array.flags.writeable for array in arrays):
             raise ValueError("a parameter is read-only; pass a copy")
-    _meet(comm, f"broadcast from {root}", arrays)
+    _exchange_notes(comm, f"broadcast from {root}", arrays)
     for bucket in _buckets(arrays):
         flat = np.empty(sum(array.size for array in bucket), bucket[0].dtype)
         parts = list(zip(bucket, _parts(flat, bucket), strict=True))
-        for array, part in parts if comm.rank == root else ():
-            part[...] = devices.move(array, "cpu")
+        if comm.rank == root:
+            for array, part in parts:
+                part[...] = devices.move(array, "cpu")
         for message in _messages(flat.view(np.uint8)):
             comm.Bcast(message, root)
-        for array, part in parts if comm.rank != root else ():
-            with devices.using(place := devices.place_of(array)):
-                array[...] = devices.move(part, place)
+        if comm.rank != root:
+            for array, part in parts:
+                with devices.using(place := devices.place_of(array)):
+                    array[...] = devices.move(part, place)
     for index, array in enumerate(arrays):
         adapter.watch(index, array)
     adapter.written()
@@ -256,7 +258,7 @@ def average_gradients(
         _ABSENT if gradient is None else _SPARSE if isinstance(gradient, SparseRows) else _DENSE
         for gradient in gradients
     )
-    weights, theirs = zip(*_meet(comm, "average", arrays, (weight, ours)), strict=True)
+    weights, theirs = zip(*_exchange_notes(comm, "average", arrays, (weight, ours)), strict=True)
     if not sum(weights):
         raise ValueError("weight is 0 on every rank, so there is nothing to average")
     share = weight / sum(weights)
@@ -272,6 +274,7 @@ def average_gradients(
         for index, mean in zip(indices, results, strict=True):
             place = devices.place_of(arrays[index])
             means[index] = devices.move(mean, place) if kind == _DENSE else mean
-    for parameter, mean in zip(given, means, strict=True) if held else ():
-        parameter.grad = mean
+    if held:
+        for parameter, mean in zip(given, means, strict=True):
+            parameter.grad = mean
     return list(zip(given, means, strict=True))

@@ -1,5 +1,6 @@
 """The intermediate representation (IR): the graph that autograd walks and static mode runs."""
 
+import math
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -17,6 +18,11 @@ UNKNOWN = -1
 Dims: TypeAlias = tuple[int, ...]
 Signature: TypeAlias = tuple[Dims, DType]
 DTypeLike: TypeAlias = str | type | DType
+
+
+def size_of(shape: Dims) -> int:
+    """Return the number of elements, which is unknown if any length is."""
+    return UNKNOWN if UNKNOWN in shape else math.prod(shape)
 
 
 class Type(NamedTuple):
@@ -164,7 +170,6 @@ class Operation:
 
     __slots__ = (
         "_attributes",
-        "_glimpses",
         "_name",
         "_operands",
         "_output",
@@ -175,12 +180,13 @@ class Operation:
         "_stop_flags",
         "_time",
         "_types",
+        "_weak_operands",
     )
 
     # Results are held weakly, so that an eager graph has no cycles and is freed at once.
     _results: tuple[Callable[[], Value | None], ...]
     # A stopped eager operation's operands: weak references, with their types.
-    _glimpses: list[tuple[Callable[[], Value | None], tuple[Signature, ...]]]
+    _weak_operands: list[tuple[Callable[[], Value | None], tuple[Signature, ...]]]
     _serial: int  # rises in the order of creation; 0 where backward has nothing to go through
     _output: Array | None  # the array of the result, while a backward pass may need it
     _time: int  # the write clock when an eager operation ran
@@ -226,11 +232,11 @@ class Operation:
         >>> ol.exp(w).get_defining_op().operands()[0] is w
         True
         """
-        if not hasattr(self, "_glimpses"):
+        if not hasattr(self, "_weak_operands"):
             return list(self._operands)
         return [
             value if (value := alive()) is not None else Operation("freed", (), types).results()[0]
-            for alive, types in self._glimpses
+            for alive, types in self._weak_operands
         ]
 
     def results(self) -> list[Value]:

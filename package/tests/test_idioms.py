@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import oarlock as ol
+from tests.processes import python
 
 F = ol.nn.functional
 
@@ -127,3 +128,12 @@ def test_clear_grad_refuses_a_word_for_a_flag():
     for owner in w, ol.optimizer.SGD(parameters=[w]):
         with pytest.raises(TypeError, match="set_to_zero must be True or False"):
             owner.clear_grad("False")
+
+
+def test_a_subpackage_loads_at_its_first_use():
+    program = (
+        "import sys, oarlock as ol; loaded = lambda: 'oarlock.optimizer' in sys.modules; "
+        "print(loaded(), 'optimizer' in dir(ol), ol.optimizer.SGD.__name__, loaded(), "
+        "hasattr(ol, 'optimiser'))"
+    )
+    assert python("-c", program).split() == ["False", "True", "SGD", "True", "False"]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import torch
 
     from oarlock._engine.executor import Executor
-    from oarlock._runtime.exchange import Views, Windows
+    from oarlock._runtime.exchange import BorrowedViews, Views
 
 Foreign: TypeAlias = "torch.Tensor | paddle.Tensor"
 _NO_ATTRIBUTES: dict[str, object] = {}
@@ -48,7 +48,7 @@ class FrameworkAdapter(Adapter):
         self._members: list[tuple[Foreign, bool]] = []
         exchange = lazy.module("_runtime.exchange")
         self._views: Views = exchange.Views(self._library.Tensor)
-        self._windows: Windows = exchange.Windows(self._library.Tensor)
+        self._windows: BorrowedViews = exchange.BorrowedViews(self._library.Tensor)
         self._settings: list[Settings] = []
         self._place = "cpu"
 

@@ -15,7 +15,7 @@ from oarlock._adapters.frameworks import Foreign, FrameworkAdapter, clear_main_g
 from oarlock._dtypes import Array
 from oarlock._engine.record import picked
 from oarlock._engine.shards import Shard
-from oarlock._runtime import lazy, pool
+from oarlock._runtime import devices, lazy, pool
 from oarlock.tensor import SparseRows
 
 #: Below this many elements a step uses one thread, so asking for torch's would waste time.
@@ -151,7 +151,7 @@ class TorchAdapter(FrameworkAdapter):
     @contextlib.contextmanager
     def gpu_context(place: str) -> Iterator[None]:
         torch = sys.modules["torch"]
-        device = int(place[4:])
+        device = devices.index_of(place)
         exchange = lazy.module("_runtime.exchange")
         # Memory comes from torch too, which can then count it, and reuse what a step lets go.
         allocate = functools.partial(torch.empty, dtype=torch.uint8, device=device)

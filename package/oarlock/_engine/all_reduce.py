@@ -15,7 +15,7 @@ from oarlock._dtypes import Array, float64
 from oarlock._engine.binding import Binding
 from oarlock._engine.declarations import REDUCED_AXES, Reduction
 from oarlock._engine.descriptor import Descriptor
-from oarlock._engine.schedule import ALL_REDUCE, EVERY_RULE, Entry
+from oarlock._engine.schedule import ALL_REDUCE, EVERY_RULE, ScheduleEntry
 from oarlock._engine.shards import Ranks
 from oarlock._kernels.passes.description import MAX, NORM
 from oarlock._runtime import devices
@@ -36,7 +36,7 @@ class Member(NamedTuple):
         ctypes.c_int64.from_address(self.binding.descriptor.report).value = 1
 
 
-def _ranks_of(entry: Entry, binding: Binding) -> list[Ranks]:
+def _ranks_of(entry: ScheduleEntry, binding: Binding) -> list[Ranks]:
     """Return each set of ranks across which an entry combines a parameter's results."""
     shard = binding.record.shard
     if shard is None or entry.rule not in (EVERY_RULE, binding.descriptor.rule):
@@ -47,7 +47,7 @@ def _ranks_of(entry: Entry, binding: Binding) -> list[Ranks]:
     return shard.ranks_along(REDUCED_AXES[stage.per]) if stage else []
 
 
-def positions_by_ranks(entry: Entry, bindings: Sequence[Binding]) -> dict[Ranks, list[int]]:
+def positions_by_ranks(entry: ScheduleEntry, bindings: Sequence[Binding]) -> dict[Ranks, list[int]]:
     """Return the positions of the tasks that take part in each collective of an entry."""
     positions: dict[Ranks, list[int]] = {}
     for position, binding in enumerate(bindings):
@@ -56,7 +56,9 @@ def positions_by_ranks(entry: Entry, bindings: Sequence[Binding]) -> dict[Ranks,
     return positions
 
 
-def execute(entry: Entry, members: Sequence[Member], positions: dict[Ranks, list[int]]) -> None:
+def execute(
+    entry: ScheduleEntry, members: Sequence[Member], positions: dict[Ranks, list[int]]
+) -> None:
     """Execute an entry, given its `positions_by_ranks`."""
     with np.errstate(all="ignore"):
         if entry.operation != ALL_REDUCE:
@@ -69,7 +71,7 @@ def execute(entry: Entry, members: Sequence[Member], positions: dict[Ranks, list
 
 
 def _combine_norms(
-    entry: Entry, members: Sequence[Member], positions: dict[Ranks, list[int]]
+    entry: ScheduleEntry, members: Sequence[Member], positions: dict[Ranks, list[int]]
 ) -> None:
     """Find the norm of each whole gradient.
 
@@ -89,7 +91,7 @@ def _combine_norms(
         member.words[entry.results] = norm
 
 
-def _combine_numbers(entry: Entry, members: Sequence[Member], ranks: Ranks) -> None:
+def _combine_numbers(entry: ScheduleEntry, members: Sequence[Member], ranks: Ranks) -> None:
     """Combine the results that are one number, and hold a tensor that any rank holds."""
     results = slice(entry.results, entry.results + entry.count)
     own = np.empty((len(members), entry.count + 1))
@@ -131,7 +133,7 @@ def _write_results(member: Member, stage: Reduction, totals: Array) -> None:
 
 
 def _combine_along_axes(
-    entry: Entry, members: Sequence[Member], positions: dict[Ranks, list[int]]
+    entry: ScheduleEntry, members: Sequence[Member], positions: dict[Ranks, list[int]]
 ) -> None:
     """Write the results of a reduction along an axis that is cut."""
     involved = sorted({position for cut in positions.values() for position in cut})

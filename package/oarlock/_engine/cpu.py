@@ -78,7 +78,7 @@ class CpuExecutor(Executor):
         job = self._job_address
         start = schedule.start
         if self._elements >= cpu.PARALLEL:
-            self._job.queue = self.team or pool.board().address
+            self._job.queue = self.team or pool.work_queue().address
         if schedule.partials:
             self._reserve_partials(schedule)
         end = start if schedule.calls_python else schedule.end
@@ -98,7 +98,7 @@ class CpuExecutor(Executor):
     def run_bound(self, binding: Binding, rate: float) -> None:
         schedule = self._prepare_job(1, rate, None)
         if binding.descriptor.length >= cpu.PARALLEL:
-            self._job.queue = pool.board().address
+            self._job.queue = pool.work_queue().address
         if cpu_driver.step(self._job_address, schedule.start, schedule.end, 0, 0, 0) == REJECTED:
             self._collect_rejected([0])
 

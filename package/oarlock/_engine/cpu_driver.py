@@ -21,8 +21,8 @@ from oarlock._engine.schedule import (
     REDUCE,
     TOTAL,
     USES_COEFFICIENTS,
-    Entry,
     Schedule,
+    ScheduleEntry,
 )
 from oarlock._kernels.passes.blocks import between_blocks
 from oarlock._kernels.passes.cpu import ALONE, CHUNK, PARALLEL, alone
@@ -39,7 +39,7 @@ DONE, UNBOUND, REJECTED = range(3)
 
 
 @scalar
-def _chunking(descriptor: Descriptor, entry: Entry) -> tuple[int, int, int]:
+def _chunking(descriptor: Descriptor, entry: ScheduleEntry) -> tuple[int, int, int]:
     """Return the elements or items that a pass visits, how many make a chunk, and the chunks."""
     if entry.operation != EACH:
         return descriptor.length, CHUNK, quotient(descriptor.length + CHUNK - 1, CHUNK)
@@ -144,7 +144,7 @@ def _coefficients(rule: Rule) -> Native:
 _compiled: Callable[[Callable[..., None]], Native] = functools.cache(native)
 
 
-def install(schedule: Schedule, entries: Iterable[Entry]) -> None:
+def install(schedule: Schedule, entries: Iterable[ScheduleEntry]) -> None:
     """Give some entries of a schedule the C functions that execute them."""
     for entry in entries:
         if entry.operation in USES_COEFFICIENTS:

@@ -22,8 +22,8 @@ from oarlock._engine.schedule import (
     NORM_PASS,
     TRANSFORM,
     USES_COEFFICIENTS,
-    Entry,
     Schedule,
+    ScheduleEntry,
 )
 from oarlock._engine.transforms import Batch
 from oarlock._kernels.passes import cuda
@@ -52,7 +52,7 @@ class Skipped:
         return bool(int(self))
 
 
-def _writes_constants(entry: Entry) -> bool:
+def _writes_constants(entry: ScheduleEntry) -> bool:
     return entry.operation in USES_COEFFICIENTS
 
 
@@ -214,7 +214,7 @@ class CudaExecutor(Executor):
                 cuda_launch.prepare(cuda_scalars.kernel_of(rule))
 
     def _passes(
-        self, entry: Entry, bindings: list[Binding], positions: range | tuple[int, ...]
+        self, entry: ScheduleEntry, bindings: list[Binding], positions: range | tuple[int, ...]
     ) -> Iterator[tuple[int, Pass[passes.Constants]]]:
         """Yield the position of each task that an entry is for, and its form of the pass."""
         for position in positions:

@@ -11,7 +11,7 @@ from oarlock._engine.descriptor import Descriptor, Job, Variant
 from oarlock._engine.executor import Converter, Executor
 from oarlock._engine.offload_windows import Windows
 from oarlock._engine.record import Record
-from oarlock._engine.schedule import EVERY_RULE, GUARD, TRANSFORM, Entry, Schedule
+from oarlock._engine.schedule import EVERY_RULE, GUARD, TRANSFORM, Schedule, ScheduleEntry
 from oarlock._engine.transforms import Batch
 from oarlock._kernels.passes.description import Pass
 from oarlock._runtime import cuda_launch, devices, overlap
@@ -105,7 +105,7 @@ class OffloadExecutor(CudaExecutor):
             schedule.entries[position], [self._stepping[at] for at in batch.positions]
         )
 
-    def _run_in_windows(self, entry: Entry, bindings: list[Binding]) -> None:
+    def _run_in_windows(self, entry: ScheduleEntry, bindings: list[Binding]) -> None:
         members = [each for each in bindings if entry.rule in (EVERY_RULE, each.descriptor.rule)]
         self._partials = self._windows.run(entry, members)
         self._job.partials = devices.address(self._partials)

@@ -16,7 +16,7 @@ from oarlock._dtypes import BLOCK, Array
 from oarlock._engine import cpu
 from oarlock._engine.binding import Binding
 from oarlock._engine.descriptor import GRAD, PARAM
-from oarlock._engine.schedule import EACH, MAP, Entry, reads_operands
+from oarlock._engine.schedule import EACH, MAP, ScheduleEntry, reads_operands
 from oarlock._kernels.passes.blocks import between_blocks
 from oarlock._runtime import devices, memory, pool, structs, transfers
 from oarlock._runtime.compiler import native
@@ -81,7 +81,7 @@ class _Load:
         return offset - start * itemsize
 
 
-def _loads(entry: Entry, bindings: list[Binding]) -> tuple[list[_Load], int]:
+def _loads(entry: ScheduleEntry, bindings: list[Binding]) -> tuple[list[_Load], int]:
     """Cut a pass into what fills one window after another. Also count the pieces.
 
     Each descriptor gets the range of its pieces as its chunks. A pass over items may read any
@@ -135,7 +135,7 @@ class Windows:
         with devices.using(place):
             self._channels = [transfers.channel() for _ in range(_WINDOWS)]
 
-    def run(self, entry: Entry, bindings: list[Binding]) -> Array:
+    def run(self, entry: ScheduleEntry, bindings: list[Binding]) -> Array:
         """Run an entry's pass, and return its partial results."""
         loads, count = _loads(entry, bindings)
         partials = np.empty(count * entry.count)
@@ -152,7 +152,7 @@ class Windows:
             pieces["param"] += window
             pieces["partials"] += devices.address(partials)
             channel.wait()
-            pool.board().run(_compiled.address, devices.address(pieces), len(pieces))
+            pool.work_queue().run(_compiled.address, devices.address(pieces), len(pieces))
             if entry.operation == MAP:
                 for offset, device, size in load.params:
                     channel.copy(device, window + offset, size)

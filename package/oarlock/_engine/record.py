@@ -28,7 +28,7 @@ class Outdated(Exception):
         self.indices = indices
 
 
-class Limits(NamedTuple):
+class Clipping(NamedTuple):
     """How a gradient is clipped. If ``joint``, its norm is that of all such gradients together."""
 
     low: float = -math.inf
@@ -46,7 +46,7 @@ class Options:
     gain: float = 1.0
     l1: float = 0.0
     l2: float = 0.0
-    limits: Limits = dataclasses.field(default_factory=Limits)
+    limits: Clipping = dataclasses.field(default_factory=Clipping)
     #: What is stored beside a 16-bit weight: its low bits, a caller's float32 copy, or nothing.
     master: DType | None = int16
     moment_bits: int = 32

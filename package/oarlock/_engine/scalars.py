@@ -14,10 +14,10 @@ from oarlock._dtypes import float64
 from oarlock._engine.declarations import SINGLE
 from oarlock._engine.descriptor import ADDRESSES, FIRST_SLOT, FRONT, Descriptor, Job, layout_of
 from oarlock._engine.rule import Rule
-from oarlock._engine.schedule import COMMIT, COMMON, EVERY_RULE, Entry
+from oarlock._engine.schedule import COMMIT, COMMON, EVERY_RULE, ScheduleEntry
 from oarlock._kernels.passes.access import tuple_reader, write_tuple
 from oarlock._kernels.passes.combining import combined, nothing
-from oarlock._kernels.passes.description import MAX, MEAN, NORM, SUM, Team
+from oarlock._kernels.passes.description import MAX, MEAN, NORM, SUM, Across, Team
 from oarlock._runtime import memory, structs
 from oarlock._runtime.compiler import foreign, scalar
 from oarlock._runtime.memory import load, store
@@ -25,13 +25,11 @@ from oarlock._runtime.structs import WORD
 
 descriptor_at: Callable[[int, int], Descriptor] = memory.records(structs.dtype_of(Descriptor))
 job_at: Callable[[int, int], Job] = memory.records(structs.dtype_of(Job))
-entry_at: Callable[[int, int], Entry] = memory.records(structs.dtype_of(Entry))
-
-Across = Callable[[Team, int, float], float]
+entry_at: Callable[[int, int], ScheduleEntry] = memory.records(structs.dtype_of(ScheduleEntry))
 
 
 @scalar
-def member(job: Job, entry: Entry, position: int) -> int:
+def member(job: Job, entry: ScheduleEntry, position: int) -> int:
     """Return the address of one of a job's descriptors, or 0 if an entry is not for it."""
     address = load(job.tasks, position, np.int64)
     applies = entry.rule == EVERY_RULE or descriptor_at(address, 0).rule == entry.rule
@@ -59,11 +57,11 @@ def _whole_length(address: int) -> int:
 
 
 @functools.cache
-def folder(across: Across) -> Callable[[int, Job, Entry, Team], None]:
+def folder(across: Across) -> Callable[[int, Job, ScheduleEntry, Team], None]:
     """Return ``fold(descriptor, job, entry, team)``."""
 
     @scalar
-    def fold(address: int, job: Job, entry: Entry, team: Team) -> None:
+    def fold(address: int, job: Job, entry: ScheduleEntry, team: Team) -> None:
         thread, threads, _ = team
         descriptor = descriptor_at(address, 0)
         for number in range(entry.count):
@@ -83,11 +81,11 @@ def folder(across: Across) -> Callable[[int, Job, Entry, Team], None]:
 
 
 @functools.cache
-def totaller(across: Across) -> Callable[[Job, Entry, Team], None]:
+def totaller(across: Across) -> Callable[[Job, ScheduleEntry, Team], None]:
     """Return ``total(job, entry, team)``."""
 
     @scalar
-    def total(job: Job, entry: Entry, team: Team) -> None:
+    def total(job: Job, entry: ScheduleEntry, team: Team) -> None:
         thread, threads, _ = team
         for word in range(entry.results, entry.results + entry.count):
             result = nothing(entry.by)
@@ -162,7 +160,7 @@ def _has_same_inputs(address: int, other: int, first_word: int, end_word: int) -
 
 
 @scalar
-def _leads(address: int, job: Job, entry: Entry) -> bool:
+def _leads(address: int, job: Job, entry: ScheduleEntry) -> bool:
     """Say whether a descriptor that is not held is the first such that an entry is for."""
     position = 0
     found = member(job, entry, 0)
@@ -191,7 +189,7 @@ def _single_slots(rule: Rule) -> tuple[Callable[..., None], Callable[..., None]]
             store(address, first_word + number, np.float64(value))
 
     @scalar
-    def keep(address: int, job: Job, entry: Entry) -> None:
+    def keep(address: int, job: Job, entry: ScheduleEntry) -> None:
         for number in range(count if entry.operation == COMMIT else 0):
             if finite[number] and not abs(load(address, new_words[number], np.float64)) < math.inf:
                 hold(address)
@@ -208,7 +206,7 @@ def _single_slots(rule: Rule) -> tuple[Callable[..., None], Callable[..., None]]
 
 
 @functools.cache
-def coefficients_of(rule: Rule) -> Callable[[int, Job, Entry, int], None]:
+def coefficients_of(rule: Rule) -> Callable[[int, Job, ScheduleEntry, int], None]:
     """Return the function that executes an entry of `USES_COEFFICIENTS` for one descriptor.
 
     Its last argument is one that it has just done, whose coefficients may serve again, or 0.
@@ -227,7 +225,7 @@ def coefficients_of(rule: Rule) -> Callable[[int, Job, Entry, int], None]:
     fetch_slots, keep_slots = _single_slots(rule) if layout.single_slots else (None, None)
 
     @scalar
-    def write_constants(address: int, job: Job, entry: Entry, previous: int) -> None:
+    def write_constants(address: int, job: Job, entry: ScheduleEntry, previous: int) -> None:
         if keep_slots is not None and entry.operation == COMMON:
             keep_slots(address, job, entry)
             return

@@ -42,7 +42,7 @@ def pass_number(stage: int, part: int) -> int:
 
 
 @struct
-class Entry(ctypes.Structure):
+class ScheduleEntry(ctypes.Structure):
     """One operation, on the parameters of one rule or on all."""
 
     operation: int
@@ -59,10 +59,10 @@ class Entry(ctypes.Structure):
     function: int
 
 
-ENTRY_BYTES = ctypes.sizeof(Entry)
+ENTRY_BYTES = ctypes.sizeof(ScheduleEntry)
 
 
-def reads_operands(entry: Entry) -> bool:
+def reads_operands(entry: ScheduleEntry) -> bool:
     """Say whether an entry's pass reads the parameters and the gradients."""
     part = (entry.number - _FIRST_STAGE_PASS) % len(_STAGE_PASSES)
     return entry.operation != EACH or part == VALUES
@@ -70,58 +70,64 @@ def reads_operands(entry: Entry) -> bool:
 
 def _reduction(
     stage: Reduction, position: int, number: int, rule: Rule, sharded: bool
-) -> Iterator[Entry]:
+) -> Iterator[ScheduleEntry]:
     if stage.per not in SINGLE:
-        yield Entry(operation=EACH, rule=number, number=pass_number(position, VALUES))
+        yield ScheduleEntry(operation=EACH, rule=number, number=pass_number(position, VALUES))
         if sharded:
-            yield Entry(operation=ALL_REDUCE_AXES, rule=number, number=position)
-        yield Entry(operation=EACH, rule=number, number=pass_number(position, RESULTS))
+            yield ScheduleEntry(operation=ALL_REDUCE_AXES, rule=number, number=position)
+        yield ScheduleEntry(operation=EACH, rule=number, number=pass_number(position, RESULTS))
         return
     names = names_of(stage)
     by = COMBINATIONS.index(stage.by)
     shared = {"rule": number, "count": len(names)}
     shared["results"] = layout_of(rule).single_results[names[0]]
-    yield Entry(operation=REDUCE, number=pass_number(position, VALUES), **shared)
-    yield Entry(operation=FOLD, by=SUM if by == MEAN and stage.per != "tensor" else by, **shared)
+    yield ScheduleEntry(operation=REDUCE, number=pass_number(position, VALUES), **shared)
+    yield ScheduleEntry(
+        operation=FOLD, by=SUM if by == MEAN and stage.per != "tensor" else by, **shared
+    )
     if sharded:
-        yield Entry(operation=ALL_REDUCE, by=by, **shared)
+        yield ScheduleEntry(operation=ALL_REDUCE, by=by, **shared)
     if stage.per != "tensor":
-        yield Entry(operation=TOTAL, by=by, **shared)
+        yield ScheduleEntry(operation=TOTAL, by=by, **shared)
 
 
-def _entries(rules: Sequence[Rule], guarded: bool, sharded: bool) -> Iterator[Entry]:
+def _entries(rules: Sequence[Rule], guarded: bool, sharded: bool) -> Iterator[ScheduleEntry]:
     if guarded:
         norm = {"rule": EVERY_RULE, "count": 1, "results": word_of(Descriptor, "grad_norm")}
-        yield Entry(operation=REDUCE, number=NORM_PASS, **norm)
-        yield Entry(operation=FOLD, by=NORM, **norm)
+        yield ScheduleEntry(operation=REDUCE, number=NORM_PASS, **norm)
+        yield ScheduleEntry(operation=FOLD, by=NORM, **norm)
         if sharded:
-            yield Entry(operation=ALL_REDUCE, by=NORM, **norm)
-        yield Entry(operation=GUARD, rule=EVERY_RULE)
+            yield ScheduleEntry(operation=ALL_REDUCE, by=NORM, **norm)
+        yield ScheduleEntry(operation=GUARD, rule=EVERY_RULE)
 
     begun = set()
     for number, rule in enumerate(rules):
         for position, stage in enumerate(rule.stages):
-            yield Entry(operation=COEFFICIENTS, rule=number, begins=number not in begun)
+            yield ScheduleEntry(operation=COEFFICIENTS, rule=number, begins=number not in begun)
             begun.add(number)
             if isinstance(stage, Transform):
-                yield Entry(operation=TRANSFORM, rule=number, number=pass_number(position, VALUES))
+                yield ScheduleEntry(
+                    operation=TRANSFORM, rule=number, number=pass_number(position, VALUES)
+                )
             else:
                 yield from _reduction(stage, position, number, rule, sharded)
         if sharded and rule.stages and not is_single(rule.stages[-1]):
-            yield Entry(operation=ALL_REDUCE, rule=number)  # one rank alone may have held a tensor
+            yield ScheduleEntry(
+                operation=ALL_REDUCE, rule=number
+            )  # one rank alone may have held a tensor
 
     for number in range(len(rules)):
-        yield Entry(operation=COMMIT, rule=number, begins=number not in begun)
+        yield ScheduleEntry(operation=COMMIT, rule=number, begins=number not in begun)
     for number, rule in enumerate(rules):
         if rule.slots_per("optimizer"):
-            yield Entry(operation=COMMON, rule=number)
-    yield Entry(operation=MAP, rule=EVERY_RULE, number=UPDATE_PASS)
+            yield ScheduleEntry(operation=COMMON, rule=number)
+    yield ScheduleEntry(operation=MAP, rule=EVERY_RULE, number=UPDATE_PASS)
 
     for number, rule in enumerate(rules):
         slots = {slot.name for slot in rule.slots}
         for position, stage in enumerate(rule.stages):
             if stage.name in slots:
-                yield Entry(operation=EACH, rule=number, number=pass_number(position, KEEP))
+                yield ScheduleEntry(operation=EACH, rule=number, number=pass_number(position, KEEP))
 
 
 class Schedule:
@@ -133,8 +139,8 @@ class Schedule:
 
     def __init__(self, rules: Sequence[Rule], guarded: bool, sharded: bool = False) -> None:
         listed = list(_entries(rules, guarded, sharded))
-        self._memory = (Entry * len(listed))(*listed)
-        self.entries: list[Entry] = list(self._memory)
+        self._memory = (ScheduleEntry * len(listed))(*listed)
+        self.entries: list[ScheduleEntry] = list(self._memory)
         self.rules = tuple(rules)
         self.start = ctypes.addressof(self._memory)
         self.end = self.start + ctypes.sizeof(self._memory)

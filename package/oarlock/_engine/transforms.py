@@ -14,7 +14,7 @@ import numpy as np
 from oarlock._dtypes import Array
 from oarlock._engine.binding import Binding
 from oarlock._engine.declarations import Transform
-from oarlock._engine.schedule import VALUES, Entry, pass_number
+from oarlock._engine.schedule import VALUES, ScheduleEntry, pass_number
 from oarlock._runtime import devices, layout
 
 
@@ -106,7 +106,7 @@ class Transforms:
                 inputs += _input_bytes(binding)
                 results += binding.record.array.size * dtype.itemsize
 
-    def batches_of(self, entry: Entry) -> list[Batch]:
+    def batches_of(self, entry: ScheduleEntry) -> list[Batch]:
         """Return the batches that an entry of the schedule transforms."""
         return [b for b in self.batches if (b.rule, b.number) == (entry.rule, entry.number)]
 

@@ -122,7 +122,7 @@ def _toolchain() -> str:
     return repr((sys.version, numba.__version__, llvmlite.__version__, np.__version__, options))
 
 
-class Entry:
+class CacheEntry:
     """The file for one function's code on one target. An incomplete fingerprint has none."""
 
     def __init__(self, identity: Fingerprint, target: object) -> None:
@@ -163,8 +163,10 @@ class DiskCache(caching.NullCache):  # type: ignore[misc]
         self._identity = identity
         self._options = options
 
-    def _entry(self, signature: object, context: BaseContext) -> Entry:
-        return Entry(self._identity, (context.codegen().magic_tuple(), self._options, signature))
+    def _entry(self, signature: object, context: BaseContext) -> CacheEntry:
+        return CacheEntry(
+            self._identity, (context.codegen().magic_tuple(), self._options, signature)
+        )
 
     def load_overload(
         self, signature: object, context: BaseContext

@@ -117,7 +117,7 @@ def implements(function: Callable[..., object]) -> Callable[[Function], Function
 
 
 def foreign(function: Function) -> Function:
-    """Make `scalar` a `frozen` function from outside the backend, and those that it calls."""
+    """Let kernels call a `frozen` function from elsewhere, and those that it calls."""
     if function not in _registered:
         _registered.add(function)
         extending.register_jitable(function)
@@ -138,7 +138,7 @@ def blaming(name: str) -> Iterator[None]:
         ) from error
 
 
-class Primitive(Protocol):
+class Intrinsic(Protocol):
     """A function that emits its own LLVM code."""
 
     _name: str
@@ -173,10 +173,10 @@ def _with_shared_emitters(typer: Callable[..., Any]) -> Callable[..., object]:
 
 def primitive(
     body: Callable[..., object] | None = None,
-) -> Callable[[Callable[..., object]], Primitive]:
+) -> Callable[[Callable[..., object]], Intrinsic]:
     """Like Numba's ``intrinsic``; ``body`` does the same in Python, for the CUDA simulator."""
 
-    def decorate(typer: Callable[..., object]) -> Primitive:
+    def decorate(typer: Callable[..., object]) -> Intrinsic:
         made = _Primitive(typer.__name__, _with_shared_emitters(typer), prefer_literal=True)
         # Primitives are renamed through it, and a fingerprint tells them apart by their repr.
         name = getattr(made, "_name", None)
@@ -184,7 +184,7 @@ def primitive(
         if body is not None:
             made.body = body
         made._register()
-        return cast(Primitive, made)
+        return cast(Intrinsic, made)
 
     return decorate
 

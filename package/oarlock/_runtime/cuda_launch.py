@@ -47,10 +47,10 @@ def _compiled(function: Kernel, device: int) -> bytes:
 @functools.cache
 def _loaded(function: Kernel, device: int) -> Callable[..., None]:
     """Return CuPy's function for a kernel on the current device, which is ``device``."""
-    cuda = devices._cupy().cuda
+    cuda = devices.cupy_module().cuda
     capability, driver = cuda.Device(device).compute_capability, cuda.runtime.driverGetVersion()
     target = capability, driver, importlib.metadata.version("numba-cuda")
-    entry = cache.Entry(fingerprint(function), target)
+    entry = cache.CacheEntry(fingerprint(function), target)
     payload = entry.read()
     if payload is None:
         payload = _compiled(function, device)
@@ -65,7 +65,7 @@ def _loaded(function: Kernel, device: int) -> Callable[..., None]:
 def prepare(function: Kernel) -> None:
     """Get a kernel ready on the current device, so that compiling cannot fail inside a step."""
     if not devices.simulated():
-        _loaded(function, devices._cupy().cuda.runtime.getDevice())
+        _loaded(function, devices.cupy_module().cuda.runtime.getDevice())
 
 
 def _simulate(
@@ -93,4 +93,6 @@ def launch(
     if devices.simulated():
         _simulate(function, blocks, threads, arguments)
     else:
-        _loaded(function, devices._cupy().cuda.runtime.getDevice())((blocks,), threads, arguments)
+        _loaded(function, devices.cupy_module().cuda.runtime.getDevice())(
+            (blocks,), threads, arguments
+        )

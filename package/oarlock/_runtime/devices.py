@@ -25,8 +25,8 @@ from oarlock._runtime import dlpack
 from oarlock._runtime.assumptions import require
 
 _INSTALL = "install Oarlock with its cuda extra: pip install '.[cuda]' in a checkout"
-_CACHE_LINE = 64
-_DLPACK_HOST = (1, 3)  # kDLCPU and kDLCUDAHost
+CACHE_LINE = 64
+DLPACK_HOST = (1, 3)  # kDLCPU and kDLCUDAHost
 _DATA_OFFSET = object.__basicsize__  # in NumPy's PyArrayObject
 _known_places = {"cpu"}
 
@@ -103,7 +103,7 @@ def cuda() -> ModuleType:
 
 
 @functools.cache
-def _cupy() -> ModuleType:
+def cupy_module() -> ModuleType:
     try:
         cupy = importlib.import_module("cupy")
     except ImportError as error:
@@ -130,7 +130,10 @@ def resolve(place: object) -> str:
     if simulated():
         current, count = 0, 1
     else:
-        current, count = _cupy().cuda.runtime.getDevice(), _cupy().cuda.runtime.getDeviceCount()
+        current, count = (
+            cupy_module().cuda.runtime.getDevice(),
+            cupy_module().cuda.runtime.getDeviceCount(),
+        )
     index = int(match[1] or current)
     if index >= count:
         raise ValueError(f"place {place!r} does not exist; the last GPU here is gpu:{count - 1}")
@@ -154,16 +157,21 @@ def place_of(array: Array | np.generic) -> str:
     return f"gpu:{array.device.id}"
 
 
+def index_of(place: str) -> int:
+    """Return the number of the GPU at a resolved place."""
+    return int(place.removeprefix("gpu:"))
+
+
 def namespace(array: Array | np.generic) -> ModuleType:
     """Return the module, NumPy or CuPy, whose functions take ``array``."""
-    return np if isinstance(array, np.ndarray | np.generic) else _cupy()
+    return np if isinstance(array, np.ndarray | np.generic) else cupy_module()
 
 
 def using(place: str) -> contextlib.AbstractContextManager[object]:
     """Return a context in which new CuPy arrays and launches go to ``place``."""
     if place == "cpu" or simulated():
         return contextlib.nullcontext()
-    device: contextlib.AbstractContextManager[object] = _cupy().cuda.Device(int(place[4:]))
+    device: contextlib.AbstractContextManager[object] = cupy_module().cuda.Device(index_of(place))
     return device
 
 
@@ -187,13 +195,13 @@ def move(array: Array, place: str) -> Array:
         return cast(Array, array.get())  # type: ignore[attr-defined]  # CuPy's method
     with using(place):
         # CuPy stages other host memory, but reads pinned memory later, when it may have changed.
-        return cast(Array, _cupy().array(array, blocking=_is_pinned(array)))
+        return cast(Array, cupy_module().array(array, blocking=_is_pinned(array)))
 
 
 def _is_pinned(array: Array) -> bool:
     if not isinstance(array, np.ndarray) or not array.size:
         return False
-    runtime = _cupy().cuda.runtime
+    runtime = cupy_module().cuda.runtime
     return bool(runtime.pointerGetAttributes(address(array)).type == runtime.memoryTypeHost)
 
 
@@ -211,7 +219,7 @@ def empty(shape: int | Sequence[int], dtype: DType, place: str) -> Array:
     if place == "cpu" or simulated():
         return mark(np.empty(shape, dtype), place)
     with using(place):
-        return cast(Array, _cupy().empty(shape, dtype))
+        return cast(Array, cupy_module().empty(shape, dtype))
 
 
 def zeros(shape: int | Sequence[int], dtype: DType, place: str) -> Array:
@@ -225,8 +233,8 @@ def zeros(shape: int | Sequence[int], dtype: DType, place: str) -> Array:
 def aligned(shape: Sequence[int], dtype: DType, make: Callable[[int], Array]) -> Array:
     """Return a host array that starts on a cache line, within the bytes that ``make`` gives."""
     size = math.prod(shape) * dtype.itemsize
-    block = make(size + _CACHE_LINE)
-    start = -address(block) % _CACHE_LINE
+    block = make(size + CACHE_LINE)
+    start = -address(block) % CACHE_LINE
     return block[start : start + size].view(dtype).reshape(shape)
 
 
@@ -267,8 +275,8 @@ def adopt(obj: Any) -> Array:
         raise ValueError("a tensor has no memory of its own: it is lazy, sharded or released")
     if hasattr(obj, "is_neg") and obj.is_neg():  # DLPack would drop the sign
         raise ValueError("a negated view cannot share its memory; pass tensor.resolve_neg()")
-    if obj.__dlpack_device__()[0] not in _DLPACK_HOST:
-        return cast(Array, _cupy().from_dlpack(obj))
+    if obj.__dlpack_device__()[0] not in DLPACK_HOST:
+        return cast(Array, cupy_module().from_dlpack(obj))
     return dlpack.host_array(obj)
 
 
@@ -279,14 +287,18 @@ def read(obj: Any) -> Array:
 
 def fence() -> Callable[[], object]:
     """Return a function that waits for all that is now queued on the current stream."""
-    return (lambda: None) if simulated() else _cupy().cuda.get_current_stream().record().synchronize
+    return (
+        (lambda: None)
+        if simulated()
+        else cupy_module().cuda.get_current_stream().record().synchronize
+    )
 
 
 def refuse_capture(stream: int | None = None) -> None:
     """Raise if a stream, by default the current one, is recording a CUDA graph."""
     if simulated():
         return
-    cuda = _cupy().cuda
+    cuda = cupy_module().cuda
     stream = cuda.get_current_stream().ptr if stream is None else stream
     if stream and cuda.runtime.streamIsCapturing(stream):  # the default stream never is
         raise RuntimeError(

@@ -16,7 +16,7 @@ from oarlock._runtime.assumptions import require
 _VERSION = (1, 0)
 _READ_ONLY = 1  # a flag of DLManagedTensorVersioned
 #: By DLPack's type code and number of bits.
-_DTYPES: dict[tuple[int, int], DType] = {
+DTYPES: dict[tuple[int, int], DType] = {
     **{(0, bits): np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{(1, bits): np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
     **{(2, bits): np.dtype(f"float{bits}") for bits in (16, 32, 64)},
@@ -28,7 +28,7 @@ _DTYPES: dict[tuple[int, int], DType] = {
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
@@ -85,8 +85,8 @@ def _export(producer: Producer) -> tuple[object, _Tensor, bool]:
         capsule = producer.__dlpack__()
     if _capsule_name(capsule) != b"dltensor_versioned":
         # Such a capsule cannot say that its memory may be written.
-        return capsule, _Tensor.from_address(_capsule_pointer(capsule, b"dltensor")), True
-    managed = _Versioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
+        return capsule, _Tensor.from_address(capsule_pointer(capsule, b"dltensor")), True
+    managed = _Versioned.from_address(capsule_pointer(capsule, b"dltensor_versioned"))
     library = type(producer).__module__.partition(".")[0]
     require(managed.major == _VERSION[0], "a tensor is exported as DLPack 1 on request", library)
     return capsule, managed.tensor, bool(managed.flags & _READ_ONLY)
@@ -107,7 +107,7 @@ def host_array(producer: Producer) -> Array:
     """Return an array that shares a host tensor's memory, and keeps it alive."""
     _check_structs()
     capsule, tensor, read_only = _export(producer)
-    dtype = _DTYPES.get((tensor.code, tensor.bits))
+    dtype = DTYPES.get((tensor.code, tensor.bits))
     if dtype is None or tensor.lanes != 1:
         name = getattr(producer, "dtype", f"DLPack type {tensor.code} with {tensor.bits} bits")
         raise TypeError(f"a tensor of {name} is not supported; cast it to float32 first")

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from oarlock._dtypes import Array, DType, bfloat16, float16, float32, float64
-from oarlock._runtime import devices
+from oarlock._dtypes import COMPUTE, Array, DType
+from oarlock._runtime import devices, dlpack
 from oarlock._runtime.assumptions import require
 from oarlock._runtime.compiler import kernel, scalar
 from oarlock._runtime.memory import call, load, stack, store
@@ -42,19 +42,15 @@ _STATE = _SHAPE + 2 * _MAX_RANK
 _STALE, _UNREADABLE, _FRESH, _MOVABLE, _FOLLOWING = range(5)
 _DESCRIBE = 5  # a word of DLPackExchangeAPI
 _CUDA = 2
-_DTYPES = {(2, 16): float16, (2, 32): float32, (2, 64): float64, (4, 16): bfloat16}
 
 #: The functions from `_describer` that have been found to work as assumed.
 _checked: set[int] = set()
 
 _int = types.int64
 _set_item = types.ExternalFunction("PyList_SetItem", types.int32(_int, _int, _int))
-_keep = types.ExternalFunction("Py_IncRef", types.void(_int))
-_failed = types.ExternalFunction("PyErr_Occurred", _int())
-_forgive = types.ExternalFunction("PyErr_Clear", types.void())
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_add_reference = types.ExternalFunction("Py_IncRef", types.void(_int))
+_error_occurred = types.ExternalFunction("PyErr_Occurred", _int())
+_clear_error = types.ExternalFunction("PyErr_Clear", types.void())
 
 
 def _describer(kind: type) -> int:
@@ -62,14 +58,14 @@ def _describer(kind: type) -> int:
     capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
     if capsule is None:
         return 0
-    table = _capsule_pointer(capsule, b"dlpack_exchange_api")
+    table = dlpack.capsule_pointer(capsule, b"dlpack_exchange_api")
     if ctypes.c_uint32.from_address(table).value != 1:
         return 0
     return ctypes.c_int64.from_address(table + 8 * _DESCRIBE).value
 
 
 @scalar
-def _copied(source: int, target: int, count: int) -> bool:
+def _copy_words(source: int, target: int, count: int) -> bool:
     """Copy words, and say whether any changed."""
     differences = 0
     for index in range(count):
@@ -80,7 +76,7 @@ def _copied(source: int, target: int, count: int) -> bool:
 
 
 @scalar
-def _noted(described: int, record: int, array: int) -> int:
+def _update_record(described: int, record: int, array: int) -> int:
     """Bring a record up to date, and return what state its array is in."""
     rank, strides = load(described, 2 * _KIND, np.int32), load(described, _STRIDES, np.int64)
     data = load(described, _DATA, np.int64)
@@ -88,9 +84,9 @@ def _noted(described: int, record: int, array: int) -> int:
         return _UNREADABLE
     data += load(described, _OFFSET, np.int64)
     state: int = load(record, _STATE, np.int64)
-    changed = _copied(described + 8 * _DEVICE, record + 8 * _DEVICE, 2)
-    changed |= _copied(load(described, _SHAPE, np.int64), record + 8 * _SHAPE, rank)
-    changed |= _copied(strides, record + 8 * (_SHAPE + _MAX_RANK), rank)
+    changed = _copy_words(described + 8 * _DEVICE, record + 8 * _DEVICE, 2)
+    changed |= _copy_words(load(described, _SHAPE, np.int64), record + 8 * _SHAPE, rank)
+    changed |= _copy_words(strides, record + 8 * (_SHAPE + _MAX_RANK), rank)
     moved = data != load(record, _DATA, np.int64)
     store(record, _DATA, data)
     if changed or state < _FRESH or (moved and state == _FRESH):
@@ -112,15 +108,15 @@ def _swap(
         record = records + index * _RECORD_BYTES
         if describe and (not kind or type_of(tensor) == kind):
             call(describe, (tensor, described))
-            if _failed():
-                _forgive()
+            if _error_occurred():
+                _clear_error()
             else:
-                state = _noted(described, record, array)
+                state = _update_record(described, record, array)
         store(record, _STATE, np.int64(state))
         if state < _FRESH:
             left += 1
         else:
-            _keep(array)
+            _add_reference(array)
             _set_item(items, position, array)
     return left
 
@@ -151,7 +147,7 @@ class DeviceWindow:
 
     def array(self) -> Array:
         """Return a CuPy array that does not own the memory."""
-        cupy, axes = devices._cupy(), zip(self.shape, self.strides, strict=True)
+        cupy, axes = devices.cupy_module(), zip(self.shape, self.strides, strict=True)
         size = self.dtype.itemsize + sum((length - 1) * stride for length, stride in axes)
         memory = cupy.cuda.UnownedMemory(self.data.ptr, size, None, self.data.device_id)
         pointer = cupy.cuda.MemoryPointer(memory, 0)
@@ -162,13 +158,15 @@ class DeviceWindow:
 def _window(records: Array, index: int) -> Array | DeviceWindow | None:
     """Return an array that does not own the memory that a record describes, if there can be one."""
     record = records[index]
-    dtype, rank = _DTYPES.get(tuple(record["type"][:2].tolist())), record["rank"]
-    data, shape = int(record["data"]), tuple(record["shape"][:rank].tolist())
+    dtype = dlpack.DTYPES.get(tuple(record["type"][:2].tolist()))
+    rank = record["rank"]
+    data = int(record["data"])
+    shape = tuple(record["shape"][:rank].tolist())
     device = record["device"][0]
-    if dtype is None or not all(shape):
+    if dtype is None or dtype not in COMPUTE or not all(shape):
         return None
     strides = tuple((record["strides"][:rank] * dtype.itemsize).tolist())
-    if device in devices._DLPACK_HOST:
+    if device in devices.DLPACK_HOST:
         interface = {"data": (data, True), "shape": shape, "strides": strides, "version": 3}
         interface["typestr"] = f"=u{dtype.itemsize}"
         return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
@@ -238,7 +236,7 @@ class Views(_Positions):
         return items
 
 
-class Windows(_Positions):
+class BorrowedViews(_Positions):
     """Arrays that own nothing, so that a tensor is freed as soon as its framework lets go."""
 
     def __init__(self, kind: type) -> None:
@@ -263,7 +261,7 @@ class Windows(_Positions):
 @contextlib.contextmanager
 def in_order(stream: int, place: str) -> Iterator[None]:
     """Put the GPU work of a block after all that is on a stream, and before all that follows."""
-    cuda = devices._cupy().cuda
+    cuda = devices.cupy_module().cuda
     with devices.using(place):
         devices.refuse_capture(stream)
         ours = cuda.get_current_stream()
@@ -282,7 +280,7 @@ def in_order(stream: int, place: str) -> Iterator[None]:
 
 def allocating(allocate: Callable[[int], Any]) -> contextlib.AbstractContextManager[object]:
     """Return a context in which GPU memory comes from a function that makes a tensor of bytes."""
-    cuda = devices._cupy().cuda
+    cuda = devices.cupy_module().cuda
 
     def allocator(size: int) -> object:
         tensor = allocate(size)

@@ -19,7 +19,6 @@ from oarlock._runtime.compiler import on_gpu, primitive
 
 require(ctypes.sizeof(ctypes.c_void_p) == 8, "an address has 64 bits", "Python")
 
-CACHE_LINE = 64
 _MOST_APART = 24
 _I64 = ir.IntType(64)
 

@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 
 from oarlock._runtime import pool
-from oarlock._runtime.workers import Team
+from oarlock._runtime.workers import OpenMPQueue
 
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
 
 
 @functools.cache
-def _team(library: str, process: int) -> Team | None:
+def _team(library: str, process: int) -> OpenMPQueue | None:
     """Look once in each process."""
     stat = Path("/proc/self/stat")
     if not stat.exists():
@@ -23,7 +23,7 @@ def _team(library: str, process: int) -> Team | None:
         return None
     function = getattr(ctypes.CDLL(library), "GOMP_parallel", None)
     address = function and ctypes.cast(function, ctypes.c_void_p).value
-    return Team(address, pool.get_num_threads()) if address else None
+    return OpenMPQueue(address, pool.get_num_threads()) if address else None
 
 
 def team_of(library: str) -> int:

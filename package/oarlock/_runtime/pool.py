@@ -10,17 +10,17 @@ from oarlock import _checks
 from oarlock._runtime import cores, lazy
 
 if TYPE_CHECKING:
-    from oarlock._runtime.workers import Board
+    from oarlock._runtime.workers import WorkQueue
 
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 _lock = threading.Lock()
 _threads: int | None = None
-_board: "Board | None" = None
+_queue: "WorkQueue | None" = None
 
 
 def _forget() -> None:
-    global _board, _lock
-    _board, _lock = None, threading.Lock()
+    global _queue, _lock
+    _queue, _lock = None, threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):
@@ -74,21 +74,21 @@ def set_num_threads(count: int) -> None:
     global _threads
     with _lock:
         _threads = _checks.integer("count", count, at_least=1)
-        if _board is not None:
-            _board.resize(_threads - 1)
+        if _queue is not None:
+            _queue.resize(_threads - 1)
 
 
-def board() -> "Board":
+def work_queue() -> "WorkQueue":
     """Return the work queue, having started its workers."""
-    global _board
-    if _board is None:
+    global _queue
+    if _queue is None:
         workers = lazy.module("_runtime.workers")
         with _lock:
-            if _board is None:
-                made = workers.Board()
+            if _queue is None:
+                made = workers.WorkQueue()
                 made.resize(get_num_threads() - 1)
-                _board = made
-    return _board
+                _queue = made
+    return _queue
 
 
 def for_each(count: int, work: Callable[[int], object]) -> None:
@@ -112,7 +112,7 @@ def for_each(count: int, work: Callable[[int], object]) -> None:
             errors.append(error)
 
     callback = _Task(task)
-    board().run(ctypes.cast(callback, ctypes.c_void_p).value or 0, 0, count)
+    work_queue().run(ctypes.cast(callback, ctypes.c_void_p).value or 0, 0, count)
     if errors:
         raise errors[0]
     if len(done) < count:  # ctypes swallowed a Ctrl-C that came just outside the try block

@@ -48,8 +48,10 @@ def _take_back(reference: "weakref.ref[Array]") -> None:
     _, block = _lent.pop(id(reference))
     _idle[id(block)] = block
     excess = idle_bytes() - LIMIT
-    for key, oldest in list(_idle.items()) if excess > 0 else ():
-        if excess > 0 and _idle.pop(key, None) is not None:
+    for key, oldest in list(_idle.items()):
+        if excess <= 0:
+            break
+        if _idle.pop(key, None) is not None:
             excess -= oldest.size
 
 

@@ -12,7 +12,7 @@ def pinned(size: int) -> Array:
     """Return zero bytes in host memory that a GPU can copy without the CPU's help."""
     if devices.simulated():
         return np.zeros(size, np.uint8)
-    cuda = devices._cupy().cuda
+    cuda = devices.cupy_module().cuda
     # CuPy's pool of pinned memory would round the size up to a power of two.
     block = np.frombuffer(cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0), np.uint8, size)
     block.fill(0)
@@ -23,7 +23,7 @@ class Channel:
     """A stream of copies on the current device, which waits for no other stream."""
 
     def __init__(self) -> None:
-        self._cuda = devices._cupy().cuda
+        self._cuda = devices.cupy_module().cuda
         self._stream = self._cuda.Stream(non_blocking=True)
 
     def copy(self, target: int, source: int, size: int) -> None:

@@ -17,7 +17,7 @@ class Upload:
         self.device = devices.empty(device_bytes, np.dtype(np.uint8), place)
         self._simulated = devices.simulated()
         if not self._simulated:
-            self._cuda = devices._cupy().cuda
+            self._cuda = devices.cupy_module().cuda
             self._finished = self._cuda.Event(disable_timing=True)
 
     def send(self, size: int) -> Array:

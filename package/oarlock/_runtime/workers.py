@@ -126,7 +126,7 @@ def _run_on_team(team: int, task: int, argument: int, count: int) -> None:
     call(load(team, _FORK, np.int64), (load(team, _JOIN, np.int64), queue, 0, 0))
 
 
-class Team:
+class OpenMPQueue:
     """Stands in for a work queue, and has the threads of an OpenMP runtime do the work."""
 
     def __init__(self, gomp_parallel: int, threads: int) -> None:
@@ -146,7 +146,7 @@ def _compiled() -> _Code:
     return _Code(native(_serve), native(_run))
 
 
-class Board:
+class WorkQueue:
     """A work queue and its workers. It is never freed, because they outlive the interpreter."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from oarlock._adapters import framework_of
 from oarlock._dtypes import float16
 from oarlock._runtime import signals
 from oarlock.amp import _gradients
-from oarlock.amp._ledger import Ledger
+from oarlock.amp._passes import ScaledPasses
 from oarlock.ir import Operation
 from oarlock.optimizer import Optimizer
 from oarlock.optimizer._base.backward import Pairs
@@ -122,10 +122,10 @@ class GradScaler:
         )
 
     @functools.cached_property
-    def _ledger(self) -> Ledger:
-        return Ledger()
+    def _passes(self) -> ScaledPasses:
+        return ScaledPasses()
 
-    def _scale(self) -> float:
+    def _read_scale(self) -> float:
         """Return the scale, having read the outcome of the last steps, which may wait for a GPU."""
         state = self._state
         outcomes = self._unread
@@ -170,25 +170,25 @@ class GradScaler:
             return var
         if str(getattr(var, "dtype", "")).endswith("float16"):  # as every framework spells both
             var = var.float() if framework_of(var) == "torch" else var.astype("float32")
-        scale = self._scale()
-        return self._ledger.watched(var * scale, scale)
+        scale = self._read_scale()
+        return self._passes.watched(var * scale, scale)
 
     def _factor(self, optimizer: Optimizer) -> float:
         """Return the factor that unscales an optimizer's gradients, or refuse them."""
-        ledger = self._ledger
+        passes = self._passes
         stepper = optimizer._stepper
-        ledger.check_unmixed(stepper)
+        passes.check_unmixed(stepper)
         for other in self._unscaled:
             if any(other._stepper.index_of(each.parameter) is not None for each in stepper.records):
                 raise RuntimeError(
                     "unscale_() has unscaled a gradient that this optimizer shares with another; "
                     "leave unscaling to step(), and clipping to the optimizers' grad_clip"
                 )
-        if ledger.has_scaled(stepper) and not _gradients.any_from(stepper, "plain"):
-            return 1 / ledger.scale
+        if passes.has_scaled(stepper) and not _gradients.any_from(stepper, "plain"):
+            return 1 / passes.scale
         # Being scaled makes no difference at a scale of 1, to zeros, or after an overflow.
         if (
-            self._scale() != 1
+            self._read_scale() != 1
             and _gradients.any_nonzero(stepper)
             and _gradients.all_finite(stepper)
         ):
@@ -240,7 +240,7 @@ class GradScaler:
             )
         with signals.deferred():
             self._unscaled[optimizer] = _gradients.multiply(stepper, factor)
-            self._ledger.use(stepper)
+            self._passes.use(stepper)
 
     def _step(self, optimizer: Optimizer, pairs: Pairs | None, own: bool = False) -> None:
         if optimizer in self._stepped:
@@ -256,7 +256,7 @@ class GradScaler:
         else:
             factor = 1.0 if optimizer in self._unscaled else self._factor(optimizer)
             self._stepped[optimizer] = optimizer._update(pairs, factor)
-            self._ledger.use(optimizer._stepper)
+            self._passes.use(optimizer._stepper)
 
     def step(self, optimizer: Optimizer) -> None:
         """Step the optimizer with the unscaled gradients, or skip the step if any is NaN or Inf.
@@ -305,7 +305,7 @@ class GradScaler:
         >>> scaler.state_dict()["scale"]
         16.0
         """
-        self._scale()  # each update counts, even with no call of `scale` in between
+        self._read_scale()  # each update counts, even with no call of `scale` in between
         self._unread += [*self._stepped.values(), *(not ok for ok in self._unscaled.values())]
         self._stepped = {}
         self._unscaled = {}
@@ -378,7 +378,7 @@ class GradScaler:
         >>> ol.amp.GradScaler().state_dict()["scale"]
         65536.0
         """
-        self._scale()
+        self._read_scale()
         return dict(self._state)
 
     def set_state_dict(self, state_dict: Mapping[str, object]) -> None:

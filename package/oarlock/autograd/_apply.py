@@ -116,7 +116,7 @@ def apply(primitive: Primitive, *operands: Tensor, **attributes: object) -> Tens
     elif stop:
         op._operands = ()
         op._serial = 0
-        op._glimpses = [(ref(operand), operand._op._types) for operand in operands]
+        op._weak_operands = [(ref(operand), operand._op._types) for operand in operands]
     else:
         op._operands = operands
         op._serial = next(_serials)

@@ -50,7 +50,7 @@ def may_be_contiguous(x: Shaped | View) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Native:
+class Recipe:
     """How kernels compute an operation."""
 
     #: ``(kernels, *views, **attributes) -> view``
@@ -72,7 +72,7 @@ class Primitive:
     name: str
     #: ``(*operands, **attributes) -> (shape, dtype)``, from the operands' shapes and dtypes alone.
     infer: Callable[..., Signature]
-    native: Native | None = None
+    native: Recipe | None = None
     #: ``(emit, i, gradient, result, *operands, **attributes)`` -> the gradient of operand ``i``.
     derivative: Callable[..., Array | Tensor] | None = None
     #: For each operand, the operands whose contents its gradient depends on.

@@ -6,7 +6,7 @@ from oarlock._dtypes import COMPUTE, Array, DType, float64
 from oarlock._kernels.maths import Real
 from oarlock._kernels.operations.views import View
 from oarlock._runtime import devices
-from oarlock.autograd._primitive import Kernels, Namespace, Native, Primitive, like, wide_like
+from oarlock.autograd._primitive import Kernels, Namespace, Primitive, Recipe, like, wide_like
 from oarlock.autograd._run import run
 from oarlock.ir import Shaped
 from oarlock.tensor._convert import convert
@@ -63,15 +63,15 @@ def _ones_like(xp: Namespace, operand: Array) -> Array:
     return ones
 
 
-SUM_LIKE = Primitive("sum_like", wide_like(1), Native(_sum_like))
+SUM_LIKE = Primitive("sum_like", wide_like(1), Recipe(_sum_like))
 # The running sum of a 16-bit gradient stays in float32 until `CAST_LIKE` rounds it.
 ACCUMULATE = Primitive(
-    "accumulate", wide_like(0), Native(_accumulate), forward=_accumulate_sparse, takes="raw"
+    "accumulate", wide_like(0), Recipe(_accumulate), forward=_accumulate_sparse, takes="raw"
 )
 CAST_LIKE = Primitive(
     "cast_like",
     like(1),
-    Native(
+    Recipe(
         lambda kernels, gradient, operand: kernels.cast(gradient, operand.dtype),
         lambda gradient, operand: casts_natively(gradient, operand.dtype),
     ),
@@ -81,13 +81,13 @@ CAST_LIKE = Primitive(
 ONES_LIKE = Primitive(
     "ones_like",
     like(0),
-    Native(lambda kernels, x: x.recorder.constant(1, x.dtype).broadcast_to(x.shape), alone="never"),
+    Recipe(lambda kernels, x: x.recorder.constant(1, x.dtype).broadcast_to(x.shape), alone="never"),
     forward=_ones_like,
     takes="stored",
 )
 COPY = Primitive(
     "copy",
     like(0),
-    Native(lambda kernels, x: kernels.copy(x), lambda x: True),
+    Recipe(lambda kernels, x: kernels.copy(x), lambda x: True),
     lambda emit, i, g, result, x: g,
 )

@@ -93,7 +93,7 @@ def offer_loading(sampler: Resumable, base: type[Resumable]) -> None:
         sampler.load_state_dict = sampler.set_state_dict  # type: ignore[attr-defined]
 
 
-class Pass:
+class EpochPass:
     """One pass over an epoch: where it started, and how far it has come."""
 
     def __init__(
@@ -134,7 +134,7 @@ class Seekable(Sampler):
         self._stream = random.SamplerStream() if generator is None else None
         self._seed = self._stream.first_seed() if self._stream else random.draw_seed(generator)
         self._next = (0, 0)  # the epoch and position at which the next pass starts
-        self._pass: Pass | None = None  # the latest
+        self._pass: EpochPass | None = None  # the latest
         offer_loading(self, Seekable)
 
     def __len__(self) -> int:
@@ -167,7 +167,7 @@ class Seekable(Sampler):
             self._pass = None
             self._is_resumed = False
 
-    def _begin(self) -> Pass:
+    def _begin(self) -> EpochPass:
         self._follow_global_seed()
         trainer_epoch = _trainers.starting_epoch()
         if trainer_epoch is not None:
@@ -181,7 +181,7 @@ class Seekable(Sampler):
         if self._stream and self._stream.is_unseeded and self._pass is None:
             self._check_ranks_agree()
         read = self._reader(streams.name(self._seed, epoch), size)
-        self._pass = run = Pass(epoch, start, size, read, source)
+        self._pass = run = EpochPass(epoch, start, size, read, source)
         run.is_early = trainer_epoch is not None
         self._next = (epoch + self._spends_epoch_at_start, 0)
         return run
@@ -200,12 +200,12 @@ class Seekable(Sampler):
             raise ValueError(message)
         warnings.warn(message, stacklevel=4)
 
-    def _spend(self, run: Pass) -> None:
+    def _spend(self, run: EpochPass) -> None:
         """Let the next pass be a new epoch."""
         if run is self._pass:
             self._next = (run.epoch + 1, 0)
 
-    def _end(self, run: Pass) -> None:
+    def _end(self, run: EpochPass) -> None:
         run.ended = True
         self._spend(run)
 
@@ -252,7 +252,7 @@ class Seekable(Sampler):
                 epoch, position = run.epoch, min(run.start + consumed * step, run.position)
         return self._describe(epoch, position, run)
 
-    def _describe(self, epoch: int, position: int, run: Pass | None) -> dict[str, object]:
+    def _describe(self, epoch: int, position: int, run: EpochPass | None) -> dict[str, object]:
         """Return the state at a place in this pass, or in the next if there is none."""
         size, source = (run.size, run.source) if run else (self._size(), self._source())
         origin = {"kind": self._kind, "size": size, "checksum": source.checksum}

@@ -13,7 +13,7 @@ from oarlock import _checks
 from oarlock._dtypes import Array, int64
 from oarlock._kernels.random import streams
 from oarlock.io import _inputs, _trainers
-from oarlock.io._base import BLOCK, Pass, Sampler, Seekable, offer_loading
+from oarlock.io._base import BLOCK, EpochPass, Sampler, Seekable, offer_loading
 from oarlock.io._iterators import BatchIterator, Cursor
 from oarlock.io._samplers import RandomSampler, SequenceSampler, positions
 from oarlock.io._source import Source
@@ -180,8 +180,8 @@ class BatchSampler(Sampler):
             yield last
         self.sampler._end(run)
 
-    def _begin(self) -> Pass:
-        run: Pass = self.sampler._begin()
+    def _begin(self) -> EpochPass:
+        run: EpochPass = self.sampler._begin()
         return run
 
     def _own(self, steps: Array) -> Array:

@@ -10,7 +10,7 @@ from oarlock import _checks, _ranks
 from oarlock._dtypes import Array
 from oarlock._kernels.random import streams
 from oarlock.io import _trainers
-from oarlock.io._base import Pass, Sampler, Seekable
+from oarlock.io._base import EpochPass, Sampler, Seekable
 from oarlock.io._batch import BatchSampler
 from oarlock.io._samplers import SequenceSampler
 
@@ -162,7 +162,7 @@ class DistributedBatchSampler(BatchSampler):
     def _is_random(self) -> bool:
         return not isinstance(self.sampler, SequenceSampler)
 
-    def _begin(self) -> Pass:
+    def _begin(self) -> EpochPass:
         self._follow_launcher()
         self._check_sharded_once()
         earlier = self.sampler._pass

@@ -12,14 +12,14 @@ from oarlock import _checks
 from oarlock.io import _trainers
 
 if TYPE_CHECKING:
-    from oarlock.io._base import Pass, Seekable
+    from oarlock.io._base import EpochPass, Seekable
 
 
 class Cursor:
     """Where one iterator stands. It gives no more once fewer than ``least`` indices are left."""
 
     #: The iterator's pass, once that has begun.
-    run: "Pass | None" = None
+    run: "EpochPass | None" = None
     #: Whether it was loaded from an iterator that had ended, and so gives nothing.
     is_exhausted = False
 

@@ -4,7 +4,7 @@ from oarlock._dtypes import COMPUTE
 from oarlock._kernels import maths
 from oarlock._kernels.maths import ONE, ZERO, Real
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import RESULT, Emit, Native, Operand, Primitive, like
+from oarlock.autograd._primitive import RESULT, Emit, Operand, Primitive, Recipe, like
 from oarlock.ir import DTypeLike
 from oarlock.ops._formulas import unary
 from oarlock.ops._operands import as_type, axis_of, floating, operand_as
@@ -23,7 +23,7 @@ def _sigmoid_grad(g: Real, x: Real) -> Real:
     return g * small / ((ONE + small) * (ONE + small))
 
 
-def _along_axis(name: str, value: Native, gradient: Native) -> Primitive:
+def _along_axis(name: str, value: Recipe, gradient: Recipe) -> Primitive:
     """Define an operation on float32 or float64, whose gradient comes from its result."""
     backward = Primitive(f"{name}_grad", like(0), gradient, settings=("axis",))
 
@@ -41,13 +41,13 @@ RELU = unary(
 SIGMOID = unary("sigmoid", _sigmoid, _sigmoid_grad)
 SOFTMAX = _along_axis(
     "softmax",
-    Native(lambda kernels, x, axis: kernels.softmax(x, axis=axis)),
-    Native(lambda kernels, g, y, axis: kernels.softmax_gradient(g, y, axis=axis)),
+    Recipe(lambda kernels, x, axis: kernels.softmax(x, axis=axis)),
+    Recipe(lambda kernels, g, y, axis: kernels.softmax_gradient(g, y, axis=axis)),
 )
 LOG_SOFTMAX = _along_axis(
     "log_softmax",
-    Native(lambda kernels, x, axis: kernels.log_softmax(x, axis=axis)),
-    Native(lambda kernels, g, y, axis: kernels.log_softmax_gradient(g, y, axis=axis)),
+    Recipe(lambda kernels, x, axis: kernels.log_softmax(x, axis=axis)),
+    Recipe(lambda kernels, g, y, axis: kernels.log_softmax_gradient(g, y, axis=axis)),
 )
 
 

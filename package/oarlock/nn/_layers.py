@@ -12,9 +12,9 @@ from oarlock.autograd._primitive import (
     Emit,
     Kernels,
     Namespace,
-    Native,
     Operand,
     Primitive,
+    Recipe,
     like,
     may_be_contiguous,
 )
@@ -162,7 +162,7 @@ def _record_grad(
 EMBEDDING_GRAD = Primitive(
     "embedding_grad",
     like(1),
-    Native(
+    Recipe(
         _record_grad,
         lambda g, table, ids, padding_idx, sparse: _is_plain(table, ids) and not sparse,
         on_gpu=False,
@@ -174,7 +174,7 @@ EMBEDDING_GRAD = Primitive(
 EMBEDDING = Primitive(
     "embedding",
     lambda table, ids, **_: (ids.shape + table.shape[1:], table.dtype),
-    Native(
+    Recipe(
         _record_look_up,
         lambda table, ids, **_: _is_plain(table, ids) and may_be_contiguous(table),
         on_gpu=False,

@@ -5,8 +5,9 @@ from oarlock._dtypes import COMPUTE, Array, float32, int64
 from oarlock._kernels import maths
 from oarlock._kernels.maths import TWO, ZERO, Real
 from oarlock._kernels.operations.views import View
+from oarlock._runtime.layout import inverse
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import Emit, Kernels, Namespace, Native, Operand, Primitive, like
+from oarlock.autograd._primitive import Emit, Kernels, Namespace, Operand, Primitive, Recipe, like
 from oarlock.ir import Shaped, Signature
 from oarlock.nn._activations import LOG_SOFTMAX
 from oarlock.ops._formulas import binary, unary
@@ -70,13 +71,13 @@ def _mse_derivative(
 MSE_GRAD = Primitive(
     "mse_loss_grad",
     lambda g, x, y, reduction: (x.shape or y.shape, x.dtype),
-    Native(_mse_grad),
+    Recipe(_mse_grad),
     settings=("reduction",),
 )
 MSE = Primitive(
     "mse_loss",
     _infer_mse,
-    Native(_mse),
+    Recipe(_mse),
     _mse_derivative,
     {0: (0, 1), 1: (0, 1)},
     ("reduction",),
@@ -168,14 +169,14 @@ _SETTINGS = ("ignore_index", "reduction", "smoothing")
 ENTROPY_GRAD = Primitive(
     "cross_entropy_grad",
     like(1),
-    Native(lambda kernels, *views, **settings: kernels.entropy_gradient(*views, **settings)),
+    Recipe(lambda kernels, *views, **settings: kernels.entropy_gradient(*views, **settings)),
     settings=_SETTINGS,
 )
 #: The usual case in one operation: scores, and one class for each row.
 ENTROPY = Primitive(
     "cross_entropy",
     _infer_entropy,
-    Native(
+    Recipe(
         lambda kernels, *views, **settings: kernels.entropy(*views, **settings),
         validate=_check_labels,
     ),
@@ -296,7 +297,7 @@ def cross_entropy(
         logs = apply(LOG_SOFTMAX, x, axis=ndim - 1) if scores else apply(LOG_PROBABILITY, x)
         loss = _from_logs(logs, label, weight, ignore_index, reduction, soft, smoothing)
     if order and loss.ndim == ndim:
-        loss = loss.transpose([order.index(i) for i in range(ndim)])
+        loss = loss.transpose(inverse(order))
     return as_type(loss, dtype)
 
 

@@ -12,9 +12,9 @@ from oarlock.autograd._primitive import (
     RESULT,
     Emit,
     Kernels,
-    Native,
     Operand,
     Primitive,
+    Recipe,
     like,
     wide_like,
 )
@@ -36,7 +36,7 @@ def mapped(
         _, dtype = infer(*operands)
         return kernels.elementwise(formula, operands, dtype, role)
 
-    return Primitive(name, infer, Native(record), forward=lambda xp, *arrays: formula(*arrays))
+    return Primitive(name, infer, Recipe(record), forward=lambda xp, *arrays: formula(*arrays))
 
 
 def unary(

@@ -17,9 +17,9 @@ from oarlock.autograd._primitive import (
     Emit,
     Kernels,
     Namespace,
-    Native,
     Operand,
     Primitive,
+    Recipe,
     like,
     may_be_contiguous,
 )
@@ -116,7 +116,7 @@ _SETTINGS = ("index",)
 INDEX_GRAD = Primitive(
     "index_grad",
     like(1),
-    Native(
+    Recipe(
         _record_scatter,
         lambda g, *operands, index: _takes_rows(*operands, index=index),
         on_gpu=False,
@@ -128,7 +128,7 @@ INDEX_GRAD = Primitive(
 INDEX = Primitive(
     "index",
     _infer,
-    Native(
+    Recipe(
         lambda kernels, x, rows, index: kernels.take_rows(x, rows, wraps=True),
         lambda x, *arrays, index: _takes_rows(x, *arrays, index=index) and may_be_contiguous(x),
         on_gpu=False,
@@ -143,7 +143,7 @@ INDEX = Primitive(
 SLICE_GRAD = Primitive(
     "index_grad",
     like(1),
-    Native(
+    Recipe(
         lambda kernels, g, x, index: kernels.scattered(g, x.shape, index),
         on_gpu=False,
         alone="if large",
@@ -156,7 +156,7 @@ SLICE_GRAD = Primitive(
 SLICE = Primitive(
     "index",
     _infer,
-    Native(_slice, lambda x, index: True, alone="never"),
+    Recipe(_slice, lambda x, index: True, alone="never"),
     _derivative,
     settings=_SETTINGS,
     forward=_slice,

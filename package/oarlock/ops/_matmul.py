@@ -9,10 +9,10 @@ from oarlock._dtypes import COMPUTE, FLOAT_NAMES, Array
 from oarlock._kernels import gemm
 from oarlock._kernels.operations.views import View
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import Emit, Formula, Namespace, Native, Operand, Primitive, like
+from oarlock.autograd._primitive import Emit, Formula, Namespace, Operand, Primitive, Recipe, like
 from oarlock.autograd._run import kernels, run
 from oarlock.autograd._sums import SUM_LIKE
-from oarlock.ir import UNKNOWN, Dims, Shaped, Signature
+from oarlock.ir import UNKNOWN, Dims, Shaped, Signature, size_of
 from oarlock.ops._elementwise import ADD
 from oarlock.ops._operands import agree, broadcast, pair
 from oarlock.ops._shape import TRANSPOSE
@@ -20,10 +20,6 @@ from oarlock.tensor._tensor import Tensor, method
 from oarlock.tensor._types import TensorLike
 
 _READS = {0: (1,), 1: (0,)}
-
-
-def _size(lengths: Dims) -> int:
-    return UNKNOWN if UNKNOWN in lengths else math.prod(lengths)
 
 
 def _has_kernel(x: Shaped, *_: Shaped, **__: object) -> bool:
@@ -39,7 +35,7 @@ def _product(
     settings: tuple[str, ...] = (),
 ) -> Primitive:
     """Define an operation by one function, for arrays and for the views that stand for them."""
-    native, is_public = Native(compute, _has_kernel, on_gpu=False), derivative is not None
+    native, is_public = Recipe(compute, _has_kernel, on_gpu=False), derivative is not None
     reads = _READS if is_public else {}
     return Primitive(
         name,
@@ -73,7 +69,7 @@ def _infer(x: Shaped, y: Shaped, x_num_col_dims: int, y_num_col_dims: int) -> Si
     rows, x_inner = x.shape[:x_num_col_dims], x.shape[x_num_col_dims:]
     y_inner, columns = y.shape[:y_num_col_dims], y.shape[y_num_col_dims:]
     if x_inner != y_inner:
-        m, k, other_k, n = map(_size, (rows, x_inner, y_inner, columns))
+        m, k, other_k, n = map(size_of, (rows, x_inner, y_inner, columns))
         if k != other_k and UNKNOWN not in (k, other_k):
             raise ValueError(
                 f"x of shape {list(x.shape)} flattens to [{m}, {k}] and y of shape {list(y.shape)} "

@@ -10,7 +10,7 @@ from oarlock import _checks
 from oarlock._dtypes import COMPUTE, Array, DType, float32, float64
 from oarlock._runtime import devices
 from oarlock.autograd._apply import Borrowed, apply, is_symbolic
-from oarlock.autograd._primitive import Native, Primitive
+from oarlock.autograd._primitive import Primitive, Recipe
 from oarlock.autograd._sums import casts_natively
 from oarlock.ir import UNKNOWN, Dims
 from oarlock.tensor._convert import as_array, as_indices, as_values
@@ -21,7 +21,7 @@ from oarlock.tensor._types import Integers
 CAST = Primitive(
     "cast",
     lambda x, dtype: (x.shape, dtype),
-    Native(lambda kernels, x, dtype: kernels.cast(x, dtype), casts_natively),
+    Recipe(lambda kernels, x, dtype: kernels.cast(x, dtype), casts_natively),
     lambda emit, i, g, result, x, dtype: g,
     settings=("dtype",),
     forward=lambda xp, x, dtype: x.astype(dtype),

@@ -6,7 +6,7 @@ from oarlock import _checks
 from oarlock._dtypes import COMPUTE, int64
 from oarlock._kernels.operations.views import View
 from oarlock.autograd._apply import apply
-from oarlock.autograd._primitive import Emit, Kernels, Native, Operand, Primitive, like
+from oarlock.autograd._primitive import Emit, Kernels, Operand, Primitive, Recipe, like
 from oarlock.ir import Dims, DTypeLike, Shaped, Signature
 from oarlock.ops._operands import as_type, axes_of, axis_of, floating, operand, operand_as
 from oarlock.tensor._convert import as_dtype
@@ -38,7 +38,7 @@ def _reduction(name: str, averages: bool) -> Primitive:
         spread = kernels.reshape(shares, _infer(x, axis, True)[0]).broadcast_to(x.shape)
         return kernels.copy(spread, x.memory_order)
 
-    backward = Primitive(f"{name}_grad", like(1), Native(record_gradient), settings=("axis",))
+    backward = Primitive(f"{name}_grad", like(1), Recipe(record_gradient), settings=("axis",))
 
     def derivative(
         emit: Emit[Operand],
@@ -51,7 +51,7 @@ def _reduction(name: str, averages: bool) -> Primitive:
     ) -> Operand:
         return emit(backward, g, x, axis=axis)
 
-    return Primitive(name, _infer, Native(record), derivative, settings=_SETTINGS)
+    return Primitive(name, _infer, Recipe(record), derivative, settings=_SETTINGS)
 
 
 SUM, MEAN = _reduction("sum", averages=False), _reduction("mean", averages=True)

@@ -10,9 +10,10 @@ from oarlock import _checks
 from oarlock._dtypes import Array
 from oarlock._kernels.operations.views import View
 from oarlock._runtime import devices
+from oarlock._runtime.layout import inverse
 from oarlock.autograd._apply import apply, is_symbolic
 from oarlock.autograd._mode import no_grad
-from oarlock.autograd._primitive import Emit, Kernels, Native, Operand, Primitive, like
+from oarlock.autograd._primitive import Emit, Kernels, Operand, Primitive, Recipe, like
 from oarlock.autograd._sums import COPY
 from oarlock.ir import UNKNOWN, Dims, DTypeLike, Shaped, Signature
 from oarlock.ops._operands import (
@@ -73,7 +74,7 @@ def _infer_concat(*parts: Shaped, axis: int) -> Signature:
 def _transpose_back(
     emit: Emit[Operand], i: int, g: Operand, result: Operand, x: Operand, perm: Dims
 ) -> Operand:
-    return emit(TRANSPOSE, g, perm=tuple(map(perm.index, range(len(perm)))))
+    return emit(TRANSPOSE, g, perm=tuple(inverse(perm)))
 
 
 def _concat_grad(xp: None, g: Array, *parts: Array, axis: int) -> Array | View:
@@ -101,7 +102,7 @@ def _viewing(
     settings: tuple[str, ...] = (),
 ) -> Primitive:
     """Define an operation by one function, for arrays and for the views that stand for them."""
-    native = Native(view, lambda *_, **__: True, alone="never")
+    native = Recipe(view, lambda *_, **__: True, alone="never")
     return Primitive(name, infer, native, derivative, settings=settings, forward=view, takes="raw")
 
 
@@ -125,7 +126,7 @@ CONCAT_GRAD = _viewing("concat_grad", like(-1), _concat_grad, settings=("axis",)
 CONCAT = Primitive(
     "concat",
     _infer_concat,
-    Native(
+    Recipe(
         lambda kernels, *parts, axis: kernels.concatenate(parts, axis),
         lambda *_, axis: True,
         on_gpu=False,

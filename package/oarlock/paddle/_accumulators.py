@@ -42,7 +42,7 @@ class _Loan:
         return self._reference() if self._reference else None
 
 
-class Ledger:
+class LentAccumulators:
     """The entries that programs have had, by the id of the parameter and then by name."""
 
     def __init__(self, records: Records, form: Format) -> None:
@@ -190,7 +190,7 @@ class Ledger:
 class Column(MutableMapping[str, paddle.Tensor]):
     """One accumulator, or the master weights, of all parameters, by Paddle's name for each."""
 
-    def __init__(self, ledger: Ledger, name: str, shown_name: str = "") -> None:
+    def __init__(self, ledger: LentAccumulators, name: str, shown_name: str = "") -> None:
         self._ledger = ledger
         self._name = name
         self._shown_name = shown_name
@@ -250,7 +250,10 @@ class Accumulators(MutableMapping[str, MutableMapping[str, paddle.Tensor]]):
     """Each accumulator by its name. As in Paddle, any other name gives a dict for a subclass."""
 
     def __init__(
-        self, ledger: Ledger, names: Mapping[str, str], own: dict[str, dict[str, paddle.Tensor]]
+        self,
+        ledger: LentAccumulators,
+        names: Mapping[str, str],
+        own: dict[str, dict[str, paddle.Tensor]],
     ) -> None:
         self._columns = {shown: Column(ledger, name, shown) for shown, name in names.items()}
         self._own = own

@@ -210,8 +210,9 @@ class FusedFront(Stateful):
         try:
             yield
         finally:
-            for key in self._default_dict.keys() & before.keys() if self._is_grouped() else ():
-                setattr(self, self._attribute_names[key], before[key])
+            if self._is_grouped():
+                for key in self._default_dict.keys() & before.keys():
+                    setattr(self, self._attribute_names[key], before[key])
 
     def _index_for(self, parameter: paddle.Tensor) -> int:
         if self._core._stepper.index_of(parameter) is None:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import paddle
 
 from oarlock._adapters.paddle import Attributes, ours_for
-from oarlock._engine.record import Arguments, Limits
+from oarlock._engine.record import Arguments, Clipping
 from oarlock.optimizer._machinery import checks
 from oarlock.optimizer._machinery.fronts import (
     ParamGroup,
@@ -63,7 +63,7 @@ def _is_custom(regularizer: object) -> bool:
     return not isinstance(ours_for(as_regularizer(regularizer)), Regularizer | None)
 
 
-def _limits(clip: object) -> Limits | None:
+def _limits(clip: object) -> Clipping | None:
     """Return the limits of a clip, or None for one that must be called."""
     limits = checks.limits_of(clip)
     if limits is None and not callable(clip):
@@ -169,7 +169,7 @@ class Following(Front):
         factor *= 1.0 if is_unfused else self._multiplier(own_rate)
         arguments = shared | {"rate_factors": (factor,), "_penalties": (l1, l2 + kernels_decay)}
         if is_unfused or not need_clip:
-            arguments["grad_clip"] = Limits()
+            arguments["grad_clip"] = Clipping()
         if not decays:
             arguments[self._decay_key] = 0.0
         return arguments
@@ -221,7 +221,7 @@ class Following(Front):
             is_hooked,
             (self.regularization, getattr(self.regularization, "_coeff", None)),
             options,
-            [Limits() if self._calls_clips else limits[id(clip)] for clip in clips],
+            [Clipping() if self._calls_clips else limits[id(clip)] for clip in clips],
             self._records.param_attrs.all(),
             self._answers(options, list if is_hooked else stepping),
         )

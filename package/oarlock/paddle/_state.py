@@ -11,7 +11,7 @@ from oarlock._engine.storage import EMA, MASTER
 from oarlock._runtime import devices
 from oarlock.optimizer._machinery import imports
 from oarlock.paddle import _pdopt
-from oarlock.paddle._accumulators import Accumulators, Column, Ledger
+from oarlock.paddle._accumulators import Accumulators, Column, LentAccumulators
 from oarlock.paddle._front import StateDict
 from oarlock.paddle._pdopt import CoreState, Format
 from oarlock.paddle._records import name_of
@@ -35,7 +35,7 @@ class Stateful(Following):
 
     def _attach(self) -> None:
         super()._attach()
-        self._ledger = Ledger(self._records, self._format)
+        self._ledger = LentAccumulators(self._records, self._format)
 
     def _prefix(self) -> str:
         return "" if self._name is None else f"{self._name}_"

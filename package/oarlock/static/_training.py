@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from oarlock.autograd import no_grad
-from oarlock.autograd._apply import apply, enlist, program_for
-from oarlock.autograd._apply import is_symbolic as is_symbolic
+from oarlock.autograd._apply import apply, enlist, is_symbolic, program_for
 from oarlock.autograd._sums import ONES_LIKE
 from oarlock.autograd._walk import trace, walk
 from oarlock.ir import Operation, Program

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import operator
 import re
 import weakref
@@ -15,7 +14,7 @@ import numpy as np
 from oarlock import _checks, _writes
 from oarlock._dtypes import COMPUTE, Array, DType, float64
 from oarlock._runtime import devices
-from oarlock.ir import UNKNOWN, DTypeLike, Operation, Type, Value
+from oarlock.ir import UNKNOWN, DTypeLike, Operation, Type, Value, size_of
 from oarlock.regularizer import Regularizer
 from oarlock.tensor._convert import (
     as_array,
@@ -202,7 +201,7 @@ class Tensor(Value):
     @property
     def size(self) -> int:
         """The number of elements, or -1 where a program does not know it yet."""
-        return UNKNOWN if UNKNOWN in self._data.shape else math.prod(self._data.shape)
+        return size_of(self._data.shape)
 
     @property
     def place(self) -> str:

@@ -138,12 +138,12 @@ def test_an_entry_is_not_written_if_it_is_incomplete_or_the_source_has_changed(
     tmp_path, monkeypatch
 ):
     monkeypatch.setenv("OARLOCK_CACHE_DIR", str(tmp_path))
-    cache.Entry(Fingerprint("a", complete=False), "target").write(b"code")
+    cache.CacheEntry(Fingerprint("a", complete=False), "target").write(b"code")
     with monkeypatch.context() as patch:
         patch.setattr(cache, "_sources", lambda: "upgraded")
-        cache.Entry(Fingerprint("a", complete=True), "target").write(b"code")
+        cache.CacheEntry(Fingerprint("a", complete=True), "target").write(b"code")
     assert not os.listdir(tmp_path)
-    (entry := cache.Entry(Fingerprint("a", complete=True), "target")).write(b"code")
+    (entry := cache.CacheEntry(Fingerprint("a", complete=True), "target")).write(b"code")
     assert entry.read() == b"code"
 
 
@@ -152,11 +152,11 @@ def test_all_of_our_own_kernels_can_be_stored():
 import numpy as np, oarlock as ol
 from oarlock._runtime import cache
 from tests.optimizer.common import OPTIMIZERS, normal, trained
-made = cache.Entry.__init__
+made = cache.CacheEntry.__init__
 def noted(self, identity, target):
     print(identity.complete)
     made(self, identity, target)
-cache.Entry.__init__ = noted
+cache.CacheEntry.__init__ = noted
 for cls in OPTIMIZERS:
     trained(cls, normal([(3, 2)], 0, ol.bfloat16), grad_clip=ol.nn.ClipGradByGlobalNorm(1))
 ol.matmul(*[ol.ones([3, 3], "float16")] * 2), ol.randperm(5000)

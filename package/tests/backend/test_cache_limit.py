@@ -22,7 +22,7 @@ def _small_cache(tmp_path, monkeypatch):
 
 
 def entry(name):
-    return cache.Entry(Fingerprint(name, complete=True), "target")
+    return cache.CacheEntry(Fingerprint(name, complete=True), "target")
 
 
 def age(path, days):
@@ -87,7 +87,7 @@ import os, sys
 from oarlock._runtime import cache
 from oarlock._runtime.fingerprint import Fingerprint
 def entry(name):
-    return cache.Entry(Fingerprint(name, True), "target")
+    return cache.CacheEntry(Fingerprint(name, True), "target")
 """
 
 

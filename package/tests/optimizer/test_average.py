@@ -177,3 +177,13 @@ def test_an_error_in_a_users_average_leaves_every_parameter_as_it_was():
     with pytest.raises(ValueError, match="shape of parameter long"), optimizer.averaged():
         pass
     assert (short.tolist(), long.tolist()) == ([-1] * 2, [-1] * 3)
+
+
+@each_kind
+def test_a_change_in_any_piece_of_a_large_parameter_is_noticed_and_undone(make):
+    weights = normal([(300, 333)], 0, np.float32)
+    optimizer = make(weights)
+    expected = copies(train(optimizer, weights))
+    with pytest.warns(RuntimeWarning, match="was changed inside"), optimizer.averaged():
+        weights[0][-1, -1] *= 2
+    assert_identical(weights, expected)

@@ -318,7 +318,7 @@ def stepped(threads):
 torch.set_num_threads(2)
 start = torch.linspace(1, 2, 10**6).numpy()
 expected = stepped(2)
-assert pool._board is None, "the pool was started"
+assert pool._queue is None, "the pool was started"
 if not os.fork():
     os._exit(stepped(2) != expected)
 assert os.wait()[1] == 0 and stepped(1) == expected != start.tobytes()

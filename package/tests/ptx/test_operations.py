@@ -3,11 +3,13 @@
 import pytest
 
 import oarlock as ol
+from oarlock._dtypes import bfloat16, float32
 from oarlock._kernels.operations import cuda as routines
-from oarlock._kernels.operations import sums
+from oarlock._kernels.operations import rewriting, rows, sums
 from oarlock._kernels.passes import cpu, cuda
 from oarlock._kernels.passes.description import Map
 from oarlock.autograd import _run
+from oarlock.optimizer._schedule_free import average
 from tests.ops.cases import CASES
 from tests.ptx.compiling import compiled, vector_bytes
 
@@ -17,6 +19,7 @@ def passes_of(dtype, names, monkeypatch):
     found, kernel_of = {}, cpu.kernel_of
     monkeypatch.setattr(_run, "_routines", {})
     monkeypatch.setattr(sums, "_CPU_COLUMNS", sums._GPU_COLUMNS)
+    monkeypatch.setattr(rows, "_SHORT", 0)
     monkeypatch.setattr(cpu, "kernel_of", lambda work: kernel_of(found.setdefault(work, work)))
     for name in names:
         CASES[name].function(*map(ol.Parameter, CASES[name].inputs(dtype))).backward()
@@ -41,3 +44,10 @@ def test_no_kernel_spills_and_plain_maps_move_whole_vectors(dtype, names, monkey
 def test_the_kernel_that_stores_the_calls_keeps_them_in_registers():
     for code in compiled(routines.store_words):
         assert ".local" not in code.ptx
+
+
+@pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)
+def test_the_pass_that_lends_an_average_does_not_spill(dtype):
+    work = rewriting._pass_of(average, (dtype, float32), True)
+    for code in compiled(cuda.kernel_of(work)):
+        assert code.spilled == 0

@@ -256,7 +256,7 @@ def _multiply(mode: int, a: Array, b: Array, out: Array, symmetric: bool) -> tup
     arrays = address(out), address(a), *a.strides, address(b), *b.strides
     _write_job(memory, 0, 0, *_STAGES, mode, symmetric, *sizes, *arrays)
     if tasks > 1:
-        pool.board().run(_task.address, start, tasks)
+        pool.work_queue().run(_task.address, start, tasks)
     else:
         _task.ctypes(start, 0)
     least = memory[_JOB_BYTES + _LEAST : _JOB_BYTES + tasks * _SCRATCH_BYTES]

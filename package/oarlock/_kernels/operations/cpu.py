@@ -15,7 +15,8 @@ from oarlock._kernels.passes.description import Map, Rows
 from oarlock._kernels.passes.tiles import quotient
 from oarlock._runtime import devices, pool, recycling
 from oarlock._runtime.compiler import kernel, native
-from oarlock._runtime.memory import CACHE_LINE, call, load, stack, store
+from oarlock._runtime.devices import CACHE_LINE
+from oarlock._runtime.memory import call, load, stack, store
 from oarlock._runtime.objects import data_of, item
 from oarlock._runtime.structs import WORD
 from oarlock._runtime.workers import RUN
@@ -107,7 +108,7 @@ class CpuRoutine:
             arrays[position] = np.array(arrays[position])
         for make in self._makers:
             arrays.append(make())
-        queue = self._run_chunk and pool.board().address
+        queue = self._run_chunk and pool.work_queue().address
         if _execute(self._first, self._end, id(arrays), self._arena, queue, self._run_chunk):
             return arrays[self._results]
         return None

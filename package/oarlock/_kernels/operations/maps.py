@@ -60,7 +60,9 @@ def _pass_of(formula: Formula, reads: tuple[Stream, ...], dtype: DType) -> Map[i
 
 def _indexing(operand: View) -> int | None:
     """Return how a pass can index an operand, whose axes have been merged."""
-    for indexing, varies in _VARIES.items() if operand.ndim <= 3 else ():
+    if operand.ndim > 3:
+        return None
+    for indexing, varies in _VARIES.items():
         strides, step = [], operand.itemsize
         for length, varying in zip(operand.shape[::-1], varies[::-1], strict=False):
             strides.append(step if varying else 0)

@@ -16,8 +16,8 @@ from oarlock._kernels.operations.calls import ABSENT, ADDRESSES, MOST_ARRAYS, SL
 from oarlock._kernels.operations.recorder import Recorder, Step
 from oarlock._kernels.operations.views import Buffer, View
 from oarlock._runtime import recycling
+from oarlock._runtime.devices import CACHE_LINE
 from oarlock._runtime.layout import inverse
-from oarlock._runtime.memory import CACHE_LINE
 from oarlock.ir import Dims
 
 #: Sizes from here on are rounded to whole cache lines. Even an empty buffer needs an address.

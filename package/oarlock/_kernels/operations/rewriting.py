@@ -110,6 +110,8 @@ def rewrite(
 ) -> Rewritten:
     """Set each element to ``formula(number, element, *operands)``, for arrays of one shape."""
     place = devices.place_of(target)
+    # Arithmetic on an array with no axes gives a scalar, which has no address.
+    operands = [np.array(each) if isinstance(each, np.generic) else each for each in operands]
     arrays = [target, *(devices.move(each, place) for each in operands)]
     forms = tuple(Form(each.shape, each.strides, each.dtype) for each in arrays)
     assert all(each.shape == target.shape for each in forms)

@@ -25,7 +25,8 @@ from oarlock._kernels.passes.description import (
 )
 from oarlock._kernels.passes.tiles import task_at
 from oarlock._runtime.compiler import scalar
-from oarlock._runtime.memory import CACHE_LINE, load, prefetch, stack, store
+from oarlock._runtime.devices import CACHE_LINE
+from oarlock._runtime.memory import load, prefetch, stack, store
 
 #: The elements that are decoded together. With several blocks, the wait for a scale is hidden.
 _RUN = 4 * BLOCK

@@ -8,7 +8,8 @@ from oarlock._kernels.passes import access, tiles
 from oarlock._kernels.passes.description import ELEMENT, Addresses, Constants, Map
 from oarlock._kernels.passes.tiles import advanced, quotient, task_at
 from oarlock._runtime.compiler import scalar
-from oarlock._runtime.memory import CACHE_LINE, load, prefetch
+from oarlock._runtime.devices import CACHE_LINE
+from oarlock._runtime.memory import load, prefetch
 
 # How far a pass over listed slices looks ahead, in slices, and how much of each it asks for.
 _AHEAD, _AHEAD_ELEMENTS = 4, 128

@@ -9,6 +9,7 @@ from oarlock._engine.declarations import Slot, Stage, Transform
 from oarlock._engine.record import Arguments, Options, Record, Update
 from oarlock._engine.rule import Updated
 from oarlock._runtime import signals
+from oarlock.autograd._apply import is_symbolic
 from oarlock.ir import Operation
 from oarlock.nn.clip import Clip
 from oarlock.optimizer._base.backward import LossMethods, Pairs
@@ -394,7 +395,7 @@ class Optimizer(LossMethods, RateMethods, StateMethods):
             first = given.gradients[0] if given.gradients else None
         else:
             first = given[0][-1] if given and type(given[0]) in PAIR_TYPES and given[0] else None
-        if isinstance(first, Tensor) and _training.is_symbolic(first):
+        if isinstance(first, Tensor) and is_symbolic(first):
             pairs = self._stepper.paired(given) if isinstance(given, Arranged) else given
             if self._open:
                 self._include([pair[0] for pair in pairs])

@@ -6,6 +6,7 @@ from typing import Any
 
 from oarlock import autograd
 from oarlock._adapters import framework_of
+from oarlock.autograd._apply import is_symbolic
 from oarlock.ir import Operation
 from oarlock.optimizer._machinery import groups
 from oarlock.optimizer._machinery.nests import KnownPairs
@@ -93,7 +94,7 @@ class LossMethods:
         if not ours and not framework_of(loss):
             raise TypeError(f"loss must be a Tensor, not {reprlib.repr(loss)}")
         chosen = self._chosen(parameters)
-        if ours and _training.is_symbolic(loss):
+        if ours and is_symbolic(loss):
             return _training.append_backward(loss, chosen, no_grad_set)
         if chosen is None:
             raise ValueError("pass parameters= to the optimizer or to this call")
@@ -162,7 +163,7 @@ class LossMethods:
         >>> w.numpy().round(4)
         array([[0.8, 1.6]], dtype=float32)
         """
-        if isinstance(loss, Tensor) and _training.is_symbolic(loss):
+        if isinstance(loss, Tensor) and is_symbolic(loss):
             chosen = self._chosen(parameters)
             ops, pairs = _training.append_minimize(loss, chosen, no_grad_set, self.apply_gradients)
             self._include([parameter for parameter, _ in pairs])

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 from oarlock._dtypes import Array
-from oarlock._engine.record import Limits as ClipLimits
-from oarlock._engine.record import Options, Record
+from oarlock._engine.record import Clipping, Options, Record
 from oarlock._runtime import devices, signals
 from oarlock.optimizer._base import Decay, Optimizer, Rate
 from oarlock.optimizer._base.backward import Pairs
@@ -128,7 +127,7 @@ class LBFGS(Optimizer):
         self, record: Record, parameter: object, array: Array, own: Settings
     ) -> tuple[Options, None]:
         options = self._declared.options(record.arguments, own)
-        if options.limits != ClipLimits():
+        if options.limits != Clipping():
             raise ValueError("LBFGS takes no grad_clip; use line_search_fn='strong_wolfe' instead")
         if options != Options(options.rate_factor, l1=options.l1, l2=options.l2):
             raise ValueError(

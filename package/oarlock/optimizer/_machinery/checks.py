@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from oarlock import _checks
 from oarlock._adapters.paddle import ours_for
-from oarlock._engine.record import Limits
+from oarlock._engine.record import Clipping
 from oarlock.nn.clip import Clip, ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
 from oarlock.regularizer import L2Decay, Regularizer
 
@@ -111,21 +111,21 @@ def decoupled(name: str, value: object) -> float:
     return 0.0 if value is None else non_negative(name, value)
 
 
-def limits_of(value: object) -> Limits | None:
+def limits_of(value: object) -> Clipping | None:
     """Return the limits of a clip, or None for anything that the kernels cannot apply."""
     if value is None:
-        return Limits()
+        return Clipping()
     value = ours_for(value)
     if type(value).__call__ is not Clip.__call__:
         return None
     if isinstance(value, ClipGradByValue):
-        return Limits(value.min, value.max)
+        return Clipping(value.min, value.max)
     if isinstance(value, ClipGradByNorm | ClipGradByGlobalNorm):
-        return Limits(norm=value.clip_norm, joint=isinstance(value, ClipGradByGlobalNorm))
+        return Clipping(norm=value.clip_norm, joint=isinstance(value, ClipGradByGlobalNorm))
     return None
 
 
-def clip(name: str, value: object) -> Limits:
+def clip(name: str, value: object) -> Clipping:
     """Check a way of clipping."""
     if (limits := limits_of(value)) is not None:
         return limits

@@ -19,7 +19,7 @@ from oarlock._engine.declarations import (
     is_single,
     names_of,
 )
-from oarlock._engine.record import ActiveSlot, Arguments, Limits, Options, Update
+from oarlock._engine.record import ActiveSlot, Arguments, Clipping, Options, Update
 from oarlock._engine.rule import HUGE, Rule, SlotForm
 from oarlock._engine.storage import EMA, MASTER, MASTER_LOW, names_for
 from oarlock._kernels.passes.description import COMBINATIONS
@@ -206,7 +206,7 @@ class Declarations:
             rate_factor=math.prod(arguments["rate_factors"]) * rate_factor,
             l1=strength if isinstance(penalty, L1Decay) else 0.0,
             l2=0.0 if isinstance(penalty, L1Decay) else strength,
-            limits=arguments["grad_clip"] if need_clip else Limits(),
+            limits=arguments["grad_clip"] if need_clip else Clipping(),
             master=_LOW_BITS[arguments["master_bits"]] if arguments["multi_precision"] else None,
             moment_bits=arguments["moment_bits"],
             ema_decay=arguments["ema_decay"],
