@@ -282,7 +282,7 @@ def adopt(obj: Any) -> Array:
 
 def read(obj: Any) -> Array:
     """Return the values of an array or a DLPack tensor, in its own memory where they lie there."""
-    return adopt(obj.resolve_neg() if hasattr(obj, "resolve_neg") else obj)
+    return adopt(obj.resolve_conj().resolve_neg() if hasattr(obj, "resolve_neg") else obj)
 
 
 def fence() -> Callable[[], object]:

@@ -58,7 +58,8 @@ def _draw_integers(
     key = random.draw_key(generator)
     values: Array = lazy.module(_DRAWS).integers(key, shape, low - shift, high - shift)
     if shift:
-        values = values.view(dtype) + dtype.type(shift)
+        values = values.view(dtype)
+        values += dtype.type(shift)
     return values if dtype is int64 else convert(values, dtype)
 
 

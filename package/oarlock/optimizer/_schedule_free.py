@@ -14,7 +14,7 @@ from oarlock._kernels.maths import Real
 from oarlock._runtime import devices
 from oarlock.nn.clip import Clip
 from oarlock.optimizer._base import Optimizer, Rate, passed_on
-from oarlock.optimizer._base.average import Values
+from oarlock.optimizer._base.average import NewValues
 from oarlock.optimizer._machinery.checks import Check, decay_rate, non_negative
 
 
@@ -76,15 +76,15 @@ def average(beta1: float, weight: Real, z: Real) -> Real:
     return (weight - z) / beta1 + z
 
 
-def averages_of(record: Record) -> Values:
+def averages_of(record: Record) -> NewValues:
     """Return the averages of a parameter that has been stepped."""
     record.fit_state()
     beta1, z = record.arguments["beta1"], record.state.arrays["z"]
     if record.master_type is None:
-        return Values([z], average, beta1)
+        return NewValues([z], average, beta1)
     place = devices.place_of(record.array)
     with devices.using(place):
-        return Values([average(beta1, record.exact_weights(), devices.move(z, place))])
+        return NewValues([average(beta1, record.exact_weights(), devices.move(z, place))])
 
 
 class ScheduleFreeAdamW(Optimizer):
@@ -204,7 +204,7 @@ class ScheduleFreeAdamW(Optimizer):
         averages: Array = average(settings["beta1"], weights, state["z"])
         return averages
 
-    def _own_average(self, index: int) -> Values:
+    def _own_average(self, index: int) -> NewValues:
         if type(self).average_of is not ScheduleFreeAdamW.average_of:
             return super()._own_average(index)
         return averages_of(self._stepper.records[index])

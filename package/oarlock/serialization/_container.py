@@ -4,12 +4,13 @@ Arrays are read straight into their final memory, and blocks are summed while ot
 way to or from the disk. The safetensors library offers neither.
 """
 
+import collections
 import contextlib
 import io
+import itertools
 import json
 import math
 import os
-import queue
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -253,20 +254,18 @@ def read(handles: Sequence[io.BufferedIOBase]) -> tuple[str, dict[str, Array]]:
         tree = entries.pop(METADATA)["oarlock.tree"]
         arrays = allocate(entries, size)
     blocks = _blocks(arrays.values())
-    idle: queue.SimpleQueue[io.BufferedIOBase] = queue.SimpleQueue()
-    for handle in handles:
-        idle.put(handle)
+    turns = itertools.cycle([(handle, threading.Lock()) for handle in handles])
+    by_thread: dict[int, tuple[io.BufferedIOBase, threading.Lock]]
+    by_thread = collections.defaultdict(turns.__next__)
 
     def read_block(index: int) -> None:
         offset = 8 + length + index * _BLOCK
         pieces = blocks[index]
-        handle = idle.get()
-        try:
+        handle, lock = by_thread[threading.get_ident()]
+        with lock:
             handle.seek(offset)
             for piece in pieces:
                 handle.readinto(piece)
-        finally:
-            idle.put(handle)
         if _checksum(pieces) != checksums[_DIGITS * (index + 1) : _DIGITS * (index + 2)]:
             raise UnreadableError(f"damaged: the data from byte {offset} fails its checksum")
 

@@ -48,8 +48,9 @@ class _Splitter:
             name = ".".join(map(str, path)).encode(errors="replace").decode() or "obj"
             while name in self.arrays or name == METADATA:
                 name += f"#{len(self.arrays)}"
-            if type(value) is np.ndarray and value.dtype in CODES:
-                array = value
+            is_numpy = type(value) is np.ndarray or isinstance(value, np.memmap | np.generic)
+            if is_numpy and np.asarray(value).dtype in CODES:
+                array = np.asarray(value)
             else:
                 array = devices.move(as_array(_where(path), value, allow_complex=True), "cpu")
             if array.dtype == np.complex128:

@@ -1,5 +1,6 @@
 """Schedule-free AdamW, with the interface of the ``schedulefree`` package."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -10,11 +11,11 @@ import torch
 from oarlock import _checks, optimizer
 from oarlock._adapters.torch import plain
 from oarlock._dtypes import Array
-from oarlock._engine.record import Arguments, Record
+from oarlock._engine.record import Arguments, Record, picked
 from oarlock._kernels.maths import ONE, Real
 from oarlock._runtime import devices, signals
 from oarlock.nn.clip import Clip
-from oarlock.optimizer._base.average import Values
+from oarlock.optimizer._base.average import NewValues
 from oarlock.optimizer._machinery.checks import Check, non_negative
 from oarlock.optimizer._schedule_free import Coefficients, average, averages_of, coefficients_with
 from oarlock.torch._front import Front, Params, Scalar
@@ -61,9 +62,9 @@ class Core(optimizer.Optimizer):
     def average_of(weights: Array, state: Mapping[str, Array], settings: Arguments) -> Array:
         return _Rule.average_of(weights, state, settings) if settings["train_mode"] else weights
 
-    def _average(self, index: int) -> Values | None:
+    def _average(self, index: int) -> NewValues | None:
         record = self._stepper.records[index]
-        is_own = record.options.ema_decay is None and "z" in record.state.arrays
+        is_own = record.options.ema_decay is None and record.state.step
         if is_own and record.arguments["train_mode"]:
             return averages_of(record)
         return super()._average(index)
@@ -81,13 +82,13 @@ def _resumed(beta1: Real, mean: Real, kept: Real, z: Real) -> Real:
 def _resume_narrow(record: Record, kept: Array) -> None:
     """Do as `_resumed` for 16-bit weights, whose average has their low bits and is then rounded."""
     array = record.array
-    mean = Values([kept]).put_in(array, keep=True).kept
+    mean = NewValues([kept]).put_in(array, keep=True).kept
     assert mean is not None
     expected = array.copy("K")
     averages_of(record).put_in(expected)
     is_changed = expected != mean
     if is_changed.any():
-        Values([record.state.arrays["z"]], _trained, record.arguments["beta1"]).put_in(mean)
+        NewValues([record.state.arrays["z"]], _trained, record.arguments["beta1"]).put_in(mean)
         array[is_changed] = mean[is_changed]
 
 
@@ -227,11 +228,17 @@ class ScheduleFreeAdamW(Front):
             chosen = [
                 index
                 for index, record in enumerate(stepper.records)
-                if record.arguments["train_mode"] != train_mode and "z" in record.state.arrays
+                if record.arguments["train_mode"] != train_mode and record.state.step
             ]
-            with stepper.adapter.in_order():
-                for index in chosen:
-                    (self._resume if train_mode else self._pause)(stepper.records[index])
+            with stepper.adapter.in_order(), contextlib.ExitStack() as undoing:
+                for record in picked(stepper.records, chosen):
+                    if train_mode:
+                        self._resume(record)
+                        undoing.callback(self._pause, record)
+                    else:
+                        self._pause(record)
+                        undoing.callback(self._resume, record)
+                undoing.pop_all()
             if chosen:
                 stepper.adapter.written(chosen)
             for group in self.param_groups:
@@ -250,9 +257,9 @@ class ScheduleFreeAdamW(Front):
         beta1, z = record.arguments["beta1"], record.state.arrays["z"]
         kept = self.state[record.parameter].pop(_TRAINED, None)
         if kept is None or plain(kept).shape != record.array.shape:
-            Values([z], _trained, beta1).put_in(record.array)
+            NewValues([z], _trained, beta1).put_in(record.array)
         elif record.array.itemsize > 2:
-            Values([devices.read(plain(kept)), z], _resumed, beta1).put_in(record.array)
+            NewValues([devices.read(plain(kept)), z], _resumed, beta1).put_in(record.array)
         else:
             with devices.using(devices.place_of(record.array)):
                 _resume_narrow(record, devices.read(plain(kept)))

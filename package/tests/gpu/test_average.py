@@ -3,6 +3,7 @@
 import pytest
 
 import oarlock as ol
+from oarlock._runtime import devices
 from oarlock.optimizer import SGD, Prodigy, ScheduleFreeAdamW
 from tests.gpu.pairs import Pair, assert_near, each_home, fetch
 from tests.optimizer.common import assert_identical
@@ -28,3 +29,19 @@ def test_prodigys_estimate_rises_as_on_the_cpu(offload):
     actual, expected = (each.state_dict()["common"]["d"] for each in (pair.gpu, pair.cpu))
     assert_near(actual, expected)
     assert expected > 0.1
+
+
+def test_the_weights_stay_if_the_host_has_no_room_for_their_copy(monkeypatch):
+    pair = Pair(SGD, ol.float32, offload=True, ema_decay=0.5).train()
+    before, move = list(map(fetch, pair.device)), devices.move
+
+    def failing(array, place):
+        if place == "cpu" and devices.place_of(array) != "cpu" and array.dtype == ol.float32:
+            raise MemoryError
+        return move(array, place)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(devices, "move", failing)
+        with pytest.raises(MemoryError), pair.gpu.averaged():
+            pass
+    assert_identical(list(map(fetch, pair.device)), before)

@@ -80,3 +80,6 @@ def test_unsigned_integers_reach_the_top_of_their_type(low):
     high = 2**64 if low == 0 else low + 4
     values = ol.randint(low, high, [400], "uint64").tolist()
     assert {4 * (value - low) // (high - low) for value in values} == {0, 1, 2, 3}
+    alone = ol.randint(low, high, [], "uint64")
+    alone.set_value(1)
+    assert alone.item() == 1

@@ -175,6 +175,8 @@ def test_a_filter_that_exempts_all_of_paddles_parameters_is_not_overruled():
 def test_a_negated_view_is_read_with_its_sign_or_refused():
     view = torch.tensor([-1j, -2j]).conj().imag
     assert ol.to_tensor(view).tolist() == [1, 2]
+    ol.save(torch.tensor([1j]).conj(), file := io.BytesIO())
+    assert ol.load(io.BytesIO(file.getvalue())).tolist() == [-1j]
     assert ol.io.WeightedRandomSampler(view, 1).weights.tolist() == [1, 2]
     with pytest.raises(ValueError, match="resolve_neg"):
         ol.Parameter(view)

@@ -14,6 +14,7 @@ from torch.optim import lr_scheduler
 
 import oarlock as ol
 import oarlock.torch
+from oarlock._kernels.operations import rewriting
 from oarlock.interop import TorchOptimizer
 from oarlock.torch import Prodigy, ScheduleFreeAdamW
 from tests.optimizer import reference
@@ -373,3 +374,38 @@ def test_accelerate_resumes_from_eval_mode_bit_for_bit(dtype, tmp_path):
     optimizer.train()
     later.train()
     torch.testing.assert_close(train(resumed, later, 3), train(model, optimizer, 3), rtol=0, atol=0)
+
+
+def test_a_parameter_whose_only_step_was_skipped_has_no_average():
+    w = torch.ones(2, requires_grad=True)
+    optimizer = oarlock.torch.ScheduleFreeAdamW([w], grad_clip=ol.nn.ClipGradByGlobalNorm(1.0))
+    optimizer.train()
+    w.grad = torch.full([2], torch.inf)
+    with pytest.warns(RuntimeWarning, match="skipped"):
+        optimizer.step()
+    w.data.fill_(10)
+    with optimizer.averaged():
+        assert w.tolist() == [10, 10]
+    optimizer.eval()
+    assert w.tolist() == [10, 10]
+
+
+def test_an_eval_that_fails_half_way_changes_nothing(monkeypatch):
+    weights = [torch.ones(2, requires_grad=True), torch.ones(3, requires_grad=True)]
+    optimizer = oarlock.torch.ScheduleFreeAdamW(weights, lr=0.1)
+    optimizer.train()
+    for _ in range(3):
+        for w in weights:
+            w.grad = torch.ones_like(w)
+        optimizer.step()
+    before, rewrite = [w.tolist() for w in weights], rewriting.rewrite
+
+    def failing(target, *arguments, keep):
+        if keep and target.size == 3:
+            raise MemoryError
+        return rewrite(target, *arguments, keep=keep)
+
+    monkeypatch.setattr(rewriting, "rewrite", failing)
+    with pytest.raises(MemoryError):
+        optimizer.eval()
+    assert [w.tolist() for w in weights] == before

@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 import oarlock as ol
 from oarlock.serialization import _container
 from oarlock.tensor import Parameter, Tensor
+from tests.processes import python
 from tests.serialization.common import DTYPES, assert_same, everything, forge
 
 
@@ -225,6 +226,7 @@ def test_a_complex_array_comes_back_as_one_array(dtype, shape):
 def test_8_bit_floats_come_back():
     array = np.array([1.5, -2], ml_dtypes.float8_e4m3fn)
     assert_same(round_trip(array), array)
+    assert round_trip(array[0]) == 1.5
 
 
 @pytest.mark.parametrize(("dtype", "shape"), [("I64", [2]), ("F64", [2, 1])])
@@ -270,3 +272,24 @@ def test_no_array_waits_for_the_collector(tmp_path):
         assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()
+
+
+def test_an_interrupt_at_any_call_of_a_read_ends_the_load():
+    program = """
+import io, itertools, sys, numpy as np, oarlock as ol
+file = io.BytesIO()
+ol.save(np.zeros(2**23, "f"), file)
+for last in range(12):
+    calls = itertools.count()
+    def interrupt(frame, event, _):
+        if event == "c_return" and frame.f_code.co_name == "read_block" and next(calls) == last:
+            raise KeyboardInterrupt
+    file.seek(0)
+    sys.setprofile(interrupt)
+    try:
+        ol.load(file)
+    except KeyboardInterrupt:
+        print("ended")
+    sys.setprofile(None)
+"""
+    assert "ended" in python("-c", program, timeout=60)

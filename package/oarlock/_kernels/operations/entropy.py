@@ -154,5 +154,6 @@ def entropy_gradient(
     call = _Entropy(length=x.size, height=labels.size, width=x.shape[-1], ignored=ignore_index)
     call.factor_step = reduction == "none"
     call.smoothing = smoothing
+    # The slopes come again, since a step's last array is its result.
     score(_SLOPES, call, [x, slopes, labels, factors, slopes])
     return slopes

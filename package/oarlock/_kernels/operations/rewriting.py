@@ -95,7 +95,7 @@ def _routine(
         dense = [copies.contiguous(each.transpose(order)) for each in views]
         kept = recorder.empty(target.shape, target.dtype) if keeps else None
         sums = recorder.empty((-(-target.size // _PIECE), 2), float64)
-        call = _Rewrite(length=target.size, height=len(sums), number=number)
+        call = _Rewrite(length=target.size, height=len(sums), width=_PIECE, number=number)
         work = _pass_of(formula, tuple(each.dtype for each in views), keeps)
         recorder.add(Step(work, call, [*dense, *[None] * (3 - len(dense)), kept, sums]))
         if not target.is_contiguous:

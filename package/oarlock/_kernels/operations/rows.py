@@ -136,7 +136,10 @@ def _pass_of(scoring: Scoring, dtype: DType, by_bands: bool) -> Rows:
 
 
 def score(scoring: Scoring, call: Call, arrays: list[View | None]) -> None:
-    """Record an operation on contiguous arrays, given a call with the scores' height and width."""
+    """Record an operation on contiguous arrays, given a call with the scores' height and width.
+
+    The call becomes the step's, and its height may then count bands.
+    """
     scores = arrays[0]
     assert scores is not None
     by_bands = 0 < call.width <= _SHORT and not scores.recorder.on_gpu

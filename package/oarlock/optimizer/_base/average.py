@@ -24,15 +24,16 @@ def _given(number: float, weight: float, value: float) -> float:
     return value
 
 
-class Values(NamedTuple):
+class NewValues(NamedTuple):
     """New values for a parameter: ``formula(number, weight, *operands)`` of each element."""
 
     operands: list[Array]
     formula: Callable[..., float] = _given
+    #: A setting that the formula needs.
     number: float = 0.0
 
     def put_in(self, array: Array, *, keep: bool = False) -> "Rewritten":
-        """Write them into an array, rounded to its type."""
+        """Write them into an array, rounded to its type. ``keep`` asks for a copy of the old."""
         rewriting = lazy.module("_kernels.operations.rewriting")
         done: Rewritten = rewriting.rewrite(
             array, self.formula, self.number, self.operands, keep=keep
@@ -43,7 +44,11 @@ class Values(NamedTuple):
         """Write them into a parameter, and keep its weights where its state is."""
         done = self.put_in(record.array, keep=True)
         assert done.kept is not None
-        return done._replace(kept=devices.move(done.kept, record.state_place))
+        try:
+            return done._replace(kept=devices.move(done.kept, record.state_place))
+        except BaseException:  # the host may have no room for them
+            NewValues([done.kept]).put_in(record.array)
+            raise
 
 
 class _StateOn(Mapping[str, Array]):
@@ -75,7 +80,7 @@ def _restore(stepper: Stepper, lent: Mapping[int, "Rewritten"]) -> list[str]:
         for index, array in zip(chosen, stepper.adapter.arrays(chosen), strict=True):
             weights = lent[index].kept
             assert weights is not None
-            restored = Values([weights]).put_in(array) if array.shape == weights.shape else None
+            restored = NewValues([weights]).put_in(array) if array.shape == weights.shape else None
             average = lent[index].checksum(after=True)
             if restored is None or restored.checksum(after=False) != average:
                 changed.append(stepper.records[index].key)
@@ -91,7 +96,7 @@ class AverageMethods:
     #: (weights, state, settings) -> the weights to evaluate, if a subclass's rule has its own.
     average_of: ClassVar[Callable[..., Array] | None] = None
 
-    def _own_average(self, index: int) -> Values:
+    def _own_average(self, index: int) -> NewValues:
         """Return what `average_of` gives for a record that is up to date, and has state."""
         record = self._stepper.records[index]
         assert self.average_of is not None
@@ -106,9 +111,9 @@ class AverageMethods:
                 f"average_of must return an array of the shape of parameter {record.key}, "
                 f"{list(record.array.shape)}, not {getattr(average, 'shape', type(average))}"
             )
-        return Values([convert(devices.mark(average, place), record.real)])
+        return NewValues([convert(devices.mark(average, place), record.real)])
 
-    def _average(self, index: int) -> Values | None:
+    def _average(self, index: int) -> NewValues | None:
         """Return a parameter's average, or None if that is the parameter as it stands."""
         record = self._stepper.records[index]
         if record.options.ema_decay is None:
@@ -116,7 +121,7 @@ class AverageMethods:
         if not (record.state.step or record.state.opened):
             return None
         record.fit_state()
-        return Values([record.state.arrays[EMA]])
+        return NewValues([record.state.arrays[EMA]])
 
     def _check_has_average(self) -> None:
         records = self._stepper.records

@@ -1,5 +1,6 @@
 """What all schedulers share: the epoch counter, the current rate and their state."""
 
+import contextlib
 import copy
 import itertools
 import math
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from oarlock import _checks
+from oarlock._dtypes import Array, DType
 from oarlock._runtime import signals
 from oarlock.optimizer.lr import _arguments
 
@@ -25,12 +27,19 @@ def _plain(value: object) -> object:
     return copy.deepcopy(value)
 
 
+def _array_of(saved: object, dtype: DType) -> Array:
+    """Return an array, which has a given type unless that would change a value."""
+    with contextlib.suppress(OverflowError, TypeError, ValueError), np.errstate(all="ignore"):
+        array: Array = np.array(saved, dtype)
+        if repr(array.tolist()) == repr(saved):  # which tells 1 from 1.0, and lets NaN be equal
+            return array
+    return np.array(saved)
+
+
 def _like(now: object, saved: Any) -> object:
     """Undo `_plain`: copy a saved value into the kind of container that its attribute has now."""
     if isinstance(now, np.ndarray) and isinstance(saved, list | int | float):
-        array = np.array(saved)
-        narrowed = array.astype(now.dtype)
-        return narrowed if np.array_equal(narrowed, array, equal_nan=True) else array
+        return _array_of(saved, now.dtype)
     if isinstance(now, Mapping) and isinstance(saved, Mapping):
         return {key: _like(now.get(key), item) for key, item in saved.items()}
     if isinstance(now, list | tuple) and isinstance(saved, list):

@@ -156,3 +156,21 @@ def test_an_array_or_a_tuple_in_the_state_resumes_as_one():
 def test_a_decay_that_would_have_no_effect_is_refused(options):
     with pytest.raises(ValueError, match="exp_gamma applies only"):
         lr.CyclicLR(0.1, 0.5, 2, exp_gamma=0.9, **options)
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        (["a"], ["longer"]),
+        ([None], [1.0, None]),
+        (np.uint64([0]), np.uint64([2**63 + 1, 1])),
+        ([0], [1.0]),
+        ([0], [np.inf]),
+        (np.float32([0]), [0.1]),
+    ],
+)
+def test_an_array_in_the_state_keeps_its_values_and_type(first, later):
+    saved, resumed = Remembering(), Remembering()
+    saved.recent, resumed.recent = np.array(later), np.array(first)
+    resumed.set_state_dict(saved.state_dict())
+    np.testing.assert_array_equal(resumed.recent, saved.recent, strict=True)
