@@ -48,6 +48,8 @@ class Executor(abc.ABC):
         self.rejected: set[int] = set()
         #: Those whose arrays of state it may have made or moved.
         self.touched: set[int] = set()
+        #: Whether it has made state that starts from the weights, until the caller clears this.
+        self.has_copied_weights = False
         self._records = records
         #: Of all the memory that a step writes and that a user has had.
         self._extents = extents
@@ -251,6 +253,7 @@ class Executor(abc.ABC):
         binding = Binding(record, record.update, self._rules.index(record.update.rule))
         self._bindings[index] = binding
         self.touched.add(index)
+        self.has_copied_weights |= record.copies_weights and not record.state.step
         return binding
 
     def _bound(self, chosen: list[int] | None) -> list[Binding]:

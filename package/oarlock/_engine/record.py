@@ -150,6 +150,11 @@ class Record:
         return self.update.slots if self.update else ()
 
     @property
+    def copies_weights(self) -> bool:
+        """Whether some of its state starts as a copy of the weights."""
+        return self.options.ema_decay is not None or any(slot.from_weights for slot in self.slots)
+
+    @property
     def state_place(self) -> str:
         """Where the state is kept."""
         return "cpu" if self.options.offload else devices.place_of(self.array)

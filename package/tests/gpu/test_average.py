@@ -1,5 +1,6 @@
 """Averages on the GPU, and Prodigy while its estimate rises."""
 
+import numpy as np
 import pytest
 
 import oarlock as ol
@@ -45,3 +46,20 @@ def test_the_weights_stay_if_the_host_has_no_room_for_their_copy(monkeypatch):
         with pytest.raises(MemoryError), pair.gpu.averaged():
             pass
     assert_identical(list(map(fetch, pair.device)), before)
+
+
+@pytest.mark.filterwarnings("ignore:a gradient was not finite")
+@pytest.mark.parametrize(
+    ("cls", "options"), [(SGD, {"ema_decay": 0.5}), (ScheduleFreeAdamW, {}), (Prodigy, {})]
+)
+@each_home
+def test_a_skipped_first_step_keeps_no_copy_of_the_weights(cls, options, offload):
+    options = options | {"offload": offload, "grad_clip": ol.nn.ClipGradByGlobalNorm(1.0)}
+    skipping, fresh = Pair(cls, **options), Pair(cls, **options)
+    skipping.step([np.full_like(weight, np.inf) for weight in skipping.host])
+    for pair in skipping, fresh:
+        for weight in pair.host + pair.device:
+            weight += 10
+        pair.train()
+    for side in "cpu", "gpu":
+        assert_identical(*(getattr(pair, side).state_dict()["state"] for pair in (skipping, fresh)))

@@ -184,6 +184,9 @@ class Stepper(ParameterList):
                 except BaseException:
                     self._drop_unused_states(chosen)
                     raise
+            if executor.has_copied_weights:
+                executor.has_copied_weights = False
+                self._drop_unused_states(chosen)
             if type(skipped) is int and skipped:  # `synchronize` counts a GPU's skips
                 self._count_skips(unscale is None, unscale is not None, stacklevel=5)
             else:
@@ -193,7 +196,7 @@ class Stepper(ParameterList):
         return skipped
 
     def _drop_unused_states(self, chosen: Chosen) -> None:
-        """Forget the arrays that a step made before it failed, which may copy the weights."""
+        """Forget the arrays that a step made in vain, since the weights they copy may change."""
         indices = picked(self._indices, chosen)
         states = {index: self.records[index].state for index in indices}
         unused = [
