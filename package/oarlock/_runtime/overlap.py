@@ -104,7 +104,9 @@ class Extents:
 
     def meeting(self, other: "Extents") -> list[Hashable]:
         """Return the keys of the arrays whose ranges meet one of another's."""
+        table = other.table
         lows, highs = self._ranges.T
-        below = other.table[:, 0].searchsorted(highs)
-        meets = (below > 0) & (other.table[below - 1, 1] > lows)
-        return [self._keys[row] for row in np.flatnonzero(meets).tolist()]
+        rows = np.flatnonzero((lows < table[-1, 1]) & (highs > table[0, 0]))
+        below = table[:, 0].searchsorted(highs[rows])
+        meets = table[below - 1, 1] > lows[rows]
+        return [self._keys[row] for row in rows[meets].tolist()]

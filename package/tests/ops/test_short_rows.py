@@ -51,3 +51,14 @@ def test_copies_of_short_and_long_lines(shape):
     w = ol.Parameter(x)
     w.sum(0).backward(x[0])
     np.testing.assert_array_equal(w.grad, np.broadcast_to(x[0], shape))
+
+
+@pytest.mark.parametrize("shape", [(9001, 3), (3, 20000), (130, 127)], ids=str)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_operands_may_repeat_rows_or_have_gaps_between_them(shape, dtype):
+    wider = scores((2 * shape[0], shape[1] + 2), dtype)
+    gapped = wider[::-2, 1:-1]
+    for other in gapped[0], gapped[:, :1], wider[::2, 2:]:
+        expected = (gapped.astype("float32") * other.astype("float32")).astype(dtype)
+        product = ol.Parameter(gapped) * other
+        assert product.numpy().tobytes() == expected.tobytes()

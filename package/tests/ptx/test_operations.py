@@ -5,7 +5,7 @@ import pytest
 import oarlock as ol
 from oarlock._dtypes import bfloat16, float32
 from oarlock._kernels.operations import cuda as routines
-from oarlock._kernels.operations import rewriting, rows, sums
+from oarlock._kernels.operations import lines, rewriting, rows, sums
 from oarlock._kernels.passes import cpu, cuda
 from oarlock._kernels.passes.description import Map
 from oarlock.autograd import _run
@@ -20,6 +20,7 @@ def passes_of(dtype, names, monkeypatch):
     monkeypatch.setattr(_run, "_routines", {})
     monkeypatch.setattr(sums, "_CPU_COLUMNS", sums._GPU_COLUMNS)
     monkeypatch.setattr(rows, "_SHORT", 0)
+    monkeypatch.setattr(lines, "can_read", lambda view: False)
     monkeypatch.setattr(cpu, "kernel_of", lambda work: kernel_of(found.setdefault(work, work)))
     for name in names:
         CASES[name].function(*map(ol.Parameter, CASES[name].inputs(dtype))).backward()

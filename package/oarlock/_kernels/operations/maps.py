@@ -10,7 +10,7 @@ from oarlock._dtypes import COMPUTE, DType, bfloat16
 from oarlock._kernels import codecs
 from oarlock._kernels import polynomials as polynomials  # importing it lets formulas compile
 from oarlock._kernels.maths import Real
-from oarlock._kernels.operations import calls, copies
+from oarlock._kernels.operations import calls, copies, lines
 from oarlock._kernels.operations.calls import Call
 from oarlock._kernels.operations.recorder import Role, Step
 from oarlock._kernels.operations.views import View, merged
@@ -46,13 +46,19 @@ def rounder(dtype: DType) -> Formula:
 
 
 @functools.cache
-def _pass_of(formula: Formula, reads: tuple[Stream, ...], dtype: DType) -> Map[int]:
+def _element_of(formula: Formula, dtype: DType) -> lines.Element:
     compute, rounded = compilable(formula), rounder(dtype)
 
     @scalar
     def element(values: Values, constants: int, index: int) -> tuple[bool, Values]:
         return False, (rounded(compute(*values)),)
 
+    return element
+
+
+@functools.cache
+def _pass_of(formula: Formula, reads: tuple[Stream, ...], dtype: DType) -> Map[int]:
+    element = _element_of(formula, dtype)
     writes = (Stream(len(reads), dtype),)
     shared = calls.addresses, calls.no_constants
     return Map(reads, COMPUTE[dtype], *shared, writes, element, calls.never_rejected)
@@ -92,6 +98,9 @@ def elementwise(
     if not result.size:
         return result
     views, indexings = _streams(operands, result)
+    if all(map(lines.can_read, views)):
+        lines.record(_element_of(formula, dtype), views, role)
+        return result
     if None in indexings:  # copy what has gaps; and if that is not enough, what is broadcast
         operands = [copies.in_order_of(result, each) for each in operands]
         views, indexings = _streams(operands, result)

@@ -72,7 +72,7 @@ def _along_rows(formula: Formula, reads: tuple[Stream, ...]) -> Rows:
             thread, threads, _ = team
             width, where = calls.call_at(address, 0).width, calls.addresses(address)
             pieces = quotient(width + _PIECE - 1, _PIECE)
-            row = quotient(piece, pieces)
+            row = quotient(piece, pieces) if width > _PIECE else piece  # short rows feel a division
             first = (piece - row * pieces) * _PIECE
             total = 0.0
             for offset in range(thread, min(_PIECE, width - first), threads):
