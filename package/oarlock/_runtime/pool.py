@@ -112,7 +112,9 @@ def for_each(count: int, work: Callable[[int], object]) -> None:
             errors.append(error)
 
     callback = _Task(task)
-    work_queue().run(ctypes.cast(callback, ctypes.c_void_p).value or 0, 0, count)
+    # `ctypes.cast` would make a cycle, which keeps all that `work` holds until the collector runs.
+    address = ctypes.c_int64.from_address(ctypes.addressof(callback)).value
+    work_queue().run(address, 0, count)
     if errors:
         raise errors[0]
     if len(done) < count:  # ctypes swallowed a Ctrl-C that came just outside the try block

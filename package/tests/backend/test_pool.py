@@ -117,3 +117,12 @@ for attempt in range(100):
 print(min(steps) > 1)
 """
     assert python("-c", SETUP + program) == "True"
+
+
+def test_what_a_task_holds_is_freed_without_the_collector():
+    program = (
+        "import gc, weakref, numpy; from oarlock._runtime import pool; pool.set_num_threads(2); "
+        "pool.for_each(2, int); gc.disable(); array = numpy.zeros(2); alive = weakref.ref(array); "
+        "pool.for_each(2, array.fill); del array; print(alive())"
+    )
+    assert python("-c", program).strip() == "None"
