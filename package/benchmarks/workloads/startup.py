@@ -1,5 +1,7 @@
 """A new process that imports a library and takes one step."""
 
+import compileall
+import importlib.util
 import os
 import subprocess
 import sys
@@ -40,9 +42,16 @@ def with_no_cache():
         run(OURS, OARLOCK_CACHE_DIR=folder)
 
 
+def installed(call):
+    """Give a checkout the bytecode that pip gives each peer, and return a call."""
+    (folder,) = importlib.util.find_spec("oarlock").submodule_search_locations
+    compileall.compile_dir(folder, quiet=1)
+    return call
+
+
 def workload(name, ours, theirs, target=None):
     peers = {label: lambda text=text: lambda: run(text) for label, text in theirs.items()}
-    return Workload(name, {"oarlock": lambda: ours, **peers}, (), target)
+    return Workload(name, {"oarlock": lambda: installed(ours), **peers}, (), target)
 
 
 STEPS = {"torch": TORCH, "paddle": PADDLE, "optax": OPTAX}
