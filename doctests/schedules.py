@@ -22,6 +22,9 @@ ARGUMENTS = {
         "learning_rate=0.1, T_0=15, eta_min=0.01",
     ],
     "CyclicLR": [
+        # The picture starts from the one mode in which every control can move.
+        "base_learning_rate=0.01, max_learning_rate=0.1, step_size_up=10, step_size_down=15, "
+        "mode='exp_range'",
         "base_learning_rate=0.01, max_learning_rate=0.1, step_size_up=10, step_size_down=15",
         "base_learning_rate=0.01, max_learning_rate=0.1, step_size_up=8, step_size_down=3, "
         "mode='triangular2'",
