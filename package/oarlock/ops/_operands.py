@@ -97,7 +97,7 @@ def pair(x: object, y: object, names: tuple[str, str] = ("x", "y")) -> tuple[Ten
     """Return two arguments as Tensors of one type."""
     if not isinstance(x, Tensor):
         x, y = operands([(names[0], x), (names[1], y)])
-    if not isinstance(y, Tensor):
+    elif not isinstance(y, Tensor):
         y = operand(names[1], y, x)
     if x._data.dtype == y._data.dtype:
         return x, y

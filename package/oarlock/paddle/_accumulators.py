@@ -190,29 +190,29 @@ class LentAccumulators:
 class Column(MutableMapping[str, paddle.Tensor]):
     """One accumulator, or the master weights, of all parameters, by Paddle's name for each."""
 
-    def __init__(self, ledger: LentAccumulators, name: str, shown_name: str = "") -> None:
-        self._ledger = ledger
+    def __init__(self, lender: LentAccumulators, name: str, shown_name: str = "") -> None:
+        self._lender = lender
         self._name = name
         self._shown_name = shown_name
 
     def _record(self, key: str) -> Record | None:
-        return self._ledger.records.named(_pdopt.MASTER_SUFFIX.sub("", key))
+        return self._lender.records.named(_pdopt.MASTER_SUFFIX.sub("", key))
 
     def __contains__(self, key: object) -> bool:
         record = self._record(key) if isinstance(key, str) else None
-        return record is not None and self._ledger.has(record, self._name)
+        return record is not None and self._lender.has(record, self._name)
 
     def __getitem__(self, key: str) -> paddle.Tensor:
         if key not in self or (record := self._record(key)) is None:
             raise KeyError(key)
         holder = _pdopt.holder_name(record)
         label = holder if self._name == MASTER else f"{holder}_{self._shown_name}_0"
-        return self._ledger.lend(record, self._name, label)
+        return self._lender.lend(record, self._name, label)
 
     def __setitem__(self, key: str, value: "paddle.Tensor | None") -> None:
         if (record := self._record(key)) is None:
             raise KeyError(f"the optimizer has no parameter named {key!r}")
-        self._ledger.assign(record, self._name, value)
+        self._lender.assign(record, self._name, value)
 
     def __delitem__(self, key: str) -> None:
         if key not in self:
@@ -221,14 +221,14 @@ class Column(MutableMapping[str, paddle.Tensor]):
 
     def __iter__(self) -> Iterator[str]:
         key_of = name_of if self._name == MASTER else _pdopt.holder_name
-        records = self._ledger.records.all
-        return iter([key_of(record) for record in records if self._ledger.has(record, self._name)])
+        records = self._lender.records.all
+        return iter([key_of(record) for record in records if self._lender.has(record, self._name)])
 
     def __len__(self) -> int:
         return len(list(iter(self)))
 
     def __bool__(self) -> bool:
-        return any(self._ledger.has(record, self._name) for record in self._ledger.records.all)
+        return any(self._lender.has(record, self._name) for record in self._lender.records.all)
 
     def __repr__(self) -> str:
         return repr(dict(self))
@@ -251,11 +251,11 @@ class Accumulators(MutableMapping[str, MutableMapping[str, paddle.Tensor]]):
 
     def __init__(
         self,
-        ledger: LentAccumulators,
+        lender: LentAccumulators,
         names: Mapping[str, str],
         own: dict[str, dict[str, paddle.Tensor]],
     ) -> None:
-        self._columns = {shown: Column(ledger, name, shown) for shown, name in names.items()}
+        self._columns = {shown: Column(lender, name, shown) for shown, name in names.items()}
         self._own = own
 
     def __contains__(self, name: object) -> bool:

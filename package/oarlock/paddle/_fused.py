@@ -153,7 +153,7 @@ class FusedFront(Stateful):
             try:
                 self._update(pairs, keys, rate)
             finally:
-                self._ledger.refresh()
+                self._lender.refresh()
 
     def _update(self, pairs: Pairs | None, keys: ParamGroup | None, rate: float) -> None:
         has_other_keys = pairs and keys and self._differs_from_its_group(pairs, keys)
@@ -201,7 +201,7 @@ class FusedFront(Stateful):
                 own = self.append_regularization_ops(group["params"], self.regularization)
                 given = group | {"params": own} if len(group) > 1 else own
                 self._create_optimization_pass(given, param_group_idx=number)
-        self._ledger.take_edits()
+        self._lender.take_edits()
 
     @contextlib.contextmanager
     def _options_kept(self) -> Iterator[None]:
@@ -236,10 +236,10 @@ class FusedFront(Stateful):
             index = self._index_for(parameter)
             record = self._records.all[index]
             self._follow_alone(index, group)
-            self._ledger.take_edits(record)
+            self._lender.take_edits(record)
             self._core.set_lr(self._rate_of_pair(pair))
             self._core._update([(parameter, gradient)])
-            self._ledger.refresh(record)
+            self._lender.refresh(record)
 
     def _finish_update(self, block: object, parameters_and_grads: object) -> None:
         pass

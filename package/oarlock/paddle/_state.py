@@ -18,7 +18,7 @@ from oarlock.paddle._records import name_of
 from oarlock.paddle._settings import Following
 
 #: What `Following._attach` and `Stateful._attach` make, and a step leaves behind.
-_ATTACHED = ("_records", "_core", "_reading", "_ledger", "_followed_groups")
+_ATTACHED = ("_records", "_core", "_reading", "_lender", "_followed_groups")
 
 
 class Stateful(Following):
@@ -35,7 +35,7 @@ class Stateful(Following):
 
     def _attach(self) -> None:
         super()._attach()
-        self._ledger = LentAccumulators(self._records, self._format)
+        self._lender = LentAccumulators(self._records, self._format)
 
     def _prefix(self) -> str:
         return "" if self._name is None else f"{self._name}_"
@@ -43,7 +43,7 @@ class Stateful(Following):
     @property
     def _accumulators(self) -> Accumulators:
         names = {self._prefix() + name: name for name in self._format.names}
-        return Accumulators(self._ledger, names, self._own_accumulators)
+        return Accumulators(self._lender, names, self._own_accumulators)
 
     @_accumulators.setter
     def _accumulators(self, columns: Mapping[str, Mapping[str, paddle.Tensor]]) -> None:
@@ -52,7 +52,7 @@ class Stateful(Following):
 
     @property
     def _master_weights(self) -> Column:
-        return Column(self._ledger, MASTER)
+        return Column(self._lender, MASTER)
 
     @_master_weights.setter
     def _master_weights(self, entries: Mapping[str, paddle.Tensor]) -> None:
@@ -74,7 +74,7 @@ class Stateful(Following):
         """Have the state take whatever a program has put in Paddle's mappings."""
         if self._accumulators_holder and not self._may_add_accumulators():
             self._load_state(dict(self._accumulators_holder))
-        self._ledger.take_edits()
+        self._lender.take_edits()
 
     def _own_tensors(self) -> dict[str, paddle.Tensor]:
         columns = self._own_accumulators.values()
@@ -135,7 +135,7 @@ class Stateful(Following):
         skipped = self._core.skipped_steps if skipped is None else skipped
         self._core.set_state_dict({"state": everyones, "skipped_steps": skipped})
         self._records.forget_parked()
-        self._ledger.forget_edits()
+        self._lender.forget_edits()
 
     def __getstate__(self) -> dict[str, Any]:
         with self._core._stepper.lock:

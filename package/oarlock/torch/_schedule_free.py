@@ -62,12 +62,11 @@ class Core(optimizer.Optimizer):
     def average_of(weights: Array, state: Mapping[str, Array], settings: Arguments) -> Array:
         return _Rule.average_of(weights, state, settings) if settings["train_mode"] else weights
 
-    def _average(self, index: int) -> NewValues | None:
+    def _own_average(self, index: int) -> NewValues:
         record = self._stepper.records[index]
-        is_own = record.options.ema_decay is None and record.state.step
-        if is_own and record.arguments["train_mode"]:
+        if record.arguments["train_mode"]:
             return averages_of(record)
-        return super()._average(index)
+        return super()._own_average(index)
 
 
 def _trained(beta1: Real, mean: Real, z: Real) -> Real:

@@ -34,7 +34,7 @@ def snapshot(stepper: Stepper, *, copy: bool) -> dict[str, object]:
     states = {}
     for index, record in enumerate(stepper.records):
         state = record.state
-        step = int(state.counter)
+        step = state.step
         # A step that was refused or skipped may have made arrays, which hold nothing yet.
         arrays = state.arrays if step or state.opened else {}
         if copy:
@@ -43,9 +43,9 @@ def snapshot(stepper: Stepper, *, copy: bool) -> dict[str, object]:
             stepper.open_state(index)
         states[record.key] = {"step": step, **arrays}
     common = stepper.common.arrays
-    return {"state": states} | (
-        {"common": _copied(common) if copy else dict(common)} if common else {}
-    )
+    if not common:
+        return {"state": states}
+    return {"state": states, "common": _copied(common) if copy else dict(common)}
 
 
 def check_keys(
